@@ -1,0 +1,222 @@
+//! The graph: nodes in topological order, each with one result.
+
+use std::collections::HashMap;
+use std::ops::Index;
+use std::sync::Arc;
+
+use crate::dtype::DType;
+use crate::encoding::Encoding;
+use crate::op::Op;
+use crate::tensor::Tensor;
+
+/// A node, and the value that it computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ValueId(pub(crate) u32);
+
+impl ValueId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The sizes that are known before a run.
+pub type Dims = Vec<Option<usize>>;
+
+/// The artifact's node that one or more of our nodes stand for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// Unique in the artifact.
+    pub name: String,
+    /// The artifact's operator, such as `aten.linear.default`, or `input`, `parameter`, `buffer` or `constant`.
+    pub op: String,
+    /// A dotted path; empty for the root.
+    pub module: String,
+    /// `file:line: code`
+    pub source: Option<String>,
+}
+
+impl Origin {
+    /// The operator without namespace, overload or in-place mark: `add` for `aten.add_.Tensor`.
+    pub fn short_op(&self) -> &str {
+        self.op.split('.').nth(1).unwrap_or(&self.op).trim_matches('_')
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub inputs: Vec<ValueId>,
+    pub dtype: DType,
+    /// The executor refuses a result that contradicts it.
+    pub dims: Option<Dims>,
+    /// The artifact's name for this value. A lowering hands it to the value that corresponds, which aligns the two.
+    pub name: Option<Arc<str>>,
+    /// Set where the value is codes that stand for real numbers.
+    pub encoding: Option<Arc<Encoding>>,
+    pub origin: Arc<Origin>,
+}
+
+impl Node {
+    /// What to call this node before a user.
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.origin.name)
+    }
+
+    pub fn constant(&self) -> Option<&Tensor> {
+        match &self.op {
+            Op::Constant(tensor, _) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// The value of a constant with one element.
+    pub fn scalar(&self) -> Option<f64> {
+        self.constant().filter(|tensor| tensor.len() == 1).map(|tensor| tensor.values::<f64>()[0])
+    }
+
+    pub fn rank(&self) -> Option<usize> {
+        self.dims.as_ref().map(Vec::len)
+    }
+
+    pub fn size(&self, axis: usize) -> Option<usize> {
+        *self.dims.as_ref()?.get(axis)?
+    }
+
+    /// The shape, if all of it is known.
+    pub fn shape(&self) -> Option<Vec<usize>> {
+        self.dims.as_ref()?.iter().copied().collect()
+    }
+}
+
+/// A size that may vary between runs. Axes with the same symbol have the same size.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    pub name: String,
+    pub min: usize,
+    pub max: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Input {
+    pub name: String,
+    pub value: ValueId,
+    /// By axis.
+    pub symbols: Vec<Option<Symbol>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub name: String,
+    pub value: ValueId,
+}
+
+/// A mutable buffer: `read` at the start of a step, replaced by `write` at its end.
+#[derive(Clone, Debug)]
+pub struct State {
+    pub read: ValueId,
+    pub write: ValueId,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    pub(crate) nodes: Vec<Node>,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
+    pub states: Vec<State>,
+}
+
+impl Index<ValueId> for Graph {
+    type Output = Node;
+
+    fn index(&self, value: ValueId) -> &Node {
+        &self.nodes[value.index()]
+    }
+}
+
+impl Graph {
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    /// In topological order.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (ValueId, &Node)> {
+        self.nodes.iter().enumerate().map(|(index, node)| (ValueId(index as u32), node))
+    }
+
+    pub fn by_name(&self) -> HashMap<&str, ValueId> {
+        self.nodes().filter_map(|(value, node)| Some((node.name.as_deref()?, value))).collect()
+    }
+
+    /// The values that outlive a step: outputs, then new state.
+    pub fn results(&self) -> impl Iterator<Item = ValueId> {
+        self.outputs.iter().map(|output| output.value).chain(self.states.iter().map(|state| state.write))
+    }
+
+    /// For each value, the nodes that read it.
+    pub fn consumers(&self) -> Vec<Vec<ValueId>> {
+        let mut consumers = vec![Vec::new(); self.len()];
+        for (value, node) in self.nodes() {
+            for input in &node.inputs {
+                if consumers[input.index()].last() != Some(&value) {
+                    consumers[input.index()].push(value);
+                }
+            }
+        }
+        consumers
+    }
+
+    /// For each value, the node that reads it, if there is just one and the value is not a result.
+    pub fn sole_consumers(&self) -> Vec<Option<ValueId>> {
+        let mut sole: Vec<_> = self.consumers().iter().map(|all| (all.len() == 1).then(|| all[0])).collect();
+        self.results().for_each(|result| sole[result.index()] = None);
+        sole
+    }
+
+    /// For each value, whether it is the same in every run: a constant, or computed from constants alone.
+    pub fn fixed_values(&self) -> Vec<bool> {
+        let mut fixed = Vec::with_capacity(self.len());
+        for node in &self.nodes {
+            fixed.push(
+                !matches!(node.op, Op::Input | Op::State(_)) && node.inputs.iter().all(|input| fixed[input.index()]),
+            );
+        }
+        fixed
+    }
+
+    /// The value that `value` is a plain copy of.
+    pub fn skip_identities(&self, mut value: ValueId) -> ValueId {
+        while let Op::Identity = self[value].op {
+            value = self[value].inputs[0];
+        }
+        value
+    }
+
+    /// Drops the nodes that no result needs. Inputs stay.
+    pub(crate) fn pruned(mut self) -> Self {
+        let mut live = vec![false; self.len()];
+        let roots = self.inputs.iter().map(|input| input.value).chain(self.states.iter().map(|state| state.read));
+        roots.chain(self.results()).for_each(|root| live[root.index()] = true);
+        for (value, node) in self.nodes().rev() {
+            if live[value.index()] {
+                node.inputs.iter().for_each(|input| live[input.index()] = true);
+            }
+        }
+        let mut moved = Vec::with_capacity(self.len());
+        for (mut node, live) in std::mem::take(&mut self.nodes).into_iter().zip(live) {
+            moved.push(ValueId(self.nodes.len() as u32));
+            if live {
+                node.inputs.iter_mut().for_each(|input| *input = moved[input.index()]);
+                self.nodes.push(node);
+            }
+        }
+        let inputs = self.inputs.iter_mut().map(|input| &mut input.value);
+        let outputs = self.outputs.iter_mut().map(|output| &mut output.value);
+        let states = self.states.iter_mut().flat_map(|state| [&mut state.read, &mut state.write]);
+        inputs.chain(outputs).chain(states).for_each(|value| *value = moved[value.index()]);
+        self
+    }
+}

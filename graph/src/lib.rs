@@ -1,0 +1,25 @@
+//! The one typed graph that every importer produces, every target rewrites and the executor runs.
+
+mod builder;
+mod dtype;
+mod encoding;
+mod graph;
+mod infer;
+pub mod op;
+mod rewrite;
+mod size;
+mod suggest;
+mod tensor;
+mod walk;
+
+pub use builder::Builder;
+pub use dtype::{Bool, DType, Element};
+pub use encoding::{Encoding, Granularity};
+pub use graph::{Dims, Graph, Input, Node, Origin, Output, State, Symbol, ValueId};
+pub use half::{bf16, f16};
+pub use op::Op;
+pub use rewrite::Rewriter;
+pub use size::Size;
+pub use suggest::did_you_mean;
+pub use tensor::{MAX_ELEMENTS, ShapeError, Storage, Tensor, contiguous_strides, element_count};
+pub use walk::{CHUNK, Walk, broadcast_shape, broadcast_strides, fill_chunks};

@@ -1,0 +1,443 @@
+//! The operator set. Every operator has one result; each variant's comment lists its operands.
+//!
+//! Operands in brackets are optional. Sizes and indices are integer tensors, so shapes follow the actual inputs.
+
+use std::sync::Arc;
+
+use crate::dtype::DType;
+use crate::encoding::Encoding;
+use crate::tensor::Tensor;
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// A graph input.
+    Input,
+    Constant(Tensor, ConstantKind),
+    /// A mutable buffer as it is at the start of a step, with its initial value.
+    State(Tensor),
+
+    /// x
+    Identity,
+    /// x
+    Unary(Unary),
+    /// a, b: of one type, broadcast
+    Binary(Binary),
+    /// a, b: of one type, broadcast
+    Compare(Compare),
+    /// condition, a, b: broadcast
+    Where,
+    /// condition, a, b: the whole of one of them
+    Choose,
+    /// x
+    Cast(DType),
+    /// x: rounded to a narrow float type, and kept in its own
+    RoundTo(DType),
+
+    /// `x [.., k]`, `weight [n, k]`, `[bias]`
+    Linear,
+    /// `a [.., m, k]`, `b [.., k, n]`
+    MatMul,
+    /// `x [n, c, ..]`, `weight [out, c / groups, ..]` (`[c, out / groups, ..]` if transposed), `[bias]`
+    Conv(Conv),
+    /// `query [.., l, e]`, `key [.., s, e]`, `value [.., s, v]`, `[additive mask]`. A row with no visible key gives zeros.
+    Attention {
+        scale: Option<f64>,
+    },
+    /// `x [t, batch, gates]` (already projected), `weight [gates, h]`, `bias [gates]`, `state [batch, h]`.
+    /// Gives the state after each step; an LSTM's holds the hidden and then the cell values.
+    Recurrent(Cell),
+
+    /// x, mean, variance, weight, bias: the last four along axis 1, or single values
+    BatchNorm {
+        epsilon: f64,
+    },
+    /// x, `[weight]`, `[bias]`
+    Norm(Norm),
+    /// x
+    Softmax {
+        axis: usize,
+        kind: SoftmaxKind,
+    },
+    /// x
+    Reduce {
+        kind: Reduce,
+        axes: Vec<usize>,
+        keep: bool,
+    },
+    /// x
+    Scan {
+        kind: Reduce,
+        axis: usize,
+    },
+    /// x: the index of the first greatest (or least) value, with the axis kept
+    ArgExtreme {
+        greatest: bool,
+        axis: usize,
+    },
+    /// x: the indices of a stable sort
+    ArgSort {
+        descending: bool,
+        axis: usize,
+    },
+    /// x: over its last axes
+    Pool(Pool),
+    /// x, sizes of its last axes
+    Resize(Resize),
+    /// `x [n, c, h, w]`, `grid [n, y, x, 2]`
+    GridSample(GridSample),
+    /// `x [.., n, 2]`: the unnormalised discrete Fourier transform of real and imaginary parts
+    Fourier {
+        inverse: bool,
+    },
+
+    /// x, shape: one size may be -1
+    Reshape,
+    /// x
+    Permute(Vec<usize>),
+    /// x, shape: broadcast against each other
+    Expand,
+    /// x, start, end: counted from the end if negative, and clamped
+    Slice {
+        axis: usize,
+        step: usize,
+    },
+    /// x, shape, strides, offset: over x's elements in row-major order
+    Strided,
+    /// x
+    Flip(Vec<usize>),
+    /// any number of tensors
+    Concat {
+        axis: usize,
+    },
+    /// x, amounts (before and after, for each axis; negative ones crop), value
+    Pad(PadMode),
+    /// x, indices: as many as axes from `axis` on, broadcast together and replacing those axes
+    Gather {
+        axis: usize,
+    },
+    /// x, updates, indices: the inverse of `Gather`
+    Scatter {
+        axis: usize,
+        combine: Option<Binary>,
+    },
+    /// x: the size of one axis
+    Size {
+        axis: usize,
+    },
+    /// start, end, step
+    Range,
+    /// x: the indices of its elements that are not zero, `[count, rank]`
+    NonZero,
+
+    /// x
+    Quantize(Arc<Encoding>),
+    /// codes
+    Dequantize(Arc<Encoding>),
+    /// As for the float operator, on codes and an integer bias. Gives the accumulator.
+    IntProduct(IntProduct),
+    /// codes
+    Rescale(Arc<Rescale>),
+    /// codes, table
+    Table(Table),
+    /// codes minus their zero point: normalised, in fixed point with [`NORM_FRACTION_BITS`]. Epsilon is in squared steps.
+    IntNorm(Norm),
+}
+
+/// Fraction bits of [`Op::IntNorm`]'s result.
+pub const NORM_FRACTION_BITS: u32 = 20;
+
+/// Where a constant came from. Quantizers rewrite some kinds and leave others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConstantKind {
+    Parameter,
+    /// A buffer or a tensor attribute.
+    Stored,
+    /// A number written as an operator's argument.
+    Literal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unary {
+    Abs,
+    Acos,
+    Acosh,
+    Asin,
+    Asinh,
+    Atan,
+    Atanh,
+    Ceil,
+    Clamp {
+        min: f64,
+        max: f64,
+    },
+    Cos,
+    Cosh,
+    /// `scale * (x > 0 ? x : alpha * (exp(x * input_scale) - 1))`
+    Elu {
+        alpha: f64,
+        scale: f64,
+        input_scale: f64,
+    },
+    Erf,
+    Erfc,
+    Exp,
+    Expm1,
+    Floor,
+    Gelu,
+    GeluTanh,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu(f64),
+    Log,
+    Log10,
+    Log1p,
+    Log2,
+    LogSigmoid,
+    Mish,
+    Neg,
+    /// Logical on booleans, bitwise on integers.
+    Not,
+    Pow(f64),
+    Reciprocal,
+    /// To the nearest integer, ties to even.
+    Round,
+    Rsqrt,
+    Sigmoid,
+    Sign,
+    Silu,
+    Sin,
+    Sinh,
+    Softplus {
+        beta: f64,
+        threshold: f64,
+    },
+    Sqrt,
+    Tan,
+    Tanh,
+    Trunc,
+}
+
+impl Unary {
+    pub const RELU: Self = Self::Clamp { min: 0.0, max: f64::INFINITY };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Truncates on integers.
+    Div,
+    FloorDiv,
+    /// The remainder with the divisor's sign.
+    Mod,
+    /// The remainder with the dividend's sign.
+    Rem,
+    Pow,
+    Atan2,
+    Max,
+    Min,
+    And,
+    Or,
+    Xor,
+    ShiftLeft,
+    ShiftRight,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compare {
+    Equal,
+    NotEqual,
+    Less,
+    LessEqual,
+    Greater,
+    GreaterEqual,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduce {
+    Sum,
+    Mean,
+    Product,
+    Max,
+    Min,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SoftmaxKind {
+    Plain,
+    /// Gives zeros, not NaN, for a row of -inf.
+    Guarded,
+    Log,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Tanh,
+    Relu,
+    Gru,
+    Lstm,
+}
+
+/// Layer norm, or RMS norm when it does not subtract the mean.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// How many of the last axes are normalised together.
+    pub axes: usize,
+    pub centred: bool,
+    pub epsilon: f64,
+}
+
+/// How a kernel slides along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slide {
+    pub stride: usize,
+    pub dilation: usize,
+    /// Padding. For a transposed convolution, what is cropped from the result; negative values extend it.
+    pub before: i64,
+    pub after: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Conv {
+    /// One for each spatial axis.
+    pub slides: Vec<Slide>,
+    pub groups: usize,
+    pub transposed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pool {
+    pub kind: PoolKind,
+    pub windows: Vec<Window>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolKind {
+    Max,
+    /// The position of the maximum among the pooled axes, flattened.
+    ArgMax,
+    /// On integers, TOSA's division by a fixed-point reciprocal.
+    Average {
+        count_padding: bool,
+        divisor: Option<usize>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Window {
+    Sliding {
+        size: usize,
+        slide: Slide,
+        ceil: bool,
+    },
+    /// This many windows, spread over the axis.
+    Adaptive(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interpolation {
+    Nearest,
+    Linear,
+    Cubic,
+}
+
+/// Where in the input an output pixel lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coordinates {
+    /// Top-left corners scale.
+    Corner,
+    /// Pixel centres scale.
+    Centre,
+    /// The first and last pixels coincide.
+    Aligned,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resize {
+    pub interpolation: Interpolation,
+    pub coordinates: Coordinates,
+    pub antialias: bool,
+    /// For each resized axis, the factor to map coordinates by, if not the ratio of the sizes.
+    pub factors: Vec<Option<f64>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GridSample {
+    pub interpolation: Interpolation,
+    /// `Constant` is zero.
+    pub outside: PadMode,
+    pub align_corners: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PadMode {
+    Constant,
+    Reflect,
+    Replicate,
+    Circular,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Product {
+    Linear,
+    MatMul,
+    Conv(Conv),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IntProduct {
+    pub product: Product,
+    /// Of the first two operands.
+    pub zero_points: [i32; 2],
+    /// A sum that needs more bits wraps, and is reported.
+    pub accumulator_bits: u32,
+}
+
+/// TOSA's RESCALE: `clamp(((code - input_zero_point) * multiplier + half) >> shift + output_zero_point)`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rescale {
+    pub input_zero_point: i32,
+    /// Multiplier and shift: one pair, or one for each channel.
+    pub factors: Vec<(i32, u8)>,
+    /// The axis of the channels, counted from the last, which is 0.
+    pub axis_from_end: usize,
+    pub output_zero_point: i32,
+    pub dtype: DType,
+    pub range: (i64, i64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    /// An entry for each code from `first` on.
+    Direct { first: i32 },
+    /// TOSA's 513 entries over int16, interpolated to an int32 with 7 fraction bits.
+    Interpolated,
+}
+
+impl Op {
+    /// Whether the result holds only elements of the operands, moved or repeated, so that codes serve as well as reals.
+    pub fn only_moves_data(&self) -> bool {
+        matches!(
+            self,
+            Self::Identity
+                | Self::Where
+                | Self::Choose
+                | Self::Reshape
+                | Self::Permute(_)
+                | Self::Expand
+                | Self::Slice { .. }
+                | Self::Strided
+                | Self::Flip(_)
+                | Self::Concat { .. }
+                | Self::Pad(_)
+                | Self::Gather { .. }
+                | Self::Scatter { combine: None, .. }
+        )
+    }
+
+    /// Whether operand 1 is a weight and operand 2 a bias.
+    pub fn has_weights(&self) -> bool {
+        matches!(self, Self::Linear | Self::Conv(_))
+    }
+}

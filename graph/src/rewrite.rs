@@ -1,0 +1,100 @@
+//! Makes a new graph from an old one, node by node.
+
+use std::ops::{Deref, DerefMut};
+
+use crate::builder::Builder;
+use crate::graph::{Graph, ValueId};
+use crate::op::Op;
+
+/// A builder of the new graph that knows what each old value has become.
+pub struct Rewriter<'a> {
+    source: &'a Graph,
+    builder: Builder,
+    moved: Vec<ValueId>,
+}
+
+impl Deref for Rewriter<'_> {
+    type Target = Builder;
+
+    fn deref(&self) -> &Builder {
+        &self.builder
+    }
+}
+
+impl DerefMut for Rewriter<'_> {
+    fn deref_mut(&mut self) -> &mut Builder {
+        &mut self.builder
+    }
+}
+
+impl Graph {
+    /// Calls `visit` on each node in order, for the value that replaces it. Replacements that nothing reads are dropped.
+    pub fn rewrite(&self, mut visit: impl FnMut(&mut Rewriter, ValueId) -> ValueId) -> Graph {
+        let Ok(graph) = self.try_rewrite::<std::convert::Infallible>(|rewriter, value| Ok(visit(rewriter, value)));
+        graph
+    }
+
+    pub fn try_rewrite<E>(
+        &self,
+        mut visit: impl FnMut(&mut Rewriter, ValueId) -> Result<ValueId, E>,
+    ) -> Result<Graph, E> {
+        let mut rewriter =
+            Rewriter { source: self, builder: Builder::default(), moved: Vec::with_capacity(self.len()) };
+        for (value, node) in self.nodes() {
+            rewriter.origin = node.origin.clone();
+            let replacement = visit(&mut rewriter, value)?;
+            rewriter.moved.push(replacement);
+        }
+        let Rewriter { mut builder, moved, .. } = rewriter;
+        self.outputs.iter().for_each(|output| builder.output(&output.name, moved[output.value.index()]));
+        // Leaves are always copied, so the new graph's are in the old one's order.
+        let buffers = |graph: &Graph| -> Vec<ValueId> {
+            graph.nodes().filter(|(_, node)| matches!(node.op, Op::State(_))).map(|(value, _)| value).collect()
+        };
+        let (old, new) = (buffers(self), buffers(builder.graph()));
+        for state in &self.states {
+            builder.state(new[old.partition_point(|&read| read < state.read)], moved[state.write.index()]);
+        }
+        Ok(builder.finish())
+    }
+}
+
+impl Rewriter<'_> {
+    /// What an earlier value of the old graph has become.
+    pub fn moved(&self, old: ValueId) -> ValueId {
+        self.moved[old.index()]
+    }
+
+    pub fn moved_inputs(&self, old: ValueId) -> Vec<ValueId> {
+        self.source[old].inputs.iter().map(|&input| self.moved(input)).collect()
+    }
+
+    /// Copies a node as it is, name included. Every input and buffer must be copied, once.
+    pub fn copy(&mut self, old: ValueId) -> ValueId {
+        let new = self.copy_with(old, &self.moved_inputs(old));
+        self.stand_for(old, new)
+    }
+
+    /// Copies a node onto other operands, without its name.
+    pub fn copy_with(&mut self, old: ValueId, inputs: &[ValueId]) -> ValueId {
+        let node = &self.source[old];
+        let new = match self.source.inputs.iter().find(|input| matches!(node.op, Op::Input) && input.value == old) {
+            Some(input) => self.input(&input.name, node.dtype, None, input.symbols.clone()),
+            None => self.add(node.op.clone(), inputs),
+        };
+        let copy = self.node_mut(new);
+        copy.dims.clone_from(&node.dims);
+        copy.encoding.clone_from(&node.encoding);
+        new
+    }
+
+    /// Declares that `new` corresponds to `old`: it gets its name and dimensions.
+    pub fn stand_for(&mut self, old: ValueId, new: ValueId) -> ValueId {
+        let node = &self.source[old];
+        let new = node.name.clone().map_or(new, |name| self.name(new, name));
+        if node.dims.is_some() {
+            self.node_mut(new).dims.clone_from(&node.dims);
+        }
+        new
+    }
+}

@@ -147,10 +147,27 @@ impl Tensor {
         Cow::Owned(out)
     }
 
+    /// Some of the elements as `T`, converted if the tensor holds another type.
+    pub fn part<T: Element>(&self, range: std::ops::Range<usize>) -> Cow<'_, [T]> {
+        if self.dtype == T::DTYPE {
+            return Cow::Borrowed(&self.bits()[range]);
+        }
+        let mut out = vec![T::default(); range.len()];
+        self.convert_into(range.start, &mut out);
+        Cow::Owned(out)
+    }
+
+    /// The same bits as another type of the same width.
+    pub fn reinterpreted(self, dtype: DType) -> Self {
+        assert_eq!(dtype.size(), self.dtype.size());
+        Self { dtype, ..self }
+    }
+
     /// Converts the elements from position `start` on into `out`.
     pub fn convert_into<T: Element>(&self, start: usize, out: &mut [T]) {
         let range = start..start + out.len();
         match (self.dtype, T::DTYPE) {
+            (own, wanted) if own == wanted => out.copy_from_slice(&self.bits()[range]),
             (DType::F16, DType::F32) => self.bits::<f16>()[range].convert_to_f32_slice(bytemuck::cast_slice_mut(out)),
             (DType::F32, DType::F16) => {
                 bytemuck::cast_slice_mut::<T, f16>(out).convert_from_f32_slice(&self.bits()[range])

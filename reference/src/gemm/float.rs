@@ -1,0 +1,106 @@
+//! Products in f32.
+
+use std::ops::Range;
+
+use driftscope_graph::Tensor;
+use rayon::prelude::*;
+
+use super::micro::{self, Block};
+use super::{Arithmetic, BLOCK_ROWS};
+use crate::simd;
+use crate::simd::Isa;
+
+/// This many rows of a panel stay in the second-level cache.
+const BAND: usize = 768;
+
+pub struct Float<'a> {
+    isa: Isa,
+    /// Rows of `depth` elements, of any float type.
+    left: &'a Tensor,
+    depth: usize,
+}
+
+impl<'a> Float<'a> {
+    pub fn new(isa: Isa, left: &'a Tensor, depth: usize) -> Self {
+        Self { isa, left, depth }
+    }
+}
+
+/// Elements that start on a cache line, so that no vector load straddles two.
+pub struct Aligned<T> {
+    storage: Vec<T>,
+    start: usize,
+}
+
+impl<T: Copy + Default> Aligned<T> {
+    pub fn new(mut storage: Vec<T>) -> Self {
+        let (length, room) = (storage.len(), 64 / size_of::<T>());
+        storage.resize(length + room, T::default());
+        let start = storage.as_ptr().align_offset(64).min(room);
+        if start > 0 {
+            storage.copy_within(..length, start);
+        }
+        storage.truncate(start + length);
+        Self { storage, start }
+    }
+
+    pub fn elements(&self) -> &[T] {
+        &self.storage[self.start..]
+    }
+}
+
+impl Arithmetic for Float<'_> {
+    type Element = f32;
+    type Panel = Aligned<f32>;
+    type Sum = f32;
+
+    fn panel_shape(&self) -> (usize, usize) {
+        micro::panel_shape(self.isa)
+    }
+
+    fn panel(&self, elements: Vec<f32>, _: usize) -> Aligned<f32> {
+        Aligned::new(elements)
+    }
+
+    fn multiply(&self, rows: Range<usize>, panel: &Aligned<f32>, width: usize) -> Vec<f32> {
+        let mut sums = vec![0.0; rows.len() * width];
+        let left = self.left.part::<f32>(rows.start * self.depth..rows.end * self.depth);
+        for (band, panel) in panel.elements().chunks(BAND * width).enumerate() {
+            micro::add_floats(
+                self.isa,
+                &Block { left: &left[band * BAND..], stride: self.depth, panel, width },
+                &mut sums,
+            );
+        }
+        sums
+    }
+}
+
+/// `[weight rows, x rows]`, for so few rows of `x` that a panel would be mostly empty.
+pub fn dot_rows(weight: &Tensor, x: &[f32], depth: usize) -> Vec<f32> {
+    let count = x.len() / depth;
+    let mut out = vec![0.0; weight.len() / depth * count];
+    out.par_chunks_mut(BLOCK_ROWS * count).enumerate().for_each(|(block, out)| {
+        let first = block * BLOCK_ROWS * depth;
+        let rows = weight.part::<f32>(first..first + out.len() / count * depth);
+        simd!(for (row, out) in rows.chunks_exact(depth).zip(out.chunks_exact_mut(count)) {
+            for (x, out) in x.chunks_exact(depth).zip(out) {
+                *out = dot(row, x);
+            }
+        });
+    });
+    out
+}
+
+#[inline(always)]
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<32>(), b.as_chunks::<32>());
+    let mut sums = [0.0; 32];
+    for (a, b) in a.iter().zip(b) {
+        (0..32).for_each(|i| sums[i] += a[i] * b[i]);
+    }
+    for half in [16, 8, 4, 2, 1] {
+        (0..half).for_each(|i| sums[i] += sums[i + half]);
+    }
+    a_rest.iter().zip(b_rest).fold(sums[0], |sum, (a, b)| sum + a * b)
+}

@@ -1,0 +1,144 @@
+//! Exact products of 8 and 16-bit codes.
+//!
+//! Codes are moved into i16, multiplied in pairs into i32 for as long as no sum can overflow, and gathered in i64.
+
+use std::ops::Range;
+
+use driftscope_graph::{CHUNK, DType, Tensor, fill_chunks};
+
+use super::Arithmetic;
+use super::float::Aligned;
+use super::micro::{self, Block};
+use crate::simd;
+use crate::simd::Isa;
+
+/// This many rows of pairs stay in the second-level cache.
+const BAND: usize = 768;
+
+/// `code - zero_point = (code - centre) + offset`, where the first term fits an i16.
+#[derive(Clone, Copy)]
+struct Centring {
+    centre: i32,
+    offset: i64,
+    /// The greatest magnitude of the first term.
+    bound: i64,
+}
+
+impl Centring {
+    fn new(dtype: DType, zero_point: i32) -> Self {
+        let (centre, bound) = match dtype {
+            DType::I16 => (0, 1 << 15),
+            DType::U16 => (1 << 15, 1 << 15),
+            _ => (zero_point, 255),
+        };
+        Self { centre, offset: i64::from(centre) - i64::from(zero_point), bound }
+    }
+
+    fn apply(self, codes: &Tensor, start: usize, out: &mut [i16]) {
+        #[inline(always)]
+        fn centre<T: Copy + Into<i32>>(codes: &[T], centre: i32, out: &mut [i16]) {
+            out.iter_mut().zip(codes).for_each(|(out, &code)| *out = (code.into() - centre) as i16);
+        }
+        simd!(match codes.dtype() {
+            DType::I8 => centre(&codes.bits::<i8>()[start..], self.centre, out),
+            DType::U8 => centre(&codes.bits::<u8>()[start..], self.centre, out),
+            DType::I16 => centre(&codes.bits::<i16>()[start..], self.centre, out),
+            _ => centre(&codes.bits::<u16>()[start..], self.centre, out),
+        });
+    }
+}
+
+pub struct Integer<'a> {
+    isa: Isa,
+    left: &'a Tensor,
+    depth: usize,
+    centrings: [Centring; 2],
+}
+
+pub struct Panel {
+    pairs: Aligned<i32>,
+    /// What the left operand's offset adds to each column.
+    corrections: Vec<i64>,
+}
+
+impl<'a> Integer<'a> {
+    /// Takes 8 or 16-bit codes, each with a zero point within its type.
+    /// Also gives the right operand's elements to pack, and the element that stands for zero.
+    pub fn new(isa: Isa, left: (&'a Tensor, i32), right: (&Tensor, i32), depth: usize) -> (Self, Vec<i16>, i16) {
+        let centrings = [left, right].map(|(codes, zero_point)| Centring::new(codes.dtype(), zero_point));
+        let mut elements = vec![0; right.0.len()];
+        fill_chunks(&mut elements, CHUNK, |start, chunk| centrings[1].apply(right.0, start, chunk));
+        (Self { isa, left: left.0, depth, centrings }, elements, -centrings[1].offset as i16)
+    }
+
+    /// Adds the product of `left`, whose magnitudes are within `bound`, shifted left by `shift` bits.
+    fn accumulate(&self, left: &[i32], bound: i64, shift: u32, panel: &Panel, totals: &mut [i64]) {
+        let width = panel.corrections.len();
+        let safe = (i64::from(i32::MAX) / (2 * bound * self.centrings[1].bound)) as usize;
+        let (band, mut sums) = (safe.min(BAND), vec![0i32; totals.len()]);
+        for (index, pairs) in panel.pairs.elements().chunks(band * width).enumerate() {
+            let block = Block { left: &left[index * band..], stride: self.depth.div_ceil(2), panel: pairs, width };
+            micro::add_pairs(self.isa, &block, &mut sums);
+            simd!(
+                totals
+                    .iter_mut()
+                    .zip(&mut sums)
+                    .for_each(|(total, sum)| *total += i64::from(std::mem::take(sum)) << shift)
+            );
+        }
+    }
+}
+
+impl Arithmetic for Integer<'_> {
+    type Element = i16;
+    type Panel = Panel;
+    type Sum = i64;
+
+    fn panel_shape(&self) -> (usize, usize) {
+        micro::panel_shape(self.isa)
+    }
+
+    fn panel(&self, mut elements: Vec<i16>, width: usize) -> Panel {
+        let [left, right] = self.centrings;
+        let mut corrections = vec![0; width];
+        if left.offset != 0 {
+            for row in elements.chunks_exact(width) {
+                let terms = row.iter().map(|&element| left.offset * (i64::from(element) + right.offset));
+                corrections.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+            }
+        }
+        elements.resize(self.depth.next_multiple_of(2) * width, 0);
+        let mut pairs = vec![0i32; elements.len() / 2];
+        simd!(for (out, rows) in pairs.chunks_exact_mut(width).zip(elements.chunks_exact(2 * width)) {
+            for ((out, &even), &odd) in out.iter_mut().zip(rows).zip(&rows[width..]) {
+                *out = i32::from(odd) << 16 | i32::from(even as u16);
+            }
+        });
+        Panel { pairs: Aligned::new(pairs), corrections }
+    }
+
+    fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i64> {
+        let [left, right] = self.centrings;
+        let stride = self.depth.div_ceil(2).max(1);
+        let mut pairs = vec![0i32; rows.len() * stride];
+        let mut totals = Vec::with_capacity(rows.len() * width);
+        for (row, pairs) in rows.zip(pairs.chunks_exact_mut(stride)) {
+            let elements = &mut bytemuck::cast_slice_mut::<i32, i16>(pairs)[..self.depth];
+            left.apply(self.left, row * self.depth, elements);
+            let sum =
+                if right.offset == 0 { 0 } else { simd!(elements.iter().map(|&element| i64::from(element)).sum()) };
+            totals.extend(panel.corrections.iter().map(|correction| correction + sum * right.offset));
+        }
+        if left.bound.min(right.bound) <= 255 {
+            self.accumulate(&pairs, left.bound, 0, panel, &mut totals);
+        } else {
+            // Two 16-bit codes overflow an i32 at once, so the left is multiplied a byte at a time.
+            let mut low = pairs.clone();
+            low.iter_mut().for_each(|pair| *pair &= 0x00FF_00FF);
+            bytemuck::cast_slice_mut::<i32, i16>(&mut pairs).iter_mut().for_each(|element| *element >>= 8);
+            self.accumulate(&low, 255, 0, panel, &mut totals);
+            self.accumulate(&pairs, 128, 8, panel, &mut totals);
+        }
+        totals
+    }
+}

@@ -1,0 +1,156 @@
+//! Convolutions of any rank as matrix products over patches of a padded input.
+
+use driftscope_graph::op::Conv;
+use driftscope_graph::{Tensor, contiguous_strides, element_count};
+use rayon::prelude::*;
+
+use super::axes::fill_rows;
+use super::layout::flip;
+use super::product::Sums;
+use crate::error::Result;
+use crate::gemm::{Arithmetic, Patches, gemm};
+
+/// One spatial axis.
+struct Axis {
+    input: usize,
+    /// Where the first input element lies in the padded axis, and how far apart they lie.
+    before: i64,
+    spacing: usize,
+    padded: usize,
+    kernel: usize,
+    dilation: usize,
+    stride: usize,
+    output: usize,
+}
+
+/// A plain convolution. A transposed one is that of a spread-out input with the mirrored kernel.
+pub struct Convolution {
+    /// `[out, c / groups, ..]`
+    pub weight: Tensor,
+    batch: usize,
+    groups: usize,
+    axes: Vec<Axis>,
+}
+
+/// `Σ index[axis] * step[axis]` for every index within the counts, in row-major order.
+fn offsets(counts_and_steps: impl Iterator<Item = (usize, usize)>) -> Vec<usize> {
+    counts_and_steps.fold(vec![0], |outer, (count, step)| {
+        outer.iter().flat_map(|&base| (0..count).map(move |index| base + index * step)).collect()
+    })
+}
+
+impl Convolution {
+    pub fn new(conv: &Conv, input: &[usize], weight: &Tensor) -> Result<Self> {
+        let (rank, groups) = (conv.slides.len() + 2, conv.groups);
+        require!(rank > 2 && input.len() == rank && weight.rank() == rank, "the input and the weight need {rank} axes");
+        require!(
+            groups > 0 && weight.shape()[0].is_multiple_of(groups),
+            "the weight does not divide into {groups} groups"
+        );
+        require!(!weight.is_empty(), "the weight is empty");
+        let weight = if conv.transposed { mirrored(weight, groups)? } else { weight.clone() };
+        let channels = weight.shape()[1] * groups;
+        require!(input[1] == channels, "the weight is for {channels} input channels");
+        let mut axes = Vec::new();
+        for ((slide, &size), &kernel) in conv.slides.iter().zip(&input[2..]).zip(&weight.shape()[2..]) {
+            let limit = 1..1 << 24;
+            let sane = limit.contains(&slide.stride) && limit.contains(&slide.dilation) && size > 0;
+            require!(
+                sane && slide.before.unsigned_abs().max(slide.after.unsigned_abs()) < 1 << 24,
+                "{slide:?} is not possible"
+            );
+            let reach = ((kernel - 1) * slide.dilation) as i64;
+            let (spacing, stride, before, after) = match conv.transposed {
+                true => (slide.stride, 1, reach - slide.before, reach - slide.after),
+                false => (1, slide.stride, slide.before, slide.after),
+            };
+            let padded = ((size - 1) * spacing + 1) as i64 + before + after;
+            require!(padded > reach, "the kernel is larger than the padded input");
+            let output = (padded - reach - 1) as usize / stride + 1;
+            axes.push(Axis {
+                input: size,
+                before,
+                spacing,
+                padded: padded as usize,
+                kernel,
+                dilation: slide.dilation,
+                stride,
+                output,
+            });
+        }
+        Ok(Self { weight, batch: input[0], groups, axes })
+    }
+
+    /// The number of terms in each sum.
+    pub fn depth(&self) -> usize {
+        self.weight.shape()[1..].iter().product()
+    }
+
+    /// `left` multiplies by [`Self::weight`], and `zero` is what the padding holds.
+    pub fn sums<A: Arithmetic>(&self, left: &A, x: &[A::Element], zero: A::Element) -> Result<Sums<A::Sum>> {
+        let (filters, group_channels) = (self.weight.shape()[0], self.weight.shape()[1]);
+        let shape: Vec<usize> =
+            [self.batch, filters].into_iter().chain(self.axes.iter().map(|axis| axis.output)).collect();
+        let mut out = vec![A::Sum::default(); element_count(&shape)?];
+        let planes = self.batch * self.groups * group_channels;
+        let padded_shape: Vec<usize> = [planes].into_iter().chain(self.axes.iter().map(|axis| axis.padded)).collect();
+        let mut padded = vec![zero; element_count(&padded_shape)? + Patches::<A::Element>::SLACK];
+        let strides: Vec<usize> = contiguous_strides(&padded_shape).iter().map(|&stride| stride as usize).collect();
+        self.place(x, &mut padded[..planes * strides[0]], &strides);
+
+        let spatial = || self.axes.iter().zip(&strides[1..]);
+        let kernel = spatial().map(|(axis, stride)| (axis.kernel, axis.dilation * stride));
+        let taps = offsets([(group_channels, strides[0])].into_iter().chain(kernel));
+        let positions = offsets(spatial().map(|(axis, stride)| (axis.output, axis.stride * stride)));
+        let rows = filters / self.groups;
+        out.par_chunks_mut(rows * positions.len()).enumerate().for_each(|(index, out)| {
+            let patches = Patches {
+                elements: &padded[index * group_channels * strides[0]..],
+                taps: &taps,
+                positions: &positions,
+            };
+            let first = index % self.groups * rows;
+            gemm(left, first..first + rows, &patches, out, false);
+        });
+        Ok((out, shape))
+    }
+
+    /// Copies the input into its padded planes.
+    fn place<T: Copy + Send + Sync>(&self, x: &[T], padded: &mut [T], strides: &[usize]) {
+        let places = |axis: &Axis| -> Vec<(usize, usize)> {
+            let all = (0..axis.input).map(|index| (index, (index * axis.spacing) as i64 + axis.before));
+            all.filter(|(_, to)| (0..axis.padded as i64).contains(to)).map(|(from, to)| (from, to as usize)).collect()
+        };
+        let Some((last, outer)) = self.axes.split_last() else { return };
+        let lines = outer.iter().zip(&strides[1..]).fold(vec![(0, 0)], |lines, (axis, stride)| {
+            let places = places(axis);
+            lines
+                .iter()
+                .flat_map(|&(line, base)| {
+                    places.iter().map(move |(from, to)| (line * axis.input + from, base + to * stride))
+                })
+                .collect()
+        });
+        let (within, plane): (_, usize) = (places(last), self.axes.iter().map(|axis| axis.input).product());
+        let Some(&(first_from, first_to)) = within.first() else { return };
+        fill_rows(padded, strides[0], |start, chunk| {
+            for (index, out) in (start / strides[0]..).zip(chunk.chunks_exact_mut(strides[0])) {
+                for &(line, base) in &lines {
+                    let (source, out) = (&x[index * plane + line * last.input..], &mut out[base..]);
+                    if last.spacing == 1 {
+                        out[first_to..][..within.len()].copy_from_slice(&source[first_from..][..within.len()]);
+                    } else {
+                        within.iter().for_each(|&(from, to)| out[to] = source[from]);
+                    }
+                }
+            }
+        });
+    }
+}
+
+/// `[c, out / groups, ..]` as `[out, c / groups, ..]`, with each spatial axis reversed.
+fn mirrored(weight: &Tensor, groups: usize) -> Result<Tensor> {
+    let (channels, filters, kernel) = (weight.shape()[0] / groups, weight.shape()[1], &weight.shape()[2..]);
+    let grouped = weight.reshaped([groups, channels, filters, kernel.iter().product()])?.permuted(&[0, 2, 1, 3])?;
+    Ok(flip(&grouped, &[3])?.reshaped([&[groups * filters, channels], kernel].concat())?)
+}

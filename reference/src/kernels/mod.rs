@@ -1,0 +1,116 @@
+//! One function for each operator.
+//!
+//! Half-precision operands are computed in f32 and the result rounded. Products and attention are computed in f32
+//! whatever the float type.
+
+mod axes;
+mod binary;
+mod conv;
+mod indexing;
+mod integer;
+mod layout;
+mod normalize;
+mod pool;
+mod product;
+pub mod quantize;
+mod reduce;
+mod resize;
+mod sequence;
+pub mod unary;
+
+use driftscope_graph::{Op, Tensor};
+
+use crate::error::Result;
+
+/// Integers that did not fit their type.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Overflow {
+    pub count: usize,
+    /// The greatest magnitude among them.
+    pub magnitude: f64,
+    pub bits: u32,
+}
+
+impl Overflow {
+    pub(crate) fn merge(&mut self, other: Self) {
+        (self.count, self.magnitude) = (self.count.max(other.count), self.magnitude.max(other.magnitude));
+    }
+
+    /// Those of `values` that need more than `bits` bits, sign included.
+    fn among(values: impl Iterator<Item = f64>, bits: u32) -> Option<Self> {
+        let limit = 2f64.powi(bits as i32 - 1);
+        let outside = values.filter(|value| value.is_finite() && !(-limit..limit).contains(value));
+        let (count, magnitude) = outside.fold((0, 0f64), |(count, most), value| (count + 1, most.max(value.abs())));
+        (count > 0).then_some(Self { count, magnitude, bits })
+    }
+}
+
+/// Applies an operator to the operands that its documentation lists.
+pub fn compute(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
+    Ok(match (op, operands) {
+        (Op::Quantize(encoding), [x]) => (quantize::quantize(x, encoding)?, quantize::overflow(x, encoding)?),
+        (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, a, b, bias.first())?,
+        _ => (exact(op, operands)?, None),
+    })
+}
+
+/// The operators that report no overflow.
+fn exact(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
+    match (op, operands) {
+        (Op::Constant(tensor, _) | Op::State(tensor), []) | (Op::Identity, [tensor]) => Ok(tensor.clone()),
+        (Op::Input, _) => refuse!("this input was not given"),
+        (Op::Unary(op), [x]) => unary::unary(*op, x),
+        (Op::Binary(op), [a, b]) => binary::binary(*op, a, b),
+        (Op::Compare(op), [a, b]) => binary::compare(*op, a, b),
+        (Op::Where, [condition, a, b]) => binary::select(condition, a, b),
+        (Op::Choose, [condition, a, b]) => Ok(if layout::integer(condition)? != 0 { a } else { b }.clone()),
+        (Op::Cast(dtype), [x]) => Ok(x.cast(*dtype)),
+        (Op::RoundTo(dtype), [x]) => Ok(unary::round_to(*dtype, x)),
+
+        (Op::Linear, [x, weight, bias @ ..]) => product::linear(x, weight, bias.first()),
+        (Op::MatMul, [a, b]) => product::matmul(a, b),
+        (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, weight, bias.first()),
+        (Op::Attention { scale }, [query, key, value, mask @ ..]) => {
+            sequence::attention(*scale, query, key, value, mask.first())
+        }
+        (Op::Recurrent(cell), [x, weight, bias, state]) => sequence::recurrent(*cell, x, weight, bias, state),
+        (Op::Fourier { inverse }, [x]) => sequence::fourier(*inverse, x),
+
+        (Op::BatchNorm { epsilon }, [x, mean, variance, weight, bias]) => {
+            normalize::batch_norm(*epsilon, x, [mean, variance, weight, bias])
+        }
+        (Op::Norm(norm), [x, affine @ ..]) => normalize::norm(*norm, x, affine),
+        (Op::Softmax { axis, kind }, [x]) => normalize::softmax(*kind, x, *axis),
+        (Op::Reduce { kind, axes, keep }, [x]) => reduce::reduce(*kind, x, axes, *keep),
+        (Op::Scan { kind, axis }, [x]) => reduce::scan(*kind, x, *axis),
+        (Op::ArgExtreme { greatest, axis }, [x]) => reduce::arg_extreme(*greatest, x, *axis),
+        (Op::ArgSort { descending, axis }, [x]) => reduce::arg_sort(*descending, x, *axis),
+        (Op::Pool(pool), [x]) => pool::pool(pool, x),
+        (Op::Resize(resize), [x, sizes]) => resize::resize(resize, x, &layout::sizes(sizes)?),
+        (Op::GridSample(sample), [x, grid]) => resize::grid_sample(*sample, x, grid),
+
+        (Op::Reshape, [x, shape]) => layout::reshape(x, &shape.values()),
+        (Op::Permute(order), [x]) => Ok(x.permuted(order)?),
+        (Op::Expand, [x, shape]) => Ok(x.expanded(&layout::sizes(shape)?)?),
+        (Op::Slice { axis, step }, [x, start, end]) => {
+            layout::slice(x, *axis, layout::integer(start)?, layout::integer(end)?, *step)
+        }
+        (Op::Strided, [x, shape, strides, offset]) => layout::strided(x, shape, strides, offset),
+        (Op::Flip(axes), [x]) => layout::flip(x, axes),
+        (Op::Concat { axis }, [_, ..]) => layout::concat(operands, *axis),
+        (Op::Pad(mode), [x, amounts, value]) => layout::pad(*mode, x, &amounts.values(), value),
+        (Op::Gather { axis }, [x, indices @ ..]) => indexing::gather(x, *axis, indices),
+        (Op::Scatter { axis, combine }, [x, updates, indices @ ..]) => {
+            indexing::scatter(x, *axis, *combine, updates, indices)
+        }
+        (Op::Size { axis }, [x]) => Ok(Tensor::scalar(axes::Around::new(x.shape(), *axis)?.size as i64)),
+        (Op::Range, [start, end, step]) => indexing::range(start, end, step),
+        (Op::NonZero, [x]) => Ok(indexing::non_zero(x)),
+
+        (Op::Dequantize(encoding), [codes]) => quantize::dequantize(codes, encoding),
+        (Op::Rescale(rescale), [codes]) => integer::rescale(rescale, codes),
+        (Op::Table(kind), [codes, table]) => integer::table(*kind, codes, table),
+        (Op::IntNorm(norm), [codes]) => integer::norm(*norm, codes),
+        _ => refuse!("it does not take {} operands", operands.len()),
+    }
+}

@@ -1,0 +1,192 @@
+//! Linear, matmul and convolution, on floats and on codes.
+
+use std::ops::AddAssign;
+
+use driftscope_graph::op::{Conv, IntProduct, Product};
+use driftscope_graph::{DType, Element, Tensor, broadcast_shape, element_count};
+use rayon::prelude::*;
+
+use super::Overflow;
+use super::axes::{Around, fill_rows};
+use super::conv::Convolution;
+use crate::error::Result;
+use crate::gemm::{Arithmetic, Float, Integer, RowMajor, Transposed, dot_rows, gemm};
+use crate::simd;
+use crate::simd::Isa;
+
+/// Sums, and their shape.
+pub type Sums<T> = (Vec<T>, Vec<usize>);
+
+/// The depth of `x [.., k]` times `weight [n, k]`, and the result's shape.
+fn linear_shape(x: &Tensor, weight: &Tensor) -> Result<(usize, Vec<usize>)> {
+    match (x.shape().split_last(), weight.shape()) {
+        (Some((depth, rows)), [count, weight_depth]) if depth == weight_depth => {
+            Ok((*depth, [rows, &[*count]].concat()))
+        }
+        _ => refuse!("the input's last axis must be as long as the weight's rows"),
+    }
+}
+
+fn linear_sums<A: Arithmetic>(weight: &A, x: &[A::Element], depth: usize, shape: Vec<usize>) -> Result<Sums<A::Sum>> {
+    let mut out = vec![A::Sum::default(); element_count(&shape)?];
+    gemm(weight, 0..shape[shape.len() - 1], &Transposed { elements: x, depth }, &mut out, true);
+    Ok((out, shape))
+}
+
+/// A product of two stacks of matrices.
+struct Stacks {
+    /// For each result, which matrix of each operand gives it.
+    pairs: Vec<(usize, usize)>,
+    sizes: [usize; 3],
+    shape: Vec<usize>,
+    /// Whether the right matrices are stored transposed.
+    transposed: bool,
+}
+
+impl Stacks {
+    fn new(a: &Tensor, b: &Tensor, transposed: bool) -> Result<Self> {
+        let (Some((a_stack, &[m, depth])), Some((b_stack, &[rows, columns]))) =
+            (a.shape().split_last_chunk(), b.shape().split_last_chunk())
+        else {
+            refuse!("both operands need two axes or more");
+        };
+        let (b_depth, n) = if transposed { (columns, rows) } else { (rows, columns) };
+        require!(depth == b_depth, "the inner sizes {depth} and {b_depth} differ");
+        let stack = broadcast_shape(&[a_stack, b_stack])?;
+        let shape = [&stack[..], &[m, n]].concat();
+        element_count(&shape)?;
+        let numbered =
+            |own: &[usize]| Tensor::new(own, (0..own.iter().product::<usize>() as i64).collect()).expanded(&stack);
+        let (left, right) = (numbered(a_stack)?, numbered(b_stack)?);
+        let pairs =
+            left.bits::<i64>().iter().zip(right.bits::<i64>()).map(|(&a, &b)| (a as usize, b as usize)).collect();
+        Ok(Self { pairs, sizes: [m, depth, n], shape, transposed })
+    }
+
+    fn sums<A: Arithmetic>(self, left: &A, right: &[A::Element]) -> Sums<A::Sum> {
+        let [m, depth, n] = self.sizes;
+        let mut out = vec![A::Sum::default(); self.shape.iter().product()];
+        out.par_chunks_mut((m * n).max(1)).zip(&self.pairs).for_each(|(out, &(a, b))| {
+            let (rows, elements) = (a * m..(a + 1) * m, &right[b * depth * n..][..depth * n]);
+            if self.transposed {
+                gemm(left, rows, &Transposed { elements, depth }, out, false);
+            } else {
+                gemm(left, rows, &RowMajor { elements, count: n }, out, false);
+            }
+        });
+        (out, self.shape)
+    }
+}
+
+fn add_bias<T: Element + AddAssign>((sums, shape): &mut Sums<T>, bias: Option<&Tensor>, axis: usize) -> Result<()> {
+    let Some(bias) = bias else { return Ok(()) };
+    let Around { size, inner, .. } = Around::new(shape, axis)?;
+    require!(bias.len() == size || bias.len() == 1, "its bias is not for {size} channels");
+    let bias = bias.reshaped([bias.len()])?.expanded(&[size])?;
+    let (bias, row) = (bias.values::<T>(), if inner == 1 { size } else { inner });
+    fill_rows(sums, row, |start, chunk| {
+        simd!(for (index, out) in (start / row..).zip(chunk.chunks_exact_mut(row)) {
+            if inner == 1 {
+                out.iter_mut().zip(&*bias).for_each(|(out, &bias)| *out += bias);
+            } else {
+                let bias = bias[index % size];
+                out.iter_mut().for_each(|out| *out += bias);
+            }
+        });
+    });
+    Ok(())
+}
+
+fn finish(mut sums: Sums<f32>, bias: Option<&Tensor>, axis: usize, dtype: DType) -> Result<Tensor> {
+    require!(dtype.is_float(), "it needs floats");
+    add_bias(&mut sums, bias, axis)?;
+    Ok(Tensor::new(sums.1, sums.0).cast(dtype))
+}
+
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    const FEW_ROWS: usize = 4;
+    let ((depth, shape), values) = (linear_shape(x, weight)?, x.values::<f32>());
+    let sums = if !x.is_empty() && x.len() <= FEW_ROWS * depth {
+        let by_weight_row = Tensor::new([weight.shape()[0], x.len() / depth], dot_rows(weight, &values, depth));
+        (by_weight_row.permuted(&[1, 0])?.bits().to_vec(), shape)
+    } else {
+        linear_sums(&Float::new(Isa::current(), weight, depth), &values, depth, shape)?
+    };
+    finish(sums, bias, x.rank() - 1, x.dtype())
+}
+
+/// `a` times `b`, or times `b` with its last two axes swapped, in f32.
+pub fn float_matmul(a: &Tensor, b: &Tensor, transposed: bool) -> Result<Tensor> {
+    let stacks = Stacks::new(a, b, transposed)?;
+    let left = Float::new(Isa::current(), a, stacks.sizes[1]);
+    let (sums, shape) = stacks.sums(&left, &b.values());
+    Ok(Tensor::new(shape, sums))
+}
+
+pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    if a.dtype().is_float() {
+        return Ok(float_matmul(a, b, false)?.cast(a.dtype()));
+    }
+    // Plain integers are rare and may be of any width, so they take the slow way.
+    let Stacks { pairs, sizes: [m, depth, n], shape, .. } = Stacks::new(a, b, false)?;
+    let (left, right) = (a.values::<i64>(), b.values::<i64>());
+    let sum = |at: usize| {
+        let ((a, b), row, column) = (pairs[at / (m * n)], at / n % m, at % n);
+        let term = |k: usize| left[(a * m + row) * depth + k].wrapping_mul(right[(b * depth + k) * n + column]);
+        (0..depth).map(term).fold(0, i64::wrapping_add)
+    };
+    Ok(Tensor::new(&shape[..], (0..pairs.len() * m * n).map(sum).collect()).cast(a.dtype()))
+}
+
+pub fn conv(conv: &Conv, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let convolution = Convolution::new(conv, x.shape(), weight)?;
+    let left = Float::new(Isa::current(), &convolution.weight, convolution.depth());
+    finish(convolution.sums(&left, &x.values(), 0.0)?, bias, 1, x.dtype())
+}
+
+/// Codes in the narrowest type that the integer product takes. PyTorch carries 16-bit codes as int32.
+fn narrowed(codes: &Tensor, zero_point: i32) -> Result<Tensor> {
+    let holds = |dtype: DType, value: i64| dtype.integer_range().is_some_and(|(min, max)| (min..=max).contains(&value));
+    if codes.dtype().size() <= 2 && holds(codes.dtype(), zero_point.into()) {
+        return Ok(codes.clone());
+    }
+    let values = codes.values::<i32>();
+    let (low, high) =
+        simd!(values.iter().fold((zero_point, zero_point), |(low, high), &code| (low.min(code), high.max(code))));
+    match [DType::I16, DType::U16].into_iter().find(|&dtype| holds(dtype, low.into()) && holds(dtype, high.into())) {
+        Some(dtype) => Ok(codes.cast(dtype)),
+        None => refuse!("codes from {low} to {high} need more than 16 bits"),
+    }
+}
+
+pub fn integer(op: &IntProduct, a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<(Tensor, Option<Overflow>)> {
+    let (isa, [a_zero, b_zero]) = (Isa::current(), op.zero_points);
+    let (a, b) = (&narrowed(a, a_zero)?, &narrowed(b, b_zero)?);
+    let mut sums = match &op.product {
+        Product::Linear => {
+            let (depth, shape) = linear_shape(a, b)?;
+            let (weight, x, _) = Integer::new(isa, (b, b_zero), (a, a_zero), depth);
+            linear_sums(&weight, &x, depth, shape)?
+        }
+        Product::MatMul => {
+            let stacks = Stacks::new(a, b, false)?;
+            let (left, right, _) = Integer::new(isa, (a, a_zero), (b, b_zero), stacks.sizes[1]);
+            stacks.sums(&left, &right)
+        }
+        Product::Conv(conv) => {
+            let convolution = Convolution::new(conv, a.shape(), b)?;
+            let (weight, x, zero) = Integer::new(isa, (&convolution.weight, b_zero), (a, a_zero), convolution.depth());
+            convolution.sums(&weight, &x, zero)?
+        }
+    };
+    let channel_axis = if matches!(op.product, Product::Conv(_)) { 1 } else { sums.1.len() - 1 };
+    add_bias(&mut sums, bias, channel_axis)?;
+    let ((mut sums, shape), spare) = (sums, 64 - op.accumulator_bits);
+    let wrapped = |sum: i64| sum << spare >> spare;
+    let mut overflow = None;
+    if simd!(sums.iter().fold(0, |changed, &sum| changed | (sum ^ wrapped(sum)))) != 0 {
+        overflow = Overflow::among(sums.iter().map(|&sum| sum as f64), op.accumulator_bits);
+        sums.iter_mut().for_each(|sum| *sum = wrapped(*sum));
+    }
+    Ok((Tensor::new(shape, sums).cast(if op.accumulator_bits > 32 { DType::I64 } else { DType::I32 }), overflow))
+}

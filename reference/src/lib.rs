@@ -1,0 +1,17 @@
+//! The executor that runs every graph, and its float and integer kernels.
+
+#[macro_use]
+mod error;
+mod gemm;
+mod kernels;
+mod program;
+mod run;
+mod simd;
+
+pub use error::{KernelError, RunError};
+pub use kernels::quantize::{Groups, dequantize, quantize};
+pub use kernels::unary::apply as apply_unary;
+pub use kernels::{Overflow, compute};
+pub use program::Program;
+pub use run::Run;
+pub use simd::vectorized;

@@ -1,0 +1,186 @@
+//! One pass over a graph, driven by its caller.
+
+use driftscope_graph::{Tensor, ValueId};
+
+use crate::error::{KernelError, RunError};
+use crate::program::Program;
+
+/// Computes values on demand, and frees each at its last use. A clone is a snapshot that can be resumed.
+#[derive(Clone)]
+pub struct Run<'p> {
+    program: &'p Program,
+    slots: Vec<Slot>,
+    /// Set once a fixed value is replaced, after which this run's fixed values are not the program's.
+    altered: bool,
+}
+
+#[derive(Clone, Default)]
+struct Slot {
+    tensor: Option<Tensor>,
+    /// Readers still to come: nodes, results and watches.
+    uses: u32,
+    /// Whether the node has given up its claim on its operands.
+    settled: bool,
+}
+
+impl<'p> Run<'p> {
+    /// Starts from the initial state, with `inputs` in the graph's order.
+    pub fn new(program: &'p Program, inputs: &[Tensor]) -> Self {
+        let slots = program.uses.iter().map(|&uses| Slot { uses, ..Slot::default() }).collect();
+        let mut run = Self { program, slots, altered: false };
+        for (input, tensor) in program.graph().inputs.iter().zip(inputs) {
+            run.slots[input.value.index()].tensor = Some(tensor.clone());
+        }
+        run
+    }
+
+    /// A run in which `value` alone is watched.
+    pub(crate) fn only(program: &'p Program, value: ValueId) -> Self {
+        let mut run = Self { program, slots: vec![Slot::default(); value.index() + 1], altered: false };
+        let mut pending = vec![value];
+        while let Some(next) = pending.pop() {
+            run.watch(next);
+            if run.slots[next.index()].uses == 1 {
+                pending.extend(&program.graph()[next].inputs);
+            }
+        }
+        run
+    }
+
+    /// Keeps a value until it is taken. Watch before running past it.
+    pub fn watch(&mut self, value: ValueId) {
+        self.slots[value.index()].uses += 1;
+    }
+
+    /// Computes a value and whatever it needs.
+    pub fn evaluate(&mut self, value: ValueId) -> Result<Tensor, RunError> {
+        let graph = self.program.graph();
+        let mut pending = vec![value];
+        while let Some(&next) = pending.last() {
+            let node = &graph[next];
+            if let Some(tensor) = &self.slots[next.index()].tensor {
+                if next == value {
+                    return Ok(tensor.clone());
+                }
+                pending.pop();
+            } else if self.slots[next.index()].settled {
+                break;
+            } else if let Some(tensor) = self.program.known(next).filter(|_| !self.altered || node.inputs.is_empty()) {
+                self.settle(next, tensor);
+            } else if let Some(&missing) = node.inputs.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
+                pending.push(missing);
+            } else {
+                let operands: Vec<Tensor> =
+                    node.inputs.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
+                let tensor = self.program.compute(next, &operands)?;
+                if self.program.is_fixed(next) && !self.altered {
+                    self.program.keep(next, &tensor);
+                }
+                self.settle(next, tensor);
+            }
+        }
+        Err(RunError::new(&graph[value], &[], KernelError::Operands("it was freed before it was asked for".to_owned())))
+    }
+
+    /// Computes a watched value, and ends the watch.
+    pub fn take(&mut self, value: ValueId) -> Result<Tensor, RunError> {
+        let tensor = self.evaluate(value)?;
+        self.release(vec![value]);
+        Ok(tensor)
+    }
+
+    /// Makes the nodes still to run read `tensor` for `value`. What only `value` needed is never computed.
+    pub fn replace(&mut self, value: ValueId, tensor: Tensor) {
+        if self.slots[value.index()].uses > 0 {
+            self.altered |= self.program.is_fixed(value);
+            self.settle(value, tensor);
+        }
+    }
+
+    pub fn outputs(&mut self) -> Result<Vec<Tensor>, RunError> {
+        self.program.graph().outputs.iter().map(|output| self.evaluate(output.value)).collect()
+    }
+
+    /// The run of the next step, which reads the buffers as this one leaves them.
+    pub fn next_step(mut self, inputs: &[Tensor]) -> Result<Self, RunError> {
+        let mut next = Self::new(self.program, inputs);
+        for state in &self.program.graph().states {
+            next.replace(state.read, self.evaluate(state.write)?);
+        }
+        Ok(next)
+    }
+
+    fn settle(&mut self, value: ValueId, tensor: Tensor) {
+        let slot = &mut self.slots[value.index()];
+        slot.tensor = Some(tensor);
+        if !std::mem::replace(&mut slot.settled, true) {
+            self.release(self.program.graph()[value].inputs.clone());
+        }
+    }
+
+    fn release(&mut self, mut values: Vec<ValueId>) {
+        while let Some(value) = values.pop() {
+            let slot = &mut self.slots[value.index()];
+            slot.uses = slot.uses.saturating_sub(1);
+            if slot.uses == 0 {
+                slot.tensor = None;
+                if !std::mem::replace(&mut slot.settled, true) {
+                    values.extend(&self.program.graph()[value].inputs);
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use driftscope_graph::op::{Binary, ConstantKind, Unary};
+    use driftscope_graph::{Builder, DType, Op};
+
+    use super::*;
+
+    /// `total += x * x`, giving `-total`.
+    fn accumulator() -> (Program, [ValueId; 2]) {
+        let mut b = Builder::default();
+        let x = b.input("x", DType::F32, None, Vec::new());
+        let total = b.add(Op::Constant(Tensor::scalar(1f32), ConstantKind::Stored), &[]);
+        let square = b.binary(Binary::Mul, x, x);
+        let sum = b.binary(Binary::Add, total, square);
+        let negated = b.unary(Unary::Neg, sum);
+        b.state(total, sum);
+        b.output("y", negated);
+        (Program::new(b.finish()), [x, square])
+    }
+
+    fn output(run: &mut Run) -> f32 {
+        run.outputs().unwrap()[0].bits::<f32>()[0]
+    }
+
+    #[test]
+    fn a_snapshot_resumes_with_a_replaced_value() {
+        let (program, [_, square]) = accumulator();
+        let mut run = Run::new(&program, &[Tensor::scalar(3f32)]);
+        assert_eq!(run.evaluate(square).unwrap().bits::<f32>(), [9.0]);
+        let mut other = run.clone();
+        other.replace(square, Tensor::scalar(100f32));
+        assert_eq!((output(&mut run), output(&mut other)), (-10.0, -101.0));
+    }
+
+    #[test]
+    fn state_carries_into_the_next_step() {
+        let (program, _) = accumulator();
+        let mut second = Run::new(&program, &[Tensor::scalar(3f32)]).next_step(&[Tensor::scalar(2f32)]).unwrap();
+        assert_eq!(output(&mut second), -14.0);
+    }
+
+    #[test]
+    fn values_are_freed_at_their_last_use_unless_watched() {
+        let (program, [x, square]) = accumulator();
+        let mut run = Run::new(&program, &[Tensor::scalar(3f32)]);
+        run.watch(square);
+        output(&mut run);
+        assert!(run.evaluate(x).is_err());
+        assert_eq!(run.take(square).unwrap().bits::<f32>(), [9.0]);
+        assert!(run.evaluate(square).is_err());
+    }
+}

@@ -1,0 +1,69 @@
+//! Chooses the instruction set when the program runs.
+
+use std::sync::LazyLock;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(fearless_simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(fearless_simd::Avx2),
+    Portable,
+}
+
+impl Isa {
+    /// What this CPU runs, best first.
+    pub fn available() -> Vec<Self> {
+        let mut all = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        {
+            let level = fearless_simd::Level::new();
+            all.extend(level.as_avx512().map(Self::Avx512));
+            all.extend(level.as_avx2().map(Self::Avx2));
+        }
+        all.push(Self::Portable);
+        all
+    }
+
+    /// The best available, unless `DRIFTSCOPE_SIMD` asks for `avx2` or `portable`.
+    pub fn current() -> Self {
+        static CURRENT: LazyLock<Isa> = LazyLock::new(|| {
+            let (all, wanted) = (Isa::available(), std::env::var("DRIFTSCOPE_SIMD").unwrap_or_default());
+            all.iter().copied().find(|isa| isa.name() == wanted).unwrap_or(all[0])
+        });
+        *CURRENT
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable => "portable",
+        }
+    }
+}
+
+/// Runs `work` compiled for the best instruction set. Only what is inlined benefits, so mark it `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    match Isa::current() {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512(simd) => fearless_simd::Simd::vectorize(simd, work),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2(simd) => fearless_simd::Simd::vectorize(simd, work),
+        Isa::Portable => work(),
+    }
+}
+
+/// Evaluates an expression through [`vectorized`].
+#[macro_export]
+macro_rules! simd {
+    ($work:expr) => {
+        $crate::vectorized(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}

@@ -1,0 +1,63 @@
+//! Zip archives, whose stored entries are used in place.
+
+use std::io::{Cursor, Read};
+
+use zip::{CompressionMethod, ZipArchive};
+
+use crate::bytes::Bytes;
+use crate::error::Result;
+
+/// The most that one compressed entry may expand to.
+const MAX_INFLATED: u64 = 4 << 30;
+
+pub struct Archive {
+    bytes: Bytes,
+    zip: ZipArchive<Cursor<Bytes>>,
+    pub names: Vec<String>,
+}
+
+pub fn is_zip(bytes: &[u8]) -> bool {
+    bytes.starts_with(b"PK\x03\x04")
+}
+
+impl Archive {
+    pub fn new(bytes: Bytes) -> Result<Self> {
+        let damaged = |error| problem!("this zip archive is truncated or damaged ({error}); copy or save it again");
+        let zip = ZipArchive::new(Cursor::new(bytes.clone())).map_err(damaged)?;
+        // A cut-off archive may still end in the directory of an archive that it holds.
+        require!(zip.offset() == 0, "this zip archive is truncated; copy or save it again");
+        let names = zip.file_names().flatten().map(String::from).collect();
+        Ok(Self { bytes, zip, names })
+    }
+
+    /// The folder that holds `entry`, with its slash, where PyTorch puts everything in one folder of any name.
+    pub fn root_of(&self, entry: &str) -> Option<String> {
+        let roots = self.names.iter().filter_map(|name| name.strip_suffix(entry));
+        roots.filter(|root| root.is_empty() || root.ends_with('/')).min_by_key(|root| root.len()).map(String::from)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.zip.index_for_name(name).is_some()
+    }
+
+    pub fn read(&self, name: &str) -> Result<Bytes> {
+        self.read_entry(name).map_err(|problem| problem.within(format_args!("entry `{name}`")))
+    }
+
+    fn read_entry(&self, name: &str) -> Result<Bytes> {
+        let mut zip = self.zip.clone();
+        let entry = zip.by_name(name)?;
+        let size = entry.size();
+        if let (CompressionMethod::Stored, Some(start)) = (entry.compression(), entry.data_start()) {
+            return self.bytes.part(start as usize, size as usize);
+        }
+        require!(
+            size <= MAX_INFLATED,
+            "it expands to {size} bytes, above the limit of {MAX_INFLATED}; store it uncompressed"
+        );
+        let mut bytes = Vec::new();
+        entry.take(size + 1).read_to_end(&mut bytes)?;
+        require!(bytes.len() as u64 == size, "it does not expand to its declared size");
+        Ok(bytes.into())
+    }
+}

@@ -1,0 +1,114 @@
+//! PyTorch's operators in terms of ours.
+//!
+//! Each family has a table from names to functions that add nodes. In-place and `_copy` forms share the plain one's.
+
+mod attention;
+mod call;
+mod complex;
+mod create;
+mod elementwise;
+mod indexing;
+mod layers;
+mod layout;
+mod product;
+mod quantized;
+mod reduce;
+mod scalar;
+mod window;
+
+pub use call::{Arg, Call, Declared};
+use driftscope_graph::{Builder, ValueId};
+
+use crate::error::Result;
+
+type One = fn(&mut Builder, &Call) -> Result<ValueId>;
+type Many = fn(&mut Builder, &Call) -> Result<Vec<ValueId>>;
+
+#[derive(Clone, Copy)]
+enum Emitter {
+    One(One),
+    Many(Many),
+}
+
+/// How an operator's results and arguments share memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Aliasing {
+    Fresh,
+    /// The results are views of the first argument.
+    View,
+    /// Likewise, unless the elements have to be gathered.
+    ViewIfDense,
+    /// Likewise, unless the type changes or a copy is asked for.
+    ViewIfSameType,
+    /// It reads the memory that the first argument lies in.
+    Storage,
+    /// The result is written to the first argument.
+    InPlace,
+    /// The values that follow the result are written to these arguments.
+    Writes(&'static [&'static str]),
+}
+
+#[derive(Clone)]
+pub struct Operator {
+    /// Without the `aten` namespace, and without the mark of an in-place or copying form.
+    name: String,
+    emitter: Emitter,
+    pub aliasing: Aliasing,
+}
+
+fn emitter(name: &str, overload: &str) -> Option<Emitter> {
+    let many = [attention::many, layers::many, layout::many, quantized::many, scalar::many, window::many];
+    let one = [
+        attention::one,
+        complex::one,
+        create::one,
+        elementwise::one,
+        indexing::one,
+        layers::one,
+        layout::one,
+        product::one,
+        quantized::one,
+        reduce::one,
+        scalar::one,
+        window::one,
+    ];
+    let many = reduce::many(name, overload).or_else(|| many.iter().find_map(|find| find(name)));
+    many.map(Emitter::Many).or_else(|| one.iter().find_map(|find| find(name)).map(Emitter::One))
+}
+
+fn aliasing(name: &str) -> Aliasing {
+    match name {
+        "alias" | "detach" | "lift_fresh" | "view" | "_unsafe_view" | "view_as" | "expand" | "expand_as"
+        | "broadcast_to" | "permute" | "transpose" | "swapaxes" | "t" | "numpy_T" | "mT" | "movedim" | "moveaxis"
+        | "squeeze" | "unsqueeze" | "unflatten" | "select" | "slice" | "narrow" | "split" | "split_with_sizes"
+        | "chunk" | "tensor_split" | "unbind" | "diagonal" | "unfold" | "dropout" | "feature_dropout"
+        | "alpha_dropout" => Aliasing::View,
+        "reshape" | "reshape_as" | "flatten" | "ravel" | "contiguous" => Aliasing::ViewIfDense,
+        "to" | "type_as" => Aliasing::ViewIfSameType,
+        "as_strided" => Aliasing::Storage,
+        "llama.update_cache" | "llama.update_cache_with_indices" => Aliasing::Writes(&["cache"]),
+        "llama.sdpa_with_kv_cache" => Aliasing::Writes(&["key_cache", "value_cache"]),
+        _ => Aliasing::Fresh,
+    }
+}
+
+impl Operator {
+    /// Takes `torch.ops.aten.add.Tensor`, or a Python function such as `_operator.add`.
+    pub fn find(target: &str) -> Option<Self> {
+        let (name, overload) = match target.strip_prefix("torch.ops.") {
+            Some(operator) => operator.rsplit_once('.')?,
+            None => (target, ""),
+        };
+        let name = name.strip_prefix("aten.").unwrap_or(name);
+        let form =
+            |name: &str, aliasing| Some(Self { emitter: emitter(name, overload)?, name: name.to_owned(), aliasing });
+        // Reshaping in place changes the tensor and not its memory, so later nodes read the result as a view.
+        let in_place = |plain: &str| {
+            form(plain, if aliasing(plain) == Aliasing::Fresh { Aliasing::InPlace } else { aliasing(plain) })
+        };
+        form(name, aliasing(name))
+            .or_else(|| in_place(&format!("__{}", name.strip_prefix("__i")?)))
+            .or_else(|| in_place(name.strip_suffix('_')?))
+            .or_else(|| form(name.strip_suffix("_copy")?, Aliasing::Fresh))
+    }
+}

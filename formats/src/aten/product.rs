@@ -1,0 +1,103 @@
+//! Matrix products.
+
+use driftscope_graph::op::Binary;
+use driftscope_graph::{Builder, Op, Size, ValueId};
+
+use super::One;
+use super::call::{Call, axis, rank};
+use super::elementwise::scaled;
+use super::layout::{squeeze, unsqueeze};
+use crate::einsum::einsum;
+use crate::error::Result;
+
+pub fn one(name: &str) -> Option<One> {
+    Some(match name {
+        "linear" => |b, c| {
+            let (x, weight, bias) = (c.input()?, c.tensor("weight")?, c.optional_tensor("bias")?);
+            if rank(b, weight)? == 2 && bias.is_none_or(|bias| b[bias].rank() == Some(1)) {
+                return Ok(b.add(Op::Linear, &[x, weight].into_iter().chain(bias).collect::<Vec<_>>()));
+            }
+            let weight = b.permute(weight, (0..rank(b, weight)?).rev().collect());
+            let product = matmul(b, x, weight)?;
+            Ok(bias.map_or(product, |bias| b.binary(Binary::Add, product, bias)))
+        },
+        "matmul" | "mm" | "bmm" | "mv" | "dot" => |b, c| matmul(b, c.input()?, second(c, 1)?),
+        "addmm" | "baddbmm" | "addmv" => add_product,
+        "outer" => |b, c| {
+            let (column, row) = (b.reshape(c.input()?, &[Size::REST, Size::ONE]), second(c, 1)?);
+            let (column, row) = (b.cast(column, c.dtype()), b.cast(row, c.dtype()));
+            Ok(b.binary(Binary::Mul, column, row))
+        },
+        "einsum" => |b, c| {
+            c.ignore(&["path"]);
+            einsum(b, c.text("equation", "")?, &c.tensors("tensors")?)
+        },
+        "tensordot" => tensordot,
+        "bilinear" => |b, c| {
+            let product = einsum(b, "...i,oij,...j->...o", &[c.input()?, c.tensor("weight")?, c.tensor("input2")?])?;
+            Ok(c.optional_tensor("bias")?.map_or(product, |bias| b.binary(Binary::Add, product, bias)))
+        },
+        _ => return None,
+    })
+}
+
+fn second(c: &Call, position: usize) -> Result<ValueId> {
+    c.at(position).tensor().ok_or_else(|| problem!("it needs two tensors to multiply"))
+}
+
+/// The weight that `matrix` is the transpose of, so that a decomposed linear layer reads it in place.
+fn transposed_weight(b: &Builder, matrix: ValueId) -> Option<ValueId> {
+    let node = &b[b.graph().skip_identities(matrix)];
+    let source = matches!(&node.op, Op::Permute(order) if order == &[1, 0]).then(|| node.inputs[0])?;
+    let mut stored = source;
+    while let Op::Identity | Op::Cast(_) | Op::Dequantize(_) | Op::Quantize(_) = b[stored].op {
+        stored = b[stored].inputs[0];
+    }
+    b[stored].constant().map(|_| source)
+}
+
+/// As `torch.matmul`, which takes vectors too.
+pub fn matmul(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
+    if let Some(weight) = transposed_weight(b, right).filter(|_| b[left].dtype.is_float()) {
+        return Ok(b.add(Op::Linear, &[left, weight]));
+    }
+    let vectors = [rank(b, left)? == 1, rank(b, right)? == 1];
+    let left = if vectors[0] { unsqueeze(b, left, 0)? } else { left };
+    let right = if vectors[1] { unsqueeze(b, right, 1)? } else { right };
+    let product = b.add(Op::MatMul, &[left, right]);
+    let added: Vec<usize> = (rank(b, product)?.saturating_sub(2)..)
+        .zip(vectors)
+        .filter(|(_, vector)| *vector)
+        .map(|(axis, _)| axis)
+        .collect();
+    if added.is_empty() { Ok(product) } else { squeeze(b, product, &added) }
+}
+
+fn add_product(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let (bias, left, right, beta, alpha) =
+        (c.input()?, second(c, 1)?, second(c, 2)?, c.float("beta", 1.0)?, c.float("alpha", 1.0)?);
+    if let Some(weight) =
+        transposed_weight(b, right).filter(|_| beta == 1.0 && alpha == 1.0 && b[bias].rank() == Some(1))
+    {
+        return Ok(b.add(Op::Linear, &[left, weight, bias]));
+    }
+    let product = matmul(b, left, right)?;
+    let product = scaled(b, product, alpha);
+    if beta == 0.0 {
+        return Ok(product);
+    }
+    let bias = scaled(b, bias, beta);
+    Ok(b.binary(Binary::Add, product, bias))
+}
+
+fn tensordot(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let operands = [c.input()?, second(c, 1)?];
+    let ranks = [rank(b, operands[0])?, rank(b, operands[1])?];
+    require!(ranks.iter().all(|rank| (1..=26).contains(rank)), "its operands need 1 to 26 axes");
+    let (left, mut right): (Vec<char>, Vec<char>) =
+        (('A'..).take(ranks[0]).collect(), ('a'..).take(ranks[1]).collect());
+    for (own, other) in c.ints("dims_self")?.into_iter().zip(c.ints("dims_other")?) {
+        right[axis(other, ranks[1])?] = left[axis(own, ranks[0])?];
+    }
+    einsum(b, &format!("{},{}", String::from_iter(left), String::from_iter(right)), &operands)
+}

@@ -1,0 +1,83 @@
+//! Shared stretches of a mapped file or of memory.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::ops::{Deref, Range};
+use std::path::Path;
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Storage, Tensor};
+
+use crate::error::Result;
+
+struct Mapped(memmap2::Mmap);
+
+impl Storage for Mapped {
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+#[derive(Clone)]
+pub struct Bytes {
+    storage: Arc<dyn Storage>,
+    range: Range<usize>,
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.storage.bytes()[self.range.clone()]
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), storage: Arc::new(bytes) }
+    }
+}
+
+impl Bytes {
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut file = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => refuse!("there is no such file"),
+            other => other?,
+        };
+        let metadata = file.metadata()?;
+        require!(!metadata.is_dir(), "expected a file, but this is a folder");
+        if !metadata.is_file() || metadata.len() == 0 {
+            let mut bytes = Vec::new();
+            file.read_to_end(&mut bytes)?;
+            return Ok(bytes.into());
+        }
+        // SAFETY: the mapping is only read. It is unsound only if another process changes the file meanwhile, a risk
+        // accepted so that gigabytes of weights need not be copied.
+        #[allow(unsafe_code)]
+        let mapped = unsafe { memmap2::Mmap::map(&file)? };
+        Ok(Self { range: 0..mapped.len(), storage: Arc::new(Mapped(mapped)) })
+    }
+
+    pub fn part(&self, start: usize, length: usize) -> Result<Self> {
+        let end = start.saturating_add(length);
+        require!(end <= self.len(), "it is cut short: expected {end} bytes, found {}", self.len());
+        Ok(Self { storage: self.storage.clone(), range: self.range.start + start..self.range.start + end })
+    }
+
+    /// These bytes as little-endian elements.
+    pub fn tensor(&self, dtype: DType, shape: Vec<usize>) -> Result<Tensor> {
+        Ok(Tensor::from_storage(dtype, shape, self.storage.clone(), self.range.clone())?)
+    }
+
+    /// As many whole elements as there are.
+    pub fn vector(&self, dtype: DType) -> Result<Tensor> {
+        let count = self.len() / dtype.size();
+        self.part(0, count * dtype.size())?.tensor(dtype, vec![count])
+    }
+}

@@ -1,0 +1,120 @@
+//! Writes results so that an interruption never leaves half a file.
+
+use std::collections::HashSet;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use driftscope_graph::{Encoding, Granularity, Tensor};
+use serde::Serialize;
+
+use crate::error::FormatError;
+use crate::tensors::npy;
+
+fn unwritable(path: &Path, error: &io::Error) -> FormatError {
+    problem!("cannot write it: {error}").of(path)
+}
+
+/// Writes to a temporary file beside `path`, then renames it. A device or a pipe is written directly.
+pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), FormatError> {
+    let attempt = || {
+        if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            return write(&mut std::fs::OpenOptions::new().write(true).open(path)?);
+        }
+        let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        std::fs::create_dir_all(folder)?;
+        let temporary =
+            tempfile::Builder::new().prefix(".driftscope").make_in(folder, |name| std::fs::File::create_new(name))?;
+        let mut out = BufWriter::new(temporary.as_file());
+        write(&mut out)?;
+        out.flush()?;
+        drop(out);
+        temporary.persist(&path).map(drop).map_err(|error| error.error)
+    };
+    attempt().map_err(|error| unwritable(path, &error))
+}
+
+/// The index of a dump folder.
+pub const MANIFEST: &str = "manifest.json";
+
+#[derive(Serialize)]
+struct Manifest {
+    version: u32,
+    tensors: Vec<Entry>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    node: String,
+    file: String,
+    /// The type in the graph. NumPy has no bfloat16, so its files hold float32.
+    dtype: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encoding: Option<EntryEncoding>,
+}
+
+#[derive(Serialize)]
+struct EntryEncoding {
+    min: i32,
+    max: i32,
+    scales: Vec<f64>,
+    zero_points: Vec<i32>,
+    /// The shape of the block that shares a scale, unless the whole tensor does.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    block: Option<Vec<usize>>,
+}
+
+/// Writes the tensors of one run to a folder.
+pub struct RunWriter {
+    folder: PathBuf,
+    entries: Vec<Entry>,
+    /// In lower case, for file systems that ignore it.
+    taken: HashSet<String>,
+}
+
+impl RunWriter {
+    pub fn new(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), entries: Vec::new(), taken: HashSet::new() }
+    }
+
+    pub fn output(&self, index: usize, tensor: &Tensor) -> Result<PathBuf, FormatError> {
+        let path = self.folder.join(format!("output_{index}.npy"));
+        write_atomically(&path, |out| npy::write(tensor, out))?;
+        Ok(path)
+    }
+
+    /// Writes a node's value, under its name as far as that is a safe file name.
+    pub fn intermediate(
+        &mut self,
+        node: &str,
+        tensor: &Tensor,
+        encoding: Option<&Encoding>,
+    ) -> Result<(), FormatError> {
+        let safe = |letter: char| if letter.is_ascii_alphanumeric() || "_-.".contains(letter) { letter } else { '_' };
+        let mut stem: String = node.trim_start_matches('.').chars().take(200).map(safe).collect();
+        let is_output = stem.to_lowercase().strip_prefix("output_").is_some_and(|rest| rest.parse::<usize>().is_ok());
+        if is_output || stem.is_empty() || !self.taken.insert(stem.to_lowercase()) {
+            stem = format!("{stem}~{}", self.entries.len());
+        }
+        let file = format!("{stem}.npy");
+        write_atomically(&self.folder.join(&file), |out| npy::write(tensor, out))?;
+        let encoding = encoding.map(|encoding| EntryEncoding {
+            min: encoding.min,
+            max: encoding.max,
+            scales: encoding.scales.clone(),
+            zero_points: encoding.zero_points.clone(),
+            block: encoding.granularity.block(tensor.shape()).filter(|_| encoding.granularity != Granularity::Tensor),
+        });
+        self.entries.push(Entry { node: node.to_owned(), file, dtype: tensor.dtype().to_string(), encoding });
+        Ok(())
+    }
+
+    /// Writes the index of the intermediates, if there are any, and says how many.
+    pub fn finish(self) -> Result<usize, FormatError> {
+        let manifest = Manifest { version: 1, tensors: self.entries };
+        if !manifest.tensors.is_empty() {
+            write_atomically(&self.folder.join(MANIFEST), |out| Ok(serde_json::to_writer_pretty(out, &manifest)?))?;
+        }
+        Ok(manifest.tensors.len())
+    }
+}

@@ -1,0 +1,330 @@
+//! Walks an exported graph, and the graphs nested in it, adding each node to ours.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use driftscope_graph::{Builder, DType, Op, Origin, ValueId};
+
+use super::memory::{Handle, Memory};
+use super::origin;
+use super::schema::{self, Argument, Graph, Node, TensorMeta};
+use crate::aten::{Aliasing, Arg, Call, Declared, Operator};
+use crate::error::{Problem, Result};
+
+#[derive(Clone)]
+enum Binding {
+    Tensor(Handle),
+    Number(ValueId),
+    Unreadable(Problem),
+}
+
+/// The names of one graph.
+pub struct Scope<'a> {
+    graph: &'a Graph,
+    bindings: HashMap<String, Binding>,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(graph: &'a Graph) -> Self {
+        Self { graph, bindings: HashMap::new() }
+    }
+
+    pub fn meta(&self, name: &str) -> Result<&'a TensorMeta> {
+        self.graph.tensor_values.get(name).ok_or_else(|| problem!("the graph does not describe tensor `{name}`"))
+    }
+
+    pub fn bind(&mut self, name: &str, handle: Handle) {
+        self.bindings.insert(name.to_owned(), Binding::Tensor(handle));
+    }
+
+    pub fn bind_number(&mut self, name: &str, value: ValueId) {
+        self.bindings.insert(name.to_owned(), Binding::Number(value));
+    }
+
+    pub fn bind_problem(&mut self, name: &str, problem: Problem) {
+        self.bindings.insert(name.to_owned(), Binding::Unreadable(problem));
+    }
+
+    fn get(&self, name: &str) -> Result<Binding> {
+        self.bindings.get(name).cloned().ok_or_else(|| problem!("`{name}` is used before it is defined"))
+    }
+
+    fn handle(&self, argument: &Argument) -> Option<Handle> {
+        if let Binding::Tensor(handle) = self.bindings.get(binding(argument)?.0)? { Some(*handle) } else { None }
+    }
+
+    fn declared(&self, result: Option<Name>) -> Result<Option<Declared>> {
+        Ok(match result {
+            None => None,
+            Some((_, Some(dtype))) => Some(Declared { dtype, dims: Vec::new(), complex: false }),
+            Some((name, None)) => {
+                let meta = self.meta(name)?;
+                Some(Declared { dtype: schema::dtype(meta.dtype)?, dims: meta.dims(), complex: meta.is_complex() })
+            }
+        })
+    }
+}
+
+/// A name, with its type if it is a number's and not a tensor's.
+type Name<'a> = (&'a str, Option<DType>);
+
+pub fn binding(argument: &Argument) -> Option<Name<'_>> {
+    match argument {
+        Argument::Tensor(tensor) => Some((&tensor.name, None)),
+        Argument::Symbol(name) => Some((name, Some(DType::I64))),
+        Argument::Wrapped(inner) => binding(inner),
+        Argument::SymFloat(inner) => Some((binding(inner)?.0, Some(DType::F64))),
+        Argument::SymBool(inner) => Some((binding(inner)?.0, Some(DType::Bool))),
+        _ => None,
+    }
+}
+
+/// The names in an argument, with lists flattened.
+pub fn bindings(argument: &Argument) -> Vec<Option<Name<'_>>> {
+    match argument {
+        Argument::Tensors(tensors) => tensors.iter().map(|tensor| Some((tensor.name.as_str(), None))).collect(),
+        Argument::List(items) => items.iter().map(binding).collect(),
+        single => vec![binding(single)],
+    }
+}
+
+fn subgraphs(node: &Node) -> impl Iterator<Item = (usize, &Graph)> {
+    let arguments = node.inputs.iter().enumerate();
+    arguments.filter_map(
+        |(at, input)| if let Argument::Graph(nested) = &input.arg { Some((at, &nested.graph)) } else { None },
+    )
+}
+
+enum Kind<'a> {
+    Plain(&'a str),
+    /// An operator that mutates, made to return the new values instead.
+    Functionalized(&'a str),
+    /// Its subgraph under a mode that changes nothing at inference.
+    Inline,
+    Cond,
+}
+
+fn kind(node: &Node) -> Kind<'_> {
+    let argument = |at: usize| node.inputs.get(at).map(|input| &input.arg);
+    match (node.target.strip_prefix("torch.ops.higher_order."), argument(0), argument(2)) {
+        // An autocast region's casts are not in the graph, so only one that is switched off can be followed.
+        (Some("wrap_with_autocast"), Some(Argument::Text(device)), Some(Argument::Bool(enabled)))
+            if !enabled || device != "cpu" =>
+        {
+            Kind::Inline
+        }
+        (Some("wrap_with_set_grad_enabled" | "tag_activation_checkpoint"), ..) => Kind::Inline,
+        (Some("cond"), ..) => Kind::Cond,
+        (Some("auto_functionalized"), Some(Argument::Text(operator)), _) => Kind::Functionalized(operator),
+        _ => Kind::Plain(&node.target),
+    }
+}
+
+/// Lists every operator that cannot be run, each with its first node.
+pub fn check_support(graph: &Graph) -> Result<()> {
+    let (mut missing, mut graphs) = (BTreeMap::<&str, (Origin, usize)>::new(), vec![graph]);
+    while let Some(graph) = graphs.pop() {
+        for node in &graph.nodes {
+            graphs.extend(subgraphs(node).map(|(_, nested)| nested));
+            if let Kind::Plain(target) | Kind::Functionalized(target) = kind(node)
+                && Operator::find(target).is_none()
+            {
+                missing.entry(target.trim_start_matches("torch.ops.")).or_insert_with(|| (origin::of(node), 0)).1 += 1;
+            }
+        }
+    }
+    let line = |(target, (origin, count)): (&&str, &(Origin, usize))| {
+        let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        let source = origin.source.as_ref().map_or_else(String::new, |source| format!(", at {source}"));
+        format!("\n  {target}: node `{}`{more}{source}", origin.name)
+    };
+    let list: String = missing.iter().map(line).collect();
+    require!(
+        missing.is_empty(),
+        "these operators are not supported:{list}\nSave the program after `run_decompositions()`, or write these lines with other operators."
+    );
+    Ok(())
+}
+
+#[derive(Default)]
+pub struct Importer {
+    pub builder: Builder,
+    pub memory: Memory,
+    /// Nested graphs may repeat a name.
+    names: HashSet<String>,
+}
+
+impl Importer {
+    fn tensor(&mut self, scope: &Scope, name: &str) -> Result<Arg> {
+        Ok(match scope.get(name)? {
+            Binding::Tensor(handle) if scope.meta(name)?.is_complex() => {
+                Arg::Complex(self.memory.read(&mut self.builder, handle)?)
+            }
+            Binding::Tensor(handle) => Arg::Tensor(self.memory.read(&mut self.builder, handle)?),
+            Binding::Number(value) => Arg::Symbolic(value),
+            Binding::Unreadable(problem) => return Err(problem),
+        })
+    }
+
+    pub fn resolve(&mut self, scope: &Scope, argument: &Argument) -> Result<Arg> {
+        Ok(match argument {
+            Argument::None(_) | Argument::Placement(_) => Arg::None,
+            Argument::Tensor(schema::Named { name }) | Argument::Symbol(name) => self.tensor(scope, name)?,
+            Argument::Tensors(tensors) => {
+                Arg::List(tensors.iter().map(|tensor| self.tensor(scope, &tensor.name)).collect::<Result<_>>()?)
+            }
+            Argument::Int(value) => Arg::Int(*value),
+            Argument::Ints(values) => Arg::List(values.iter().copied().map(Arg::Int).collect()),
+            Argument::Float(value) => Arg::Float(value.value()?),
+            Argument::Floats(values) => {
+                Arg::List(values.iter().map(|value| value.value().map(Arg::Float)).collect::<Result<_>>()?)
+            }
+            Argument::Bool(value) => Arg::Bool(*value),
+            Argument::Bools(values) => Arg::List(values.iter().copied().map(Arg::Bool).collect()),
+            Argument::Text(text) => Arg::Text(text.clone()),
+            // The types of results are declared, so one that we lack matters only if it is used.
+            Argument::ScalarType(code) => schema::dtype(*code).map_or(Arg::Text(format!("type {code}")), Arg::DType),
+            Argument::Wrapped(inner) | Argument::SymFloat(inner) | Argument::SymBool(inner) => {
+                self.resolve(scope, inner)?
+            }
+            Argument::List(items) => {
+                Arg::List(items.iter().map(|item| self.resolve(scope, item)).collect::<Result<_>>()?)
+            }
+            Argument::Graph(_) | Argument::Unsupported(_) => refuse!("an argument is of a kind that is not supported"),
+        })
+    }
+
+    pub fn run(&mut self, scope: &mut Scope) -> Result<()> {
+        for node in &scope.graph.nodes {
+            let origin = Arc::new(origin::of(node));
+            self.builder.origin = origin.clone();
+            let result = match kind(node) {
+                Kind::Plain(target) => self.call(scope, node, target, false),
+                Kind::Functionalized(target) => self.call(scope, node, target, true),
+                Kind::Inline => self.inline(scope, node),
+                Kind::Cond => self.cond(scope, node, &origin),
+            };
+            let source = origin.source.as_ref().map_or_else(String::new, |source| format!(", at {source}"));
+            result.map_err(|problem| problem.within(format_args!("node `{}` ({}{source})", origin.name, origin.op)))?;
+        }
+        Ok(())
+    }
+
+    fn name(&mut self, value: ValueId, name: &str) -> ValueId {
+        let unique = (1..).map(|copy| if copy == 1 { name.to_owned() } else { format!("{name}#{copy}") });
+        let unique = unique.into_iter().find(|candidate| self.names.insert(candidate.clone())).unwrap_or_default();
+        self.builder.name(value, unique)
+    }
+
+    fn call(&mut self, scope: &mut Scope, node: &Node, target: &str, functionalized: bool) -> Result<()> {
+        let operator = Operator::find(target).ok_or_else(|| problem!("the operator is not supported"))?;
+        let inputs = &node.inputs[usize::from(functionalized)..];
+        let mut arguments = inputs
+            .iter()
+            .map(|input| Ok((input.name.clone(), self.resolve(scope, &input.arg)?)))
+            .collect::<Result<Vec<_>>>()?;
+        let results: Vec<Option<Name>> = node.outputs.iter().flat_map(bindings).collect();
+        let first = inputs.first().and_then(|input| scope.handle(&input.arg));
+        if let (Aliasing::Storage, Some(handle)) = (operator.aliasing, first) {
+            arguments[0].1 = Arg::Tensor(self.memory.contents(handle));
+        }
+        let call = Call::new(
+            operator,
+            arguments,
+            results.iter().map(|&result| scope.declared(result)).collect::<Result<_>>()?,
+        );
+        let values = call.emit(&mut self.builder)?;
+        require!(values.len() >= results.iter().flatten().count(), "it declares more results than it has");
+
+        let contiguous =
+            |name: Option<Name>| name.and_then(|(name, _)| scope.meta(name).ok()).is_none_or(TensorMeta::is_contiguous);
+        let dense_input = contiguous(inputs.first().and_then(|input| binding(&input.arg)));
+        let is_view = !call.is_complex()
+            && match call.operator.aliasing {
+                Aliasing::View => true,
+                Aliasing::ViewIfDense => dense_input || !contiguous(results.first().copied().flatten()),
+                Aliasing::ViewIfSameType => call.keeps_type(&self.builder),
+                Aliasing::Fresh | Aliasing::InPlace | Aliasing::Writes(_) | Aliasing::Storage => false,
+            };
+        for (index, (result, &value)) in results.iter().zip(&values).enumerate() {
+            match *result {
+                None => {}
+                Some((name, Some(_))) => scope.bind_number(name, value),
+                Some((name, None)) => {
+                    let value = self.name(value, name);
+                    let handle = match (first, call.operator.aliasing) {
+                        (Some(handle), Aliasing::InPlace) => {
+                            self.memory.write(&mut self.builder, handle, value).map(|()| handle)?
+                        }
+                        (Some(handle), _) if is_view => self.memory.view(handle, &call, index, value),
+                        _ => self.memory.allocate(value),
+                    };
+                    scope.bind(name, handle);
+                }
+            }
+        }
+        if let (Aliasing::Writes(written), false) = (call.operator.aliasing, functionalized) {
+            for (name, &value) in written.iter().zip(&values[1..]) {
+                let handle = inputs.iter().find(|input| input.name == *name).and_then(|input| scope.handle(&input.arg));
+                self.memory.write(
+                    &mut self.builder,
+                    handle.ok_or_else(|| problem!("`{name}` is not a tensor"))?,
+                    value,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a subgraph on the arguments that follow the node's last subgraph.
+    fn nested(&mut self, scope: &Scope, node: &Node, graph: &Graph) -> Result<Vec<Option<Binding>>> {
+        let first = subgraphs(node).last().map_or(0, |(at, _)| at + 1);
+        let operands = node.inputs[first..].iter().flat_map(|input| bindings(&input.arg));
+        let mut inner = Scope::new(graph);
+        for (parameter, operand) in graph.inputs.iter().flat_map(bindings).zip(operands) {
+            if let (Some((parameter, _)), Some((operand, _))) = (parameter, operand) {
+                inner.bindings.insert(parameter.to_owned(), scope.get(operand)?);
+            }
+        }
+        self.run(&mut inner)?;
+        graph
+            .outputs
+            .iter()
+            .flat_map(bindings)
+            .map(|result| result.map(|(name, _)| inner.get(name)).transpose())
+            .collect()
+    }
+
+    fn inline(&mut self, scope: &mut Scope, node: &Node) -> Result<()> {
+        let Some((_, graph)) = subgraphs(node).next() else { refuse!("it has no subgraph") };
+        let results = self.nested(scope, node, graph)?;
+        for (name, result) in node.outputs.iter().flat_map(bindings).zip(results) {
+            scope.bindings.extend(name.map(|(name, _)| name.to_owned()).zip(result));
+        }
+        Ok(())
+    }
+
+    /// Both branches are computed, and one result chosen.
+    fn cond(&mut self, scope: &mut Scope, node: &Node, origin: &Arc<Origin>) -> Result<()> {
+        let [(_, when_true), (_, when_false)] = subgraphs(node).collect::<Vec<_>>()[..] else {
+            refuse!("it needs two branches")
+        };
+        let (Arg::Tensor(condition) | Arg::Symbolic(condition)) = self.resolve(scope, &node.inputs[0].arg)? else {
+            refuse!("its condition is not a tensor");
+        };
+        let branches = self.nested(scope, node, when_true)?.into_iter().zip(self.nested(scope, node, when_false)?);
+        self.builder.origin = origin.clone();
+        for (name, branches) in node.outputs.iter().flat_map(bindings).zip(branches) {
+            let (Some((name, None)), (Some(Binding::Tensor(a)), Some(Binding::Tensor(b)))) = (name, branches) else {
+                continue;
+            };
+            let operands =
+                [condition, self.memory.read(&mut self.builder, a)?, self.memory.read(&mut self.builder, b)?];
+            let chosen = self.builder.add(Op::Choose, &operands);
+            self.builder.node_mut(chosen).dims = Some(scope.meta(name)?.dims());
+            let chosen = self.name(chosen, name);
+            scope.bind(name, self.memory.allocate(chosen));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Turns PyTorch's shared, mutable memory into values.
+//!
+//! A view remembers the call that made it. After a write, reading it makes that call again on the new contents.
+//! A write through a view makes the same calls on the positions of the elements, and scatters to those.
+
+use driftscope_graph::{Builder, DType, Op, Size, ValueId};
+
+use crate::aten::{Arg, Call};
+use crate::error::Result;
+
+/// A tensor as Python sees it.
+#[derive(Clone, Copy)]
+pub struct Handle(usize);
+
+struct Slot {
+    /// The tensor that owns the memory.
+    owner: usize,
+    view: Option<View>,
+    value: ValueId,
+    /// The writes to the memory that `value` reflects. The owner's is always current.
+    version: usize,
+}
+
+struct View {
+    parent: usize,
+    /// Takes the parent as its first argument.
+    call: Call,
+    result: usize,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    slots: Vec<Slot>,
+}
+
+impl Memory {
+    pub fn allocate(&mut self, value: ValueId) -> Handle {
+        self.slots.push(Slot { owner: self.slots.len(), view: None, value, version: 0 });
+        Handle(self.slots.len() - 1)
+    }
+
+    /// `value` is result `result` of `call` on `parent`.
+    pub fn view(&mut self, parent: Handle, call: &Call, result: usize, value: ValueId) -> Handle {
+        let (owner, view) = (self.slots[parent.0].owner, View { parent: parent.0, call: call.clone(), result });
+        self.slots.push(Slot { owner, view: Some(view), value, version: self.slots[owner].version });
+        Handle(self.slots.len() - 1)
+    }
+
+    /// What the view would be if its owner held `contents`.
+    fn replay(&self, b: &mut Builder, handle: Handle, contents: ValueId) -> Result<ValueId> {
+        let views: Vec<&View> =
+            std::iter::successors(self.slots[handle.0].view.as_ref(), |view| self.slots[view.parent].view.as_ref())
+                .collect();
+        views.iter().rev().try_fold(contents, |value, view| {
+            let results = view.call.on(Arg::Tensor(value), b[value].dtype).emit(b)?;
+            Ok(results[view.result])
+        })
+    }
+
+    pub fn read(&mut self, b: &mut Builder, handle: Handle) -> Result<ValueId> {
+        let Slot { value: contents, version, .. } = self.slots[self.slots[handle.0].owner];
+        if self.slots[handle.0].version != version {
+            (self.slots[handle.0].value, self.slots[handle.0].version) = (self.replay(b, handle, contents)?, version);
+        }
+        Ok(self.slots[handle.0].value)
+    }
+
+    /// The contents of the whole memory that a tensor lies in.
+    pub fn contents(&self, handle: Handle) -> ValueId {
+        self.slots[self.slots[handle.0].owner].value
+    }
+
+    pub fn write(&mut self, b: &mut Builder, handle: Handle, value: ValueId) -> Result<()> {
+        let (owner, mut contents) = (self.slots[handle.0].owner, value);
+        if owner != handle.0 {
+            let old = self.contents(handle);
+            let shape = b.sizes(old, b[old].rank().unwrap_or(0));
+            let count = b.size_product(&shape);
+            let positions = b.indices(count, 0);
+            let positions = b.reshape(positions, &shape);
+            let (written, flat) = (self.replay(b, handle, positions)?, b.reshape(old, &[Size::REST]));
+            debug_assert_eq!(b[written].dtype, DType::I64);
+            let scattered = b.add(Op::Scatter { axis: 0, combine: None }, &[flat, value, written]);
+            contents = b.reshape(scattered, &shape);
+        }
+        let version = self.slots[owner].version + 1;
+        for (slot, value) in [(owner, contents), (handle.0, value)] {
+            (self.slots[slot].value, self.slots[slot].version) = (value, version);
+        }
+        Ok(())
+    }
+}

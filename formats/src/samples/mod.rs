@@ -1,0 +1,145 @@
+//! The samples that a user gives, read one at a time and fitted to a graph's inputs.
+
+mod fit;
+
+use std::cmp::Ordering;
+use std::path::{Path, PathBuf};
+
+use driftscope_graph::{Graph, Tensor};
+
+use crate::artifact::Artifact;
+use crate::bytes::Bytes;
+use crate::error::{FormatError, Result};
+use crate::tensors;
+
+const EXTENSIONS: [&str; 7] = ["npy", "npz", "safetensors", "pt", "pth", "raw", "bin"];
+
+pub struct Sample {
+    /// In the graph's order.
+    pub inputs: Vec<Tensor>,
+    /// What was changed to make them fit.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone)]
+enum Source {
+    Stored(Vec<Tensor>),
+    /// Each with the input that it is for, if the user said.
+    Files(Vec<(Option<String>, PathBuf)>),
+}
+
+#[derive(Clone)]
+pub struct Samples {
+    sources: Vec<Source>,
+}
+
+impl Samples {
+    /// Each argument is a file, a folder of files, or `NAME=FILE`. With none, the artifact's own example is the sample.
+    pub fn find(arguments: &[PathBuf], artifact: &Artifact) -> std::result::Result<Self, FormatError> {
+        if arguments.is_empty() {
+            let missing = |problem: crate::error::Problem| {
+                problem!("{}; give {} with --inputs", problem.0, fit::signature(&artifact.graph)).of(&artifact.path)
+            };
+            return Ok(Self { sources: vec![Source::Stored(artifact.example.clone().map_err(missing)?)] });
+        }
+        let (mut sources, mut named) = (Vec::new(), Vec::<(Option<String>, PathBuf)>::new());
+        for argument in arguments {
+            match argument.to_str().and_then(|text| text.split_once('=')) {
+                Some((name, file)) if !argument.exists() => {
+                    // A name that comes again starts the next sample.
+                    if named.iter().any(|(earlier, _)| earlier.as_deref() == Some(name)) {
+                        sources.push(Source::Files(std::mem::take(&mut named)));
+                    }
+                    named.push((Some(name.to_owned()), file.into()));
+                }
+                _ if argument.is_dir() => {
+                    sources.extend(folder(argument, &artifact.graph).map_err(|problem| problem.of(argument))?)
+                }
+                _ => sources.push(Source::Files(vec![(None, argument.clone())])),
+            }
+        }
+        sources.extend((!named.is_empty()).then_some(Source::Files(named)));
+        Ok(Self { sources })
+    }
+
+    /// At least one.
+    pub fn count(&self) -> usize {
+        self.sources.len()
+    }
+
+    /// What to call a sample: its file's stem.
+    pub fn name(&self, index: usize) -> String {
+        match &self.sources[index] {
+            Source::Stored(_) => "example".to_owned(),
+            Source::Files(files) => stem(&files[0].1),
+        }
+    }
+
+    pub fn load(&self, index: usize, graph: &Graph) -> std::result::Result<Sample, FormatError> {
+        let files = match &self.sources[index] {
+            Source::Stored(inputs) => return Ok(Sample { inputs: inputs.clone(), notes: Vec::new() }),
+            Source::Files(files) => files,
+        };
+        let mut given = Vec::new();
+        for (name, path) in files {
+            let tensors = read_file(name.as_deref(), path, graph).map_err(|problem| problem.of(path))?;
+            given.extend(tensors.into_iter().map(|(name, tensor)| fit::Given { name, tensor, path }));
+        }
+        fit::fit(graph, &given, &files[0].1)
+    }
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn extension(path: &Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+fn read_file(name: Option<&str>, path: &Path, graph: &Graph) -> Result<tensors::Named> {
+    let bytes = Bytes::open(path)?;
+    let mut tensors = match tensors::read(&bytes) {
+        Err(_) if ["raw", "bin"].contains(&extension(path).as_str()) => vec![(None, fit::raw(&bytes, name, graph)?)],
+        other => other?,
+    };
+    if let Some(name) = name {
+        if tensors.len() > 1 {
+            tensors.retain(|(key, _)| key.as_deref() == Some(name));
+        }
+        require!(tensors.len() == 1, "expected one tensor, for input `{name}`");
+        tensors[0].0 = Some(name.to_owned());
+    }
+    Ok(tensors)
+}
+
+/// Orders `2.npy` before `10.npy`.
+fn natural_order(a: &Path, b: &Path) -> Ordering {
+    let key = |path: &Path| {
+        let stem = stem(path);
+        let prefix = stem.trim_end_matches(|letter: char| letter.is_ascii_digit());
+        (prefix.to_owned(), stem[prefix.len()..].parse::<u128>().ok())
+    };
+    key(a).cmp(&key(b)).then_with(|| a.cmp(b))
+}
+
+fn folder(path: &Path, graph: &Graph) -> Result<Vec<Source>> {
+    let mut files = Vec::new();
+    for entry in path.read_dir()? {
+        let file = entry?.path();
+        if file.is_file() && !stem(&file).starts_with('.') && EXTENSIONS.contains(&extension(&file).as_str()) {
+            files.push(file);
+        }
+    }
+    require!(
+        !files.is_empty(),
+        "expected a folder of .npy, .npz or .safetensors files, one sample each, but it has none"
+    );
+    files.sort_by(|a, b| natural_order(a, b));
+    let one_file_an_input =
+        graph.inputs.len() > 1 && files.iter().all(|file| graph.inputs.iter().any(|input| input.name == stem(file)));
+    Ok(match one_file_an_input {
+        true => vec![Source::Files(files.into_iter().map(|file| (Some(stem(&file)), file)).collect())],
+        false => files.into_iter().map(|file| Source::Files(vec![(None, file)])).collect(),
+    })
+}

@@ -1,0 +1,76 @@
+//! Files of tensors: `.npy`, `.npz`, safetensors and `torch.save`.
+
+pub mod npy;
+mod pickle;
+pub mod torch;
+
+use std::path::Path;
+
+use driftscope_graph::{DType, Tensor};
+use safetensors::{Dtype, SafeTensors};
+
+use crate::archive::{Archive, is_zip};
+use crate::artifact::describe;
+use crate::bytes::Bytes;
+use crate::error::{FormatError, Result};
+
+/// A file's tensors, each with its name if it has one.
+pub type Named = Vec<(Option<String>, Tensor)>;
+
+pub fn read(bytes: &Bytes) -> Result<Named> {
+    if bytes.starts_with(npy::MAGIC) {
+        return Ok(vec![(None, npy::read(bytes)?)]);
+    }
+    if let [_, _, _, _, 0, 0, 0, 0, b'{', ..] = **bytes {
+        return read_safetensors(bytes)
+            .map_err(|problem| problem.within("this safetensors file is truncated or damaged"));
+    }
+    require!(is_zip(bytes), "expected a .npy, .npz, .safetensors or torch.save file, but {}", describe(bytes));
+    let archive = Archive::new(bytes.clone())?;
+    if archive.root_of(torch::PICKLE).is_some() {
+        return Ok(torch::read(&archive)?.into_iter().filter_map(|leaf| Some((leaf.key, leaf.tensor?))).collect());
+    }
+    let array = |name: &String| {
+        let Some(key) = name.strip_suffix(".npy") else { refuse!("expected a .npz of arrays, but it holds `{name}`") };
+        // These are the names that `numpy.savez` gives to arrays passed by position.
+        let positional = key.strip_prefix("arr_").is_some_and(|index| index.parse::<usize>().is_ok());
+        let tensor =
+            npy::read(&archive.read(name)?).map_err(|problem| problem.within(format_args!("array `{key}`")))?;
+        Ok(((!positional).then(|| key.to_owned()), tensor))
+    };
+    archive.names.iter().map(array).collect()
+}
+
+/// Reads a file of one tensor.
+pub fn read_tensor(path: &Path) -> std::result::Result<Tensor, FormatError> {
+    let single = || match <[_; 1]>::try_from(read(&Bytes::open(path)?)?) {
+        Ok([(_, tensor)]) => Ok(tensor),
+        Err(all) => refuse!("expected one tensor, but it holds {}", all.len()),
+    };
+    single().map_err(|problem| problem.of(path))
+}
+
+fn read_safetensors(bytes: &Bytes) -> Result<Named> {
+    let (header, metadata) = SafeTensors::read_metadata(bytes)?;
+    let mut tensors = Vec::new();
+    for (name, info) in metadata.tensors() {
+        let dtype = match info.dtype {
+            Dtype::BOOL => DType::Bool,
+            Dtype::I8 => DType::I8,
+            Dtype::U8 => DType::U8,
+            Dtype::I16 => DType::I16,
+            Dtype::U16 => DType::U16,
+            Dtype::I32 => DType::I32,
+            Dtype::I64 => DType::I64,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            Dtype::F32 => DType::F32,
+            Dtype::F64 => DType::F64,
+            other => refuse!("tensor `{name}` has the unsupported type {other:?}"),
+        };
+        let (start, end) = info.data_offsets;
+        tensors.push((Some(name), bytes.part(8 + header + start, end - start)?.tensor(dtype, info.shape.clone())?));
+    }
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    Ok(tensors)
+}

@@ -2,6 +2,7 @@
 
 use std::io::{Cursor, Read};
 
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::bytes::Bytes;
@@ -23,9 +24,9 @@ pub fn is_zip(bytes: &[u8]) -> bool {
 impl Archive {
     pub fn new(bytes: Bytes) -> Result<Self> {
         let damaged = |error| problem!("this zip archive is truncated or damaged ({error}); copy or save it again");
-        let zip = ZipArchive::new(Cursor::new(bytes.clone())).map_err(damaged)?;
-        // A cut-off archive may still end in the directory of an archive that it holds.
-        require!(zip.offset() == 0, "this zip archive is truncated; copy or save it again");
+        // Left to search for the archive's start, the reader can mistake an archive inside this one for it.
+        let config = Config { archive_offset: ArchiveOffset::Known(0), ..Config::default() };
+        let zip = ZipArchive::with_config(config, Cursor::new(bytes.clone())).map_err(damaged)?;
         let names = zip.file_names().flatten().map(String::from).collect();
         Ok(Self { bytes, zip, names })
     }

@@ -16,4 +16,4 @@ pub use artifact::Artifact;
 pub use error::FormatError;
 pub use output::{RunWriter, write_atomically};
 pub use samples::{Sample, Samples};
-pub use tensors::read_tensor;
+pub use tensors::read_tensors;

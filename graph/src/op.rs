@@ -312,6 +312,20 @@ pub struct Pool {
     pub windows: Vec<Window>,
 }
 
+impl Pool {
+    /// Whether an average is over anything but the input's own elements.
+    pub fn counts_padding(&self) -> bool {
+        let is_padded =
+            |window: &Window| matches!(window, Window::Sliding { slide, .. } if slide.before + slide.after > 0);
+        match self.kind {
+            PoolKind::Average { count_padding, divisor } => {
+                divisor.is_some() || (count_padding && self.windows.iter().any(is_padded))
+            }
+            _ => false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PoolKind {
     Max,

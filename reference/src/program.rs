@@ -19,6 +19,7 @@ pub struct Program {
     fixed: Vec<bool>,
     /// How many times each value is an operand or a result.
     pub(crate) uses: Vec<u32>,
+    pub(crate) fixed_readers: Vec<Vec<ValueId>>,
     worth_keeping: Vec<bool>,
     kept: Mutex<Kept>,
     overflows: Mutex<BTreeMap<ValueId, Overflow>>,
@@ -48,11 +49,18 @@ impl Program {
             }
         }
         graph.results().for_each(|result| uses[result.index()] += 1);
-        Self { graph, fixed, uses, worth_keeping, kept: Mutex::default(), overflows: Mutex::default() }
+        let mut fixed_readers = graph.consumers();
+        fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
+        Self { graph, fixed, uses, fixed_readers, worth_keeping, kept: Mutex::default(), overflows: Mutex::default() }
     }
 
     pub fn graph(&self) -> &Graph {
         &self.graph
+    }
+
+    /// Frees what was kept between runs.
+    pub fn into_graph(self) -> Graph {
+        self.graph
     }
 
     /// Whether a value is the same in every run.

@@ -10,8 +10,6 @@ use crate::program::Program;
 pub struct Run<'p> {
     program: &'p Program,
     slots: Vec<Slot>,
-    /// Set once a fixed value is replaced, after which this run's fixed values are not the program's.
-    altered: bool,
 }
 
 #[derive(Clone, Default)]
@@ -21,13 +19,15 @@ struct Slot {
     uses: u32,
     /// Whether the node has given up its claim on its operands.
     settled: bool,
+    /// Whether a fixed value follows from a replaced one, and so is not the program's.
+    altered: bool,
 }
 
 impl<'p> Run<'p> {
     /// Starts from the initial state, with `inputs` in the graph's order.
     pub fn new(program: &'p Program, inputs: &[Tensor]) -> Self {
         let slots = program.uses.iter().map(|&uses| Slot { uses, ..Slot::default() }).collect();
-        let mut run = Self { program, slots, altered: false };
+        let mut run = Self { program, slots };
         for (input, tensor) in program.graph().inputs.iter().zip(inputs) {
             run.slots[input.value.index()].tensor = Some(tensor.clone());
         }
@@ -36,7 +36,7 @@ impl<'p> Run<'p> {
 
     /// A run in which `value` alone is watched.
     pub(crate) fn only(program: &'p Program, value: ValueId) -> Self {
-        let mut run = Self { program, slots: vec![Slot::default(); value.index() + 1], altered: false };
+        let mut run = Self { program, slots: vec![Slot::default(); value.index() + 1] };
         let mut pending = vec![value];
         while let Some(next) = pending.pop() {
             run.watch(next);
@@ -65,7 +65,7 @@ impl<'p> Run<'p> {
                 pending.pop();
             } else if self.slots[next.index()].settled {
                 break;
-            } else if let Some(tensor) = self.program.known(next).filter(|_| !self.altered || node.inputs.is_empty()) {
+            } else if let Some(tensor) = self.program.known(next).filter(|_| !self.slots[next.index()].altered) {
                 self.settle(next, tensor);
             } else if let Some(&missing) = node.inputs.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
                 pending.push(missing);
@@ -73,7 +73,7 @@ impl<'p> Run<'p> {
                 let operands: Vec<Tensor> =
                     node.inputs.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
                 let tensor = self.program.compute(next, &operands)?;
-                if self.program.is_fixed(next) && !self.altered {
+                if self.program.is_fixed(next) && !self.slots[next.index()].altered {
                     self.program.keep(next, &tensor);
                 }
                 self.settle(next, tensor);
@@ -92,7 +92,12 @@ impl<'p> Run<'p> {
     /// Makes the nodes still to run read `tensor` for `value`. What only `value` needed is never computed.
     pub fn replace(&mut self, value: ValueId, tensor: Tensor) {
         if self.slots[value.index()].uses > 0 {
-            self.altered |= self.program.is_fixed(value);
+            let mut changed = self.program.fixed_readers[value.index()].clone();
+            while let Some(reader) = changed.pop() {
+                if !std::mem::replace(&mut self.slots[reader.index()].altered, true) {
+                    changed.extend(&self.program.fixed_readers[reader.index()]);
+                }
+            }
             self.settle(value, tensor);
         }
     }

@@ -214,5 +214,5 @@ fn embedding_bag(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
         let sizes = b.binary(Binary::Max, sizes, one);
         result = b.binary(Binary::Div, result, sizes);
     }
-    Ok(vec![result, bags, bags, bags])
+    Ok([result].into_iter().chain([bags; 3].map(|bags| b.add(Op::Identity, &[bags]))).collect())
 }

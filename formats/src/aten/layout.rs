@@ -81,10 +81,14 @@ pub fn one(name: &str) -> Option<One> {
             let (x, axis, _) = c.input_along(b, 0)?;
             Ok(select(b, x, axis, c.size("index", Size::ZERO)?))
         },
-        "as_strided" => |b, c| {
-            Ok(b.strided(c.input()?, &c.sizes("size")?, &c.sizes("stride")?, c.size("storage_offset", Size::ZERO)?))
-        },
-        "diagonal" => diagonal,
+        "as_strided" => |b, c| strided(b, c, c.input()?),
+        "diagonal" => |b, c| diagonal(b, c, c.input()?),
+        "diagonal_scatter" => {
+            |b, c| write_through(b, c.input()?, c.tensor("src")?, |b, positions| diagonal(b, c, positions))
+        }
+        "as_strided_scatter" => {
+            |b, c| write_through(b, c.input()?, c.tensor("src")?, |b, positions| strided(b, c, positions))
+        }
         "unfold" => |b, c| {
             let x = c.input()?;
             windows(
@@ -212,8 +216,28 @@ pub fn windows(b: &mut Builder, x: ValueId, axis: usize, size: Size, step: Size)
     Ok(b.strided(x, &shape, &strides, Size::ZERO))
 }
 
-fn diagonal(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, offset) = (c.input()?, c.int("offset", 0)?);
+/// `x` with `values` written to a view of it. The view is taken of the elements' positions, to learn where it lies.
+pub fn write_through(
+    b: &mut Builder,
+    x: ValueId,
+    values: ValueId,
+    view: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>,
+) -> Result<ValueId> {
+    let shape = shape(b, x)?;
+    let count = b.size_product(&shape);
+    let positions = b.indices(count, 0);
+    let positions = b.reshape(positions, &shape);
+    let (written, flat) = (view(b, positions)?, b.reshape(x, &[Size::REST]));
+    let scattered = b.add(Op::Scatter { axis: 0, combine: None }, &[flat, values, written]);
+    Ok(b.reshape(scattered, &shape))
+}
+
+fn strided(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
+    Ok(b.strided(x, &c.sizes("size")?, &c.sizes("stride")?, c.size("storage_offset", Size::ZERO)?))
+}
+
+fn diagonal(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
+    let offset = c.int("offset", 0)?;
     let shape = shape(b, x)?;
     require!(shape.len() >= 2, "it needs a matrix");
     let (strides, rows, columns) =

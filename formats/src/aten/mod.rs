@@ -19,6 +19,8 @@ mod window;
 pub use call::{Arg, Call, Declared};
 use driftscope_graph::{Builder, ValueId};
 
+pub use layout::write_through;
+
 use crate::error::Result;
 
 type One = fn(&mut Builder, &Call) -> Result<ValueId>;

@@ -33,6 +33,31 @@ pub fn one(name: &str) -> Option<One> {
             einsum(b, c.text("equation", "")?, &c.tensors("tensors")?)
         },
         "tensordot" => tensordot,
+        "_trilinear" => |b, c| {
+            c.ignore(&["unroll_dim"]);
+            let (operands, axes) =
+                ([c.input()?, second(c, 1)?, second(c, 2)?], c.ints("expand1")?.len() + rank(b, c.input()?)?);
+            let without = |name: &str| {
+                c.ints(name).map(|gone| {
+                    ('a'..='z')
+                        .zip(0..axes as i64)
+                        .filter(|(_, axis)| !gone.contains(axis))
+                        .map(|(letter, _)| letter)
+                        .collect::<String>()
+                })
+            };
+            einsum(
+                b,
+                &format!(
+                    "{},{},{}->{}",
+                    without("expand1")?,
+                    without("expand2")?,
+                    without("expand3")?,
+                    without("sumdim")?
+                ),
+                &operands,
+            )
+        },
         "bilinear" => |b, c| {
             let product = einsum(b, "...i,oij,...j->...o", &[c.input()?, c.tensor("weight")?, c.tensor("input2")?])?;
             Ok(c.optional_tensor("bias")?.map_or(product, |bias| b.binary(Binary::Add, product, bias)))

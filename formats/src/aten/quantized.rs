@@ -32,11 +32,9 @@ pub fn one(name: &str) -> Option<One> {
         | "dequantize_per_token"
         | "dequantize_per_channel_group"
         | "dequantize_affine" => |b, c| Mapping::new(b, c, c.input()?, b[c.input()?].dtype)?.dequantize(b, c.input()?),
-        "fake_quantize_per_tensor_affine" | "fake_quantize_per_channel_affine" | "fake_quant_per_channel" => |b, c| {
-            let mapping = Mapping::new(b, c, c.input()?, DType::I32)?;
-            let codes = mapping.quantize(b, c.input()?)?;
-            mapping.dequantize(b, codes)
-        },
+        "fake_quantize_per_tensor_affine" | "fake_quantize_per_channel_affine" | "fake_quant_per_channel" => {
+            fake_quantize
+        }
         "embedding_byte" => |b, c| embedding(b, c, 8),
         "embedding_4bit" => |b, c| embedding(b, c, 4),
         "embedding_2bit" => |b, c| embedding(b, c, 2),
@@ -44,7 +42,17 @@ pub fn one(name: &str) -> Option<One> {
     })
 }
 
+fn fake_quantize(b: &mut Builder, c: &Call) -> Result<ValueId> {
+    let mapping = Mapping::new(b, c, c.input()?, DType::I32)?;
+    let codes = mapping.quantize(b, c.input()?)?;
+    mapping.dequantize(b, codes)
+}
+
 pub fn many(name: &str) -> Option<Many> {
+    if name.starts_with("fake_quantize_per_") && name.ends_with("_affine_cachemask") {
+        // The second result serves only the backward pass.
+        return Some(|b, c| Ok(vec![fake_quantize(b, c)?, c.input()?]));
+    }
     let known = ["", "_symmetric", "_affine", "_per_token", "_per_token_asymmetric", "_per_token_asymmetric_impl"];
     known.contains(&short(name)?.trim_start_matches('_').strip_prefix("choose_qparams")?).then_some(choose)
 }

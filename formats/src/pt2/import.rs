@@ -115,7 +115,9 @@ fn kind(node: &Node) -> Kind<'_> {
         }
         (Some("wrap_with_set_grad_enabled" | "tag_activation_checkpoint"), ..) => Kind::Inline,
         (Some("cond"), ..) => Kind::Cond,
-        (Some("auto_functionalized"), Some(Argument::Text(operator)), _) => Kind::Functionalized(operator),
+        (Some("auto_functionalized" | "auto_functionalized_v2"), Some(Argument::Text(operator)), _) => {
+            Kind::Functionalized(operator)
+        }
         _ => Kind::Plain(&node.target),
     }
 }
@@ -144,6 +146,17 @@ pub fn check_support(graph: &Graph) -> Result<()> {
         "these operators are not supported:{list}\nSave the program after `run_decompositions()`, or write these lines with other operators."
     );
     Ok(())
+}
+
+/// A functionalized call lists the tensors that it mutates apart, and refers to each as `_NAME_base_index`.
+fn name_bases(arguments: &mut Vec<(String, Arg)>) {
+    let Some((_, bases)) = arguments.extract_if(.., |(name, _)| name == "_all_bases").next() else { return };
+    for (name, arg) in arguments {
+        let plain = name.strip_prefix('_').and_then(|name| name.strip_suffix("_base_index"));
+        if let (Some(plain), &Arg::Int(index)) = (plain, &*arg) {
+            (*name, *arg) = (plain.to_owned(), bases.items().get(index as usize).cloned().unwrap_or(Arg::None));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -223,6 +236,7 @@ impl Importer {
             .iter()
             .map(|input| Ok((input.name.clone(), self.resolve(scope, &input.arg)?)))
             .collect::<Result<Vec<_>>>()?;
+        name_bases(&mut arguments);
         let results: Vec<Option<Name>> = node.outputs.iter().flat_map(bindings).collect();
         let first = inputs.first().and_then(|input| scope.handle(&input.arg));
         if let (Aliasing::Storage, Some(handle)) = (operator.aliasing, first) {

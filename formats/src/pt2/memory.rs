@@ -1,11 +1,10 @@
 //! Turns PyTorch's shared, mutable memory into values.
 //!
 //! A view remembers the call that made it. After a write, reading it makes that call again on the new contents.
-//! A write through a view makes the same calls on the positions of the elements, and scatters to those.
 
-use driftscope_graph::{Builder, DType, Op, Size, ValueId};
+use driftscope_graph::{Builder, ValueId};
 
-use crate::aten::{Arg, Call};
+use crate::aten::{Arg, Call, write_through};
 use crate::error::Result;
 
 /// A tensor as Python sees it.
@@ -73,15 +72,8 @@ impl Memory {
     pub fn write(&mut self, b: &mut Builder, handle: Handle, value: ValueId) -> Result<()> {
         let (owner, mut contents) = (self.slots[handle.0].owner, value);
         if owner != handle.0 {
-            let old = self.contents(handle);
-            let shape = b.sizes(old, b[old].rank().unwrap_or(0));
-            let count = b.size_product(&shape);
-            let positions = b.indices(count, 0);
-            let positions = b.reshape(positions, &shape);
-            let (written, flat) = (self.replay(b, handle, positions)?, b.reshape(old, &[Size::REST]));
-            debug_assert_eq!(b[written].dtype, DType::I64);
-            let scattered = b.add(Op::Scatter { axis: 0, combine: None }, &[flat, value, written]);
-            contents = b.reshape(scattered, &shape);
+            contents =
+                write_through(b, self.contents(handle), value, |b, positions| self.replay(b, handle, positions))?;
         }
         let version = self.slots[owner].version + 1;
         for (slot, value) in [(owner, contents), (handle.0, value)] {

@@ -41,13 +41,8 @@ pub fn read(bytes: &Bytes) -> Result<Named> {
     archive.names.iter().map(array).collect()
 }
 
-/// Reads a file of one tensor.
-pub fn read_tensor(path: &Path) -> std::result::Result<Tensor, FormatError> {
-    let single = || match <[_; 1]>::try_from(read(&Bytes::open(path)?)?) {
-        Ok([(_, tensor)]) => Ok(tensor),
-        Err(all) => refuse!("expected one tensor, but it holds {}", all.len()),
-    };
-    single().map_err(|problem| problem.of(path))
+pub fn read_tensors(path: &Path) -> std::result::Result<Named, FormatError> {
+    Bytes::open(path).and_then(|bytes| read(&bytes)).map_err(|problem| problem.of(path))
 }
 
 fn read_safetensors(bytes: &Bytes) -> Result<Named> {

@@ -1,0 +1,123 @@
+//! The range of least squared error, searched for as PyTorch's histogram observer does.
+
+use driftscope_graph::CHUNK;
+use driftscope_reference::simd;
+use rayon::prelude::*;
+
+use super::Extent;
+
+const BINS: usize = 2048;
+/// The share of the values that each step of the search gives up.
+const STEP: f64 = 1e-5;
+
+/// Even bins over an extent. Values are taken to be spread evenly within a bin.
+#[derive(Clone)]
+pub struct Histogram {
+    extent: Extent,
+    counts: Vec<f64>,
+}
+
+impl Default for Histogram {
+    fn default() -> Self {
+        Self { extent: Extent::EMPTY, counts: Vec::new() }
+    }
+}
+
+impl Histogram {
+    fn width(&self) -> f64 {
+        (self.extent.max - self.extent.min) / BINS as f64
+    }
+
+    /// The same values in the bins of a wider extent.
+    fn rebinned(&self, extent: Extent) -> Self {
+        if extent == self.extent && !self.counts.is_empty() {
+            return self.clone();
+        }
+        let mut new = Self { extent, counts: vec![0.0; BINS] };
+        let (width, share) = (new.width().max(f64::MIN_POSITIVE), self.width() / new.width().max(f64::MIN_POSITIVE));
+        for (bin, &count) in self.counts.iter().enumerate() {
+            let start = (self.extent.min - extent.min) / width + bin as f64 * share;
+            let first = (start as usize).min(BINS - 1);
+            let spill = if share > 0.0 { ((start + share - (first + 1) as f64) / share).clamp(0.0, 1.0) } else { 0.0 };
+            new.counts[first] += count * (1.0 - spill);
+            new.counts[(first + 1).min(BINS - 1)] += count * spill;
+        }
+        new
+    }
+
+    /// `extent` covers the finite values and those seen before.
+    pub fn add(&mut self, values: &[f32], extent: Extent) {
+        *self = self.rebinned(extent);
+        let (min, inverse) = (extent.min, if self.width() > 0.0 { 1.0 / self.width() } else { 0.0 });
+        let count = |chunk: &[f32]| {
+            // Four sets of counters, so that a run of equal values does not wait on one. The last bin takes the rest.
+            let (mut counts, mut bins) = (vec![[0u32; 4]; BINS + 1], [0u16; 1024]);
+            for values in chunk.chunks(bins.len()) {
+                simd!(bins.iter_mut().zip(values).for_each(|(bin, &value)| {
+                    let place = ((f64::from(value) - min) * inverse).floor() + 4_503_599_627_370_496.0;
+                    *bin = if value.is_finite() { (place.to_bits() as u16).min(BINS as u16 - 1) } else { BINS as u16 };
+                }));
+                bins[..values.len()].iter().enumerate().for_each(|(at, &bin)| counts[usize::from(bin)][at % 4] += 1);
+            }
+            counts
+        };
+        for counts in values.par_chunks(4 * CHUNK).map(count).collect::<Vec<_>>() {
+            self.counts
+                .iter_mut()
+                .zip(counts)
+                .for_each(|(total, counts)| *total += f64::from(counts.iter().sum::<u32>()));
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self, extent: Extent) {
+        if !other.counts.is_empty() {
+            *self = self.rebinned(extent);
+            self.counts.iter_mut().zip(other.rebinned(extent).counts).for_each(|(total, count)| *total += count);
+        }
+    }
+
+    /// The squared error, in bins, of `levels` even levels over the bins `first..=last`.
+    fn error(&self, first: usize, last: usize, levels: f64) -> f64 {
+        let step = (last - first + 1) as f64 / levels;
+        let integral = |edge: usize| {
+            let place = edge as f64 - first as f64;
+            let level = (place / step).floor().clamp(0.0, levels - 1.0);
+            level * step.powi(3) / 12.0 + (place - (level + 0.5) * step).powi(3) / 3.0
+        };
+        simd!(
+            self.counts
+                .iter()
+                .enumerate()
+                .filter(|(_, count)| **count > 0.0)
+                .map(|(bin, count)| count * (integral(bin + 1) - integral(bin)))
+                .sum()
+        )
+    }
+
+    /// Trims the longer tail a step at a time, until the error grows.
+    pub fn least_error_range(&self, bits: u32) -> Option<Extent> {
+        let below: Vec<f64> = self.counts.iter().scan(0.0, |total, count| Some((*total += count, *total).1)).collect();
+        let total = below.last().copied().filter(|_| self.width() > 0.0)?;
+        let (mut first, mut last, mut shares, mut least) = (0, BINS - 1, (0.0, 1.0), f64::INFINITY);
+        while shares.0 < shares.1 {
+            let left = first + below[first..last].partition_point(|&count| count < (shares.0 + STEP) * total);
+            let right = first + below[first + 1..=last].partition_point(|&count| count <= (shares.1 - STEP) * total);
+            let (trimmed, next) = match left - first > last - right {
+                true => ((left, last), (shares.0 + STEP, shares.1)),
+                false => ((first, right), (shares.0, shares.1 - STEP)),
+            };
+            shares = next;
+            if trimmed != (first, last) {
+                let error = self.error(trimmed.0, trimmed.1, 2f64.powi(bits as i32));
+                if error > least {
+                    break;
+                }
+                ((first, last), least) = (trimmed, error);
+            }
+        }
+        Some(Extent {
+            min: self.extent.min + self.width() * first as f64,
+            max: self.extent.min + self.width() * (last + 1) as f64,
+        })
+    }
+}

@@ -1,0 +1,124 @@
+//! Observes the range of every activation over a stream of samples, in constant memory.
+
+mod histogram;
+mod observer;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Graph, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{Program, Run, RunError};
+pub use observer::{Extent, Observer};
+
+use crate::recipe::ObserverKind;
+use crate::settings::SettingsTable;
+
+/// How an infinity or a NaN got to a tensor that is quantized.
+#[derive(Clone, Debug)]
+pub struct Trail {
+    /// From the node where it is born to the first one with an observer.
+    pub path: Vec<Arc<Origin>>,
+    /// `NaN`, `inf` or `-inf`.
+    pub value: f64,
+    /// The first sample in which it appears.
+    pub sample: usize,
+}
+
+pub struct Calibration {
+    observers: Vec<Observer>,
+    /// For each value, the one whose observer it has. A reshaped tensor needs none of its own.
+    observed_as: Vec<ValueId>,
+    /// Values that are only ever weights, or steps on the way to them. They are measured when they are quantized.
+    pub weight_only: Vec<bool>,
+    samples: usize,
+}
+
+/// Constants that a lowering works out in float. To the quantizer they are stored values.
+pub fn derived_constants(graph: &Graph) -> Vec<bool> {
+    graph.nodes().zip(graph.fixed_values()).map(|((_, node), fixed)| fixed && node.name.is_none()).collect()
+}
+
+impl Calibration {
+    pub fn new(graph: &Graph, settings: &SettingsTable) -> Self {
+        let (derived, mut weight_only) = (derived_constants(graph), graph.fixed_values());
+        graph.results().for_each(|result| weight_only[result.index()] = false);
+        for (value, node) in graph.nodes().rev() {
+            let is_step = weight_only[value.index()] || derived[value.index()];
+            for (at, input) in node.inputs.iter().enumerate() {
+                weight_only[input.index()] &= is_step || (node.op.has_weights() && at > 0);
+            }
+        }
+        let mut observed_as: Vec<ValueId> = Vec::new();
+        for (value, node) in graph.nodes() {
+            let rearranges =
+                matches!(node.op, Op::Identity | Op::Reshape | Op::Permute(_)) && !weight_only[node.inputs[0].index()];
+            observed_as.push(if rearranges { observed_as[node.inputs[0].index()] } else { value });
+        }
+        let blank = Observer::new(settings.uses(ObserverKind::Histogram), settings.uses(ObserverKind::Percentile));
+        Self { observers: vec![blank; graph.len()], observed_as, weight_only, samples: 0 }
+    }
+
+    pub fn observe(&mut self, program: &Program, inputs: &[Tensor]) -> Result<(), RunError> {
+        let wanted = |&(value, node): &(ValueId, &driftscope_graph::Node)| {
+            let is_new = self.samples == 0 || !program.is_fixed(value);
+            node.dtype == DType::F32
+                && is_new
+                && self.observed_as[value.index()] == value
+                && !self.weight_only[value.index()]
+        };
+        let watched: Vec<ValueId> = program.graph().nodes().filter(wanted).map(|(value, _)| value).collect();
+        let mut run = Run::new(program, inputs);
+        watched.iter().for_each(|&value| run.watch(value));
+        for value in watched {
+            self.observers[value.index()].observe(run.take(value)?.bits(), self.samples);
+        }
+        self.samples += 1;
+        Ok(())
+    }
+
+    pub fn observed_as(&self, value: ValueId) -> ValueId {
+        self.observed_as[value.index()]
+    }
+
+    pub fn observer(&self, value: ValueId) -> &Observer {
+        &self.observers[self.observed_as(value).index()]
+    }
+
+    /// For each place where an infinity or a NaN is born, its shortest way to a tensor that is quantized.
+    pub fn trails(&self, graph: &Graph, quantizes: impl Fn(ValueId) -> bool) -> Vec<Trail> {
+        let (consumers, nonfinite) = (graph.consumers(), |value: ValueId| self.observer(value).nonfinite);
+        let carries_on =
+            |value: ValueId| consumers[value.index()].iter().any(|&next| nonfinite(next).is_some() && quantizes(next));
+        let mut trails = Vec::new();
+        for (source, node) in graph.nodes() {
+            let Some((value, sample)) = nonfinite(source) else { continue };
+            // A NaN made of infinities is a new birth.
+            if node
+                .inputs
+                .iter()
+                .filter_map(|&input| nonfinite(input))
+                .any(|(earlier, _)| earlier.is_nan() || !value.is_nan())
+            {
+                continue;
+            }
+            let (mut paths, mut seen) = (VecDeque::from([vec![source]]), vec![source]);
+            while let Some(path) = paths.pop_front() {
+                let last = path[path.len() - 1];
+                // A stored value is quantized for the node that reads it, so that node ends the path.
+                if quantizes(last) && (path.len() > 1 || !node.inputs.is_empty() || !carries_on(last)) {
+                    let mut path: Vec<_> = path.iter().map(|&step| graph[step].origin.clone()).collect();
+                    path.dedup();
+                    trails.push(Trail { path, value, sample });
+                    break;
+                }
+                for &next in &consumers[last.index()] {
+                    if nonfinite(next).is_some() && !seen.contains(&next) {
+                        seen.push(next);
+                        paths.push_back([&path[..], &[next]].concat());
+                    }
+                }
+            }
+        }
+        trails
+    }
+}

@@ -1,0 +1,135 @@
+//! What is remembered of one tensor's values.
+
+use std::collections::BTreeMap;
+
+use driftscope_graph::CHUNK;
+use driftscope_reference::simd;
+use rayon::prelude::*;
+
+use super::histogram::Histogram;
+use crate::recipe::ObserverKind;
+use crate::settings::Settings;
+
+/// How far each sample moves a moving average.
+const AVERAGING: f64 = 0.01;
+/// Percentiles are counted by the top bits of a float, so that an outlier costs no resolution.
+const DROPPED_BITS: u32 = 18;
+
+/// The least and greatest finite value. Empty when `min > max`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Extent {
+    pub min: f64,
+    pub max: f64,
+}
+
+/// An integer that orders floats as their values do. It is its own inverse.
+#[inline(always)]
+fn ordered(bits: i32) -> i32 {
+    bits ^ ((bits >> 31) as u32 >> 1) as i32
+}
+
+fn from_ordered(key: i32) -> f64 {
+    f32::from_bits(ordered(key) as u32).into()
+}
+
+impl Extent {
+    pub const EMPTY: Self = Self { min: f64::INFINITY, max: f64::NEG_INFINITY };
+
+    /// Also says whether every value is finite.
+    #[inline(always)]
+    pub fn of(values: &[f32]) -> (Self, bool) {
+        // Integer comparisons vectorize, where float ones may not because of NaN.
+        let keys = values.iter().map(|value| ordered(value.to_bits() as i32));
+        let (low, high) = keys.fold((i32::MAX, i32::MIN), |(low, high), key| (low.min(key), high.max(key)));
+        let (min, max) = (from_ordered(low), from_ordered(high));
+        if min.is_finite() && max.is_finite() {
+            return (Self { min, max }, true);
+        }
+        let finite = values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value));
+        (finite.fold(Self::EMPTY, |extent, value| extent.union(Self { min: value, max: value })), values.is_empty())
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self { min: self.min.min(other.min), max: self.max.max(other.max) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Observer {
+    extent: Extent,
+    moving: Extent,
+    histogram: Option<Histogram>,
+    ranks: Option<BTreeMap<i32, u64>>,
+    /// The worst value that was not finite, and the first sample that had it.
+    pub nonfinite: Option<(f64, usize)>,
+}
+
+impl Observer {
+    pub fn new(histogram: bool, percentiles: bool) -> Self {
+        let (histogram, ranks) = (histogram.then(Histogram::default), percentiles.then(BTreeMap::new));
+        Self { extent: Extent::EMPTY, moving: Extent::EMPTY, histogram, ranks, nonfinite: None }
+    }
+
+    /// Values that are not finite are noted and left out.
+    pub fn observe(&mut self, values: &[f32], sample: usize) {
+        let parts = values.par_chunks(4 * CHUNK).map(|chunk| simd!(Extent::of(chunk)));
+        let (extent, finite) = parts.reduce(|| (Extent::EMPTY, true), |a, b| (a.0.union(b.0), a.1 && b.1));
+        if !finite {
+            let worst =
+                values.iter().find(|value| value.is_nan()).or_else(|| values.iter().find(|value| value.is_infinite()));
+            let is_worse = |&value: &f64| self.nonfinite.is_none_or(|(earlier, _)| value.is_nan() && !earlier.is_nan());
+            self.nonfinite =
+                worst.map(|&value| f64::from(value)).filter(is_worse).map(|value| (value, sample)).or(self.nonfinite);
+        }
+        if extent.min > extent.max {
+            return;
+        }
+        let moved = |old: f64, new: f64| if old.is_finite() { old + AVERAGING * (new - old) } else { new };
+        self.moving = Extent { min: moved(self.moving.min, extent.min), max: moved(self.moving.max, extent.max) };
+        self.extent = self.extent.union(extent);
+        if let Some(histogram) = &mut self.histogram {
+            histogram.add(values, self.extent);
+        }
+        if let Some(ranks) = &mut self.ranks {
+            let mut counts = vec![0u64; 1 << (32 - DROPPED_BITS)];
+            values
+                .iter()
+                .filter(|value| value.is_finite())
+                .for_each(|value| counts[(value.to_bits() >> DROPPED_BITS) as usize] += 1);
+            for (top, count) in counts.into_iter().enumerate().filter(|(_, count)| *count > 0) {
+                *ranks.entry(ordered((top as i32) << DROPPED_BITS) >> DROPPED_BITS).or_default() += count;
+            }
+        }
+    }
+
+    /// Takes in the observer of a tensor that shares this one's encoding.
+    pub fn merge(&mut self, other: &Self) {
+        (self.extent, self.moving) = (self.extent.union(other.extent), self.moving.union(other.moving));
+        if let (Some(own), Some(other)) = (&mut self.histogram, &other.histogram) {
+            own.merge(other, self.extent);
+        }
+        if let (Some(own), Some(other)) = (&mut self.ranks, &other.ranks) {
+            other.iter().for_each(|(&key, count)| *own.entry(key).or_default() += count);
+        }
+    }
+
+    /// The range to encode in `bits` bits.
+    pub fn range(&self, settings: &Settings, bits: u32) -> Extent {
+        match (settings.observer, &self.histogram, &self.ranks) {
+            (ObserverKind::MovingAverage, ..) => self.moving,
+            (ObserverKind::Histogram, Some(histogram), _) => histogram.least_error_range(bits).unwrap_or(self.extent),
+            (ObserverKind::Percentile, _, Some(ranks)) => {
+                let spare = ranks.values().sum::<u64>() as f64 * (1.0 - settings.percentile / 100.0);
+                let bucket = |ranks: &mut dyn Iterator<Item = (&i32, &u64)>| {
+                    let mut passed = ranks.scan(0, |passed, (&key, count)| Some((key, *passed += count, *passed)));
+                    passed.find(|&(.., passed)| passed as f64 > spare).map(|(key, ..)| key << DROPPED_BITS)
+                };
+                let min = bucket(&mut ranks.iter()).map_or(self.extent.min, from_ordered);
+                let max = bucket(&mut ranks.iter().rev())
+                    .map_or(self.extent.max, |key| from_ordered(key | ((1 << DROPPED_BITS) - 1)));
+                Extent { min: min.max(self.extent.min), max: max.min(self.extent.max) }
+            }
+            _ => self.extent,
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Replaces float operators between dequantize and quantize by integer arithmetic.
+//!
+//! Every node is first copied as it is. Where an integer form exists it takes the place of the quantize, and the float
+//! nodes that nothing reads any more drop out. The rest stay in float.
+
+mod arithmetic;
+mod fixed_point;
+mod products;
+mod tables;
+
+use std::sync::Arc;
+
+use driftscope_graph::op::Unary;
+use driftscope_graph::{Builder, Encoding, Graph, Op, Origin, Rewriter, ValueId};
+
+use crate::target::Vendor;
+
+/// Integers in the new graph, and what they stand for.
+#[derive(Clone)]
+struct Codes {
+    value: ValueId,
+    encoding: Arc<Encoding>,
+}
+
+impl Codes {
+    /// The codes that a float value is dequantized from.
+    fn behind(b: &Builder, real: ValueId) -> Option<Self> {
+        let node = &b[b.graph().skip_identities(real)];
+        let Op::Dequantize(encoding) = &node.op else { return None };
+        Some(Self { value: node.inputs[0], encoding: encoding.clone() })
+    }
+
+    fn per_tensor(b: &Builder, real: ValueId) -> Option<Self> {
+        Self::behind(b, real).filter(|codes| codes.encoding.is_per_tensor() && codes.encoding.bits() <= 16)
+    }
+
+    fn scale(&self) -> f64 {
+        self.encoding.scale()
+    }
+}
+
+/// Adds integer nodes in a vendor's manner.
+struct Emitter<'a> {
+    b: &'a mut Builder,
+    vendor: Vendor,
+}
+
+/// With no `arithmetic`, only data movement is done on codes, which changes no value.
+pub fn lower(graph: &Graph, arithmetic: Option<Vendor>, keeps_float: &dyn Fn(&Origin) -> bool) -> Graph {
+    graph.rewrite(|rw, value| {
+        let (node, operands) = (&graph[value], rw.moved_inputs(value));
+        let lowered = match &node.op {
+            Op::Quantize(encoding) => {
+                let unchanged =
+                    Codes::behind(rw, operands[0]).filter(|codes| codes.encoding == *encoding).map(|codes| codes.value);
+                let source = rw.graph().skip_identities(operands[0]);
+                let vendor = arithmetic
+                    .filter(|_| encoding.is_per_tensor() && encoding.bits() <= 16 && !keeps_float(&rw[source].origin));
+                let codes = unchanged.or_else(|| Emitter { b: rw, vendor: vendor? }.quantized(source, encoding));
+                codes.map(|codes| labelled(rw, codes, encoding))
+            }
+            op if op.only_moves_data() && node.dtype.is_float() && !matches!(op, Op::Identity) => {
+                moved_as_codes(rw, value, &operands)
+            }
+            _ => None,
+        };
+        match lowered {
+            Some(result) => rw.stand_for(value, result),
+            None => rw.copy(value),
+        }
+    })
+}
+
+/// Marks a value as codes of `encoding`.
+fn labelled(b: &mut Builder, codes: ValueId, encoding: &Arc<Encoding>) -> ValueId {
+    let own = b.add(Op::Identity, &[codes]);
+    b.node_mut(own).encoding = Some(encoding.clone());
+    own
+}
+
+/// Moves codes in place of the reals, where all the moved operands have one encoding. An embedding table then need
+/// never be dequantized whole.
+fn moved_as_codes(rw: &mut Rewriter, old: ValueId, operands: &[ValueId]) -> Option<ValueId> {
+    let (mut shared, mut inputs) = (None::<Arc<Encoding>>, operands.to_vec());
+    for input in inputs.iter_mut().filter(|input| rw[**input].dtype.is_float()) {
+        let codes = Codes::per_tensor(rw, *input)?;
+        (*shared.get_or_insert_with(|| codes.encoding.clone()) == codes.encoding).then_some(())?;
+        *input = codes.value;
+    }
+    let (encoding, moved) = (shared?, rw.copy_with(old, &inputs));
+    Some(rw.add(Op::Dequantize(encoding), &[moved]))
+}
+
+impl Emitter<'_> {
+    /// The codes of the float node `real` in the encoding `out`, if the target can compute them in integers.
+    fn quantized(&mut self, real: ValueId, out: &Encoding) -> Option<ValueId> {
+        if let Some(codes) = Codes::per_tensor(self.b, real) {
+            return Some(self.requantized(&codes, out));
+        }
+        let (op, operands) = (self.b[real].op.clone(), self.b[real].inputs.clone());
+        match op {
+            Op::Linear | Op::Conv(_) | Op::MatMul => self.product(&op, &operands, out),
+            Op::Unary(Unary::Clamp { min, max }) => {
+                let codes = self.quantized(self.b.graph().skip_identities(operands[0]), out)?;
+                let code = |bound: f64| {
+                    ((bound / out.scale()).round_ties_even() + f64::from(out.zero_point(0)))
+                        .clamp(out.min.into(), out.max.into())
+                };
+                let (min, max) = (code(min), code(max));
+                let changes_nothing = (min, max) == (out.min.into(), out.max.into());
+                Some(if changes_nothing { codes } else { self.b.unary(Unary::Clamp { min, max }, codes) })
+            }
+            _ => self.elementwise(&op, &operands, out),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Linear, convolution and matmul into an integer accumulator.
+
+use std::sync::Arc;
+
+use driftscope_graph::op::{Binary, IntProduct, Product, Unary};
+use driftscope_graph::{DType, Encoding, Granularity, Op, Tensor, ValueId};
+
+use super::{Codes, Emitter};
+use crate::quantize::bias_encoding;
+use crate::target::Vendor;
+
+/// The greatest multiple of its channel's scale that a block's scale can be.
+const BLOCK_LEVELS: f64 = 16.0;
+
+impl Emitter<'_> {
+    pub fn product(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
+        let (product, channel_axis, axis_from_end) = match op {
+            Op::Conv(conv) => (
+                Product::Conv(conv.clone()),
+                Some(usize::from(conv.transposed)).filter(|_| !conv.transposed || conv.groups == 1),
+                conv.slides.len(),
+            ),
+            Op::Linear => (Product::Linear, Some(0), 0),
+            _ => (Product::MatMul, self.b[operands[1]].rank().and_then(|rank| rank.checked_sub(1)), 0),
+        };
+        let (x, weight) = (Codes::per_tensor(self.b, operands[0])?, Codes::behind(self.b, operands[1])?);
+        let weight = self.by_channel(weight, channel_axis)?;
+        let bias = match operands.get(2) {
+            Some(&bias) => Some(self.bias(bias, &bias_encoding(x.scale(), &weight.encoding)?)),
+            None => None,
+        };
+        let accumulator_bits = if x.encoding.bits() > 8 || weight.encoding.bits() > 9 { 48 } else { 32 };
+        let product = IntProduct {
+            product,
+            zero_points: [x.encoding.zero_point(0), weight.encoding.zero_point(0)],
+            accumulator_bits,
+        };
+        let sums =
+            self.b.add(Op::IntProduct(product), &[x.value, weight.value].into_iter().chain(bias).collect::<Vec<_>>());
+        let scales: Vec<f64> = weight.encoding.scales.iter().map(|scale| scale * x.scale()).collect();
+        Some(self.rescaled(sums, 0, &scales, axis_from_end, out))
+    }
+
+    /// The weight with one zero point, and one scale for each output channel or for all.
+    fn by_channel(&mut self, weight: Codes, channel_axis: Option<usize>) -> Option<Codes> {
+        let encoding = &weight.encoding;
+        let (multipliers, channel_scales, dtype) = match &encoding.granularity {
+            _ if encoding.bits() > 16 => return None,
+            _ if encoding.is_per_tensor() => return Some(weight),
+            &Granularity::Axis(axis) if Some(axis) == channel_axis && encoding.common_zero_point().is_some() => {
+                return Some(weight);
+            }
+            &Granularity::Axis(axis) if Some(axis) == channel_axis && encoding.bits() <= 8 => {
+                (vec![1.0; encoding.scales.len()], encoding.scales.clone(), DType::I16)
+            }
+            // LPBQ as it is deployed: each block's scale is rounded to a small multiple of its channel's.
+            Granularity::Blocks(block)
+                if self.vendor == Vendor::Qualcomm
+                    && channel_axis == Some(0)
+                    && block[0] == 1
+                    && encoding.bits() <= 8 =>
+            {
+                let channels =
+                    encoding.scales.chunks((encoding.scales.len() / self.b[weight.value].size(0)?.max(1)).max(1));
+                let channel_scales: Vec<f64> =
+                    channels.clone().map(|scales| scales.iter().copied().fold(0.0, f64::max) / BLOCK_LEVELS).collect();
+                let multiples = channels.zip(&channel_scales).flat_map(|(scales, unit)| {
+                    scales.iter().map(move |scale| (scale / unit).round_ties_even().clamp(1.0, BLOCK_LEVELS))
+                });
+                let fits_a_byte = encoding.bits() <= 4 && encoding.common_zero_point() == Some(0);
+                (multiples.collect(), channel_scales, if fits_a_byte { DType::I8 } else { DType::I16 })
+            }
+            _ => return None,
+        };
+        let whole = self
+            .b
+            .add(Op::Dequantize(Arc::new(Encoding { scales: multipliers, ..(**encoding).clone() })), &[weight.value]);
+        let (min, max) = if dtype == DType::I8 { (-128, 127) } else { (-255, 255) };
+        let encoding = Encoding {
+            dtype,
+            min,
+            max,
+            granularity: Granularity::Axis(channel_axis?),
+            scales: channel_scales,
+            zero_points: vec![0],
+        };
+        Some(Codes { value: self.b.cast(whole, dtype), encoding: Arc::new(encoding) })
+    }
+
+    /// The bias's codes at the accumulator's scale.
+    fn bias(&mut self, bias: ValueId, wanted: &Encoding) -> ValueId {
+        let agrees = |own: &Encoding| {
+            let same_scales =
+                own.scales.iter().zip(&wanted.scales).all(|(own, wanted)| (own / wanted - 1.0).abs() < 1e-5);
+            own.scales.len() == wanted.scales.len() && same_scales && own.common_zero_point() == Some(0)
+        };
+        match Codes::behind(self.b, bias) {
+            Some(codes) if agrees(&codes.encoding) => codes.value,
+            // A bias with a scale of its own is limited only by the accumulator.
+            Some(_) => {
+                let (reals, scales) =
+                    (self.b.cast(bias, DType::F64), self.b.literal(Tensor::vector(wanted.scales.clone())));
+                let steps = self.b.binary(Binary::Div, reals, scales);
+                let steps = self.b.unary(Unary::Round, steps);
+                self.b.cast(steps, DType::I64)
+            }
+            None => self.b.add(Op::Quantize(Arc::new(wanted.clone())), &[bias]),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Spells out the operators that a vendor's flow does not run whole.
+
+use driftscope_graph::op::{Binary, Norm, Reduce, SoftmaxKind, Unary};
+use driftscope_graph::{Builder, DType, Graph, Op, ValueId};
+
+use crate::target::Vendor;
+
+pub fn apply(graph: &Graph, vendor: Vendor) -> Graph {
+    graph.rewrite(|rw, value| {
+        let operands = rw.moved_inputs(value);
+        let parts =
+            (graph[value].dtype == DType::F32).then(|| decomposed(rw, vendor, &graph[value].op, &operands)).flatten();
+        match parts {
+            Some(result) => rw.stand_for(value, result),
+            None => rw.copy(value),
+        }
+    })
+}
+
+fn decomposed(b: &mut Builder, vendor: Vendor, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
+    let &x = operands.first()?;
+    match (vendor, op) {
+        (_, &Op::Attention { scale }) => attention(b, vendor, scale, operands),
+        (Vendor::Qualcomm, Op::Unary(Unary::Silu)) => {
+            let gate = b.unary(Unary::Sigmoid, x);
+            Some(b.binary(Binary::Mul, x, gate))
+        }
+        (Vendor::Arm, &Op::Softmax { axis, kind }) => Some(softmax(b, x, axis, kind)),
+        (Vendor::Arm, &Op::Norm(settings)) => norm(b, settings, x, &operands[1..]),
+        (Vendor::Arm, Op::Reduce { kind: Reduce::Mean, axes, keep }) => mean(b, x, axes, *keep),
+        (Vendor::Arm, Op::Binary(Binary::Div)) => {
+            let inverse = b.unary(Unary::Reciprocal, operands[1]);
+            Some(b.binary(Binary::Mul, x, inverse))
+        }
+        _ => None,
+    }
+}
+
+/// As PyTorch decomposes it, with the root of the scale on both the query and the key.
+fn attention(b: &mut Builder, vendor: Vendor, scale: Option<f64>, operands: &[ValueId]) -> Option<ValueId> {
+    let (query, key) = (operands[0], operands[1]);
+    let (last, key_rank) = (b[query].rank()?.checked_sub(1)?, b[key].rank().filter(|&rank| rank >= 2)?);
+    let scale = scale.or_else(|| Some(1.0 / (b[query].size(last)? as f64).sqrt()))?;
+    let query = b.with_scalar(Binary::Mul, query, scale.abs().sqrt().copysign(scale));
+    let key = b.transpose(key, key_rank, key_rank - 2, key_rank - 1);
+    let key = b.with_scalar(Binary::Mul, key, scale.abs().sqrt());
+    let mut scores = b.add(Op::MatMul, &[query, key]);
+    if let Some(&mask) = operands.get(3) {
+        scores = b.binary(Binary::Add, scores, mask);
+    }
+    // Neither flow keeps the guard against a row that is wholly masked.
+    let softmax = Op::Softmax { axis: b[scores].rank()? - 1, kind: SoftmaxKind::Plain };
+    let weights = decomposed(b, vendor, &softmax, &[scores]).unwrap_or_else(|| b.add(softmax, &[scores]));
+    Some(b.add(Op::MatMul, &[weights, operands[2]]))
+}
+
+fn softmax(b: &mut Builder, x: ValueId, axis: usize, kind: SoftmaxKind) -> ValueId {
+    let peak = b.reduce(Reduce::Max, x, &[axis], true);
+    let shifted = b.binary(Binary::Sub, x, peak);
+    let powers = b.unary(Unary::Exp, shifted);
+    let total = b.reduce(Reduce::Sum, powers, &[axis], true);
+    let inverse = b.unary(Unary::Reciprocal, total);
+    let shares = b.binary(Binary::Mul, powers, inverse);
+    if kind == SoftmaxKind::Log { b.unary(Unary::Log, shares) } else { shares }
+}
+
+fn mean(b: &mut Builder, x: ValueId, axes: &[usize], keep: bool) -> Option<ValueId> {
+    let count: f64 = axes.iter().map(|&axis| b[x].size(axis).map(|size| size as f64)).product::<Option<f64>>()?;
+    let total = b.reduce(Reduce::Sum, x, axes, keep);
+    Some(b.with_scalar(Binary::Mul, total, 1.0 / count))
+}
+
+fn norm(b: &mut Builder, norm: Norm, x: ValueId, affine: &[ValueId]) -> Option<ValueId> {
+    let rank = b[x].rank()?;
+    let axes: Vec<usize> = (rank.checked_sub(norm.axes)?..rank).collect();
+    let deviation = if norm.centred {
+        let centre = mean(b, x, &axes, true)?;
+        b.binary(Binary::Sub, x, centre)
+    } else {
+        x
+    };
+    let square = b.binary(Binary::Mul, deviation, deviation);
+    let variance = mean(b, square, &axes, true)?;
+    let padded = b.with_scalar(Binary::Add, variance, norm.epsilon);
+    let inverse = b.unary(Unary::Rsqrt, padded);
+    let normalised = b.binary(Binary::Mul, deviation, inverse);
+    Some(
+        [Binary::Mul, Binary::Add]
+            .into_iter()
+            .zip(affine)
+            .fold(normalised, |result, (op, &operand)| b.binary(op, result, operand)),
+    )
+}

@@ -1,0 +1,100 @@
+//! Merges several nodes into one.
+
+use driftscope_graph::op::{Binary, Norm, Reduce, Unary};
+use driftscope_graph::{Graph, Op, Rewriter, ValueId};
+
+/// Folds a batch norm into the convolution or linear layer before it, or else makes it a multiply and an add.
+pub fn batch_norms(graph: &Graph) -> Graph {
+    let (fixed, sole) = (graph.fixed_values(), graph.sole_consumers());
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let (&Op::BatchNorm { epsilon }, Some(rank)) = (&node.op, node.rank()) else { return rw.copy(value) };
+        let [mean, variance, gain, offset] = [1, 2, 3, 4].map(|at| unnamed(rw, graph, node.inputs[at]));
+        let padded = rw.with_scalar(Binary::Add, variance, epsilon);
+        let inverse = rw.unary(Unary::Rsqrt, padded);
+        let factor = rw.binary(Binary::Mul, gain, inverse);
+        let shifted = |rw: &mut Rewriter, bias: Option<ValueId>| {
+            let bias = bias.unwrap_or_else(|| rw.scalar(node.dtype, 0.0));
+            let centred = rw.binary(Binary::Sub, bias, mean);
+            let normalised = rw.binary(Binary::Mul, centred, inverse);
+            let scaled = rw.binary(Binary::Mul, normalised, gain);
+            rw.binary(Binary::Add, scaled, offset)
+        };
+        let (before, layer) = (node.inputs[0], &graph[node.inputs[0]]);
+        let channel_axis = match &layer.op {
+            Op::Conv(conv) if !conv.transposed || conv.groups == 1 => Some(usize::from(conv.transposed)),
+            Op::Linear if rank == 2 => Some(0),
+            _ => None,
+        };
+        let stored = || layer.inputs[1..].iter().chain(&node.inputs[1..]).all(|operand| fixed[operand.index()]);
+        let result = match channel_axis.filter(|_| sole[before.index()] == Some(value) && stored()) {
+            Some(axis) => {
+                let (weight, bias) =
+                    (unnamed(rw, graph, layer.inputs[1]), layer.inputs.get(2).map(|&bias| unnamed(rw, graph, bias)));
+                let (weight, factor) = (rw.cast(weight, node.dtype), rw.along_axis(factor, axis, rank));
+                let operands = [rw.moved(layer.inputs[0]), rw.binary(Binary::Mul, weight, factor), shifted(rw, bias)];
+                // Recipes select the layer, and its weights are what a user can change.
+                rw.origin = layer.origin.clone();
+                let (weight, bias) = (rw.add(Op::Identity, &operands[1..2]), rw.add(Op::Identity, &operands[2..]));
+                rw.add(layer.op.clone(), &[operands[0], weight, bias])
+            }
+            None => {
+                let (x, shift) = (rw.moved(before), shifted(rw, None));
+                let (factor, shift) = (rw.along_axis(factor, 1, rank), rw.along_axis(shift, 1, rank));
+                let scaled = rw.binary(Binary::Mul, x, factor);
+                rw.binary(Binary::Add, scaled, shift)
+            }
+        };
+        rw.stand_for(value, result)
+    })
+}
+
+/// A stored operand without its name, since the target never holds it.
+fn unnamed(rw: &mut Rewriter, graph: &Graph, operand: ValueId) -> ValueId {
+    if graph[operand].constant().is_some() { rw.copy_with(operand, &[]) } else { rw.moved(operand) }
+}
+
+/// `x * rsqrt(mean(x²) + epsilon)` over the last axis, or `x / sqrt(..)`: gives `x` and epsilon.
+fn spelled_out_norm(graph: &Graph, value: ValueId) -> Option<(ValueId, f64)> {
+    let operand = |value: ValueId, at: usize| graph.skip_identities(graph[value].inputs[at]);
+    let either_order =
+        |value: ValueId| [(operand(value, 0), operand(value, 1)), (operand(value, 1), operand(value, 0))];
+    let (x, root) = match graph[value].op {
+        Op::Binary(Binary::Mul) => either_order(value)
+            .into_iter()
+            .find(|(_, root)| matches!(graph[*root].op, Op::Unary(Unary::Rsqrt | Unary::Pow(-0.5))))?,
+        Op::Binary(Binary::Div) => Some(either_order(value)[0])
+            .filter(|(_, root)| matches!(graph[*root].op, Op::Unary(Unary::Sqrt | Unary::Pow(0.5))))?,
+        _ => return None,
+    };
+    let sum = Some(operand(root, 0)).filter(|&sum| matches!(graph[sum].op, Op::Binary(Binary::Add)))?;
+    let (mean, epsilon) =
+        either_order(sum).into_iter().find_map(|(mean, epsilon)| Some((mean, graph[epsilon].scalar()?)))?;
+    let last = graph[x].rank()?.checked_sub(1)?;
+    matches!(&graph[mean].op, Op::Reduce { kind: Reduce::Mean, axes, keep: true } if axes == &[last]).then_some(())?;
+    let square = operand(mean, 0);
+    let is_square = matches!(graph[square].op, Op::Unary(Unary::Pow(2.0)) | Op::Binary(Binary::Mul));
+    (is_square && (0..graph[square].inputs.len()).all(|at| operand(square, at) == x)).then_some((x, epsilon))
+}
+
+/// Recognises RMS norms that are spelled out, with their weights.
+pub fn rms_norms(graph: &Graph) -> Graph {
+    let fixed = graph.fixed_values();
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let weighted = || {
+            let Op::Binary(Binary::Mul) = node.op else { return None };
+            [(0, 1), (1, 0)].into_iter().find_map(|(norm, weight)| {
+                let (found, weight) =
+                    (spelled_out_norm(graph, graph.skip_identities(node.inputs[norm]))?, node.inputs[weight]);
+                (fixed[weight.index()] && graph[weight].rank() == Some(1)).then_some((found, Some(weight)))
+            })
+        };
+        let Some(((x, epsilon), weight)) = weighted().or_else(|| Some((spelled_out_norm(graph, value)?, None))) else {
+            return rw.copy(value);
+        };
+        let operands: Vec<ValueId> = [x].into_iter().chain(weight).map(|operand| rw.moved(operand)).collect();
+        let norm = rw.add(Op::Norm(Norm { axes: 1, centred: false, epsilon }), &operands);
+        rw.stand_for(value, norm)
+    })
+}

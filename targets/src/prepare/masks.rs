@@ -1,0 +1,74 @@
+//! Replaces the huge constants of attention masks, as the vendors' flows do or as the recipe asks.
+
+use std::sync::Arc;
+
+use driftscope_graph::op::{Compare, ConstantKind};
+use driftscope_graph::{DType, Graph, Node, Op, Origin, Tensor};
+
+use crate::settings::SettingsTable;
+use crate::target::{Target, Vendor};
+
+/// A recipe's `mask_value` replaces values at or below this. Qualcomm's language models mask with it.
+const MASK_THRESHOLD: f32 = -255.0;
+
+/// A constant that the target's flow changes without telling the user.
+#[derive(Clone, Debug)]
+pub struct Replacement {
+    pub origin: Arc<Origin>,
+    pub from: f64,
+    pub to: f64,
+}
+
+/// From which magnitude on a vendor's quantizer replaces a constant, and by which.
+fn vendor_rule(target: Target, node: &Node, kind: ConstantKind, settings: &SettingsTable) -> Option<(f32, f32)> {
+    let vendor = target.vendor().filter(|_| target.float_type().is_none())?;
+    Some(match (vendor, kind) {
+        (Vendor::Arm, ConstantKind::Literal) => (f32::MAX, 255.0),
+        (Vendor::Arm, _) => (f32::INFINITY, 255.0),
+        (Vendor::Qualcomm, _) => (65504.0, ((1 << settings.of(&node.origin).activation(vendor).bits) - 1) as f32),
+    })
+}
+
+pub fn replace(graph: &Graph, target: Target, settings: &SettingsTable) -> (Graph, Vec<Replacement>) {
+    let (consumers, mut replaced) = (graph.consumers(), Vec::new());
+    let rewritten = graph.rewrite(|rw, value| {
+        let (node, mask_value) = (&graph[value], settings.of(&graph[value].origin).mask_value);
+        let only_compared = consumers[value.index()].iter().all(|&reader| matches!(graph[reader].op, Op::Compare(_)));
+        let result = match (&node.op, mask_value) {
+            _ if !node.dtype.is_float() || only_compared => return rw.copy(value),
+            (Op::Input, Some(mask_value)) => {
+                let input = rw.copy_with(value, &[]);
+                let (hidden, filler) = (
+                    rw.compare_scalar(Compare::LessEqual, input, MASK_THRESHOLD.into()),
+                    rw.scalar(node.dtype, mask_value),
+                );
+                rw.select(hidden, filler, input)
+            }
+            (&Op::Constant(ref tensor, kind), _) if kind != ConstantKind::Parameter && node.dtype != DType::F64 => {
+                let (values, rule) = (tensor.values::<f32>(), vendor_rule(target, node, kind, settings));
+                let by_recipe = |value: f32| mask_value.filter(|_| value <= MASK_THRESHOLD).map(|mask| mask as f32);
+                let by_vendor = |value: f32| {
+                    rule.filter(|(limit, _)| value.abs() >= *limit).map(|(_, bound)| bound.copysign(value))
+                };
+                let new = |value: f32| by_recipe(value).or_else(|| by_vendor(value));
+                if values.iter().all(|&value| new(value).is_none()) {
+                    return rw.copy(value);
+                }
+                let unasked = values
+                    .iter()
+                    .filter(|&&value| by_recipe(value).is_none())
+                    .find_map(|&from| Some((from, by_vendor(from)?)));
+                replaced.extend(unasked.map(|(from, to)| Replacement {
+                    origin: node.origin.clone(),
+                    from: from.into(),
+                    to: to.into(),
+                }));
+                let changed = values.iter().map(|&value| new(value).unwrap_or(value)).collect();
+                rw.add(Op::Constant(Tensor::new(tensor.shape(), changed).cast(node.dtype), kind), &[])
+            }
+            _ => return rw.copy(value),
+        };
+        rw.stand_for(value, result)
+    });
+    (rewritten, replaced)
+}

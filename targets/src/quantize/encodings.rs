@@ -1,0 +1,136 @@
+//! From ranges to encodings, with each vendor's codes and least scales.
+
+use driftscope_graph::op::Unary;
+use driftscope_graph::{CHUNK, DType, Encoding, Granularity, Node, Op, Tensor};
+use driftscope_reference::{Groups, simd};
+use rayon::prelude::*;
+
+use crate::calibrate::Extent;
+use crate::recipe::{FixedEncoding, Grouping};
+use crate::settings::{Format, Settings};
+use crate::target::Vendor;
+
+/// The codes of a format, with a placeholder for the scale.
+fn codes(format: Format, signed: bool) -> Encoding {
+    let half = 1 << (format.bits - 1);
+    let (dtype, range) = match (format.symmetric || signed, format.bits > 8) {
+        (true, wide) => (if wide { DType::I16 } else { DType::I8 }, (i32::from(format.symmetric) - half, half - 1)),
+        (false, wide) => (if wide { DType::U16 } else { DType::U8 }, (0, 2 * half - 1)),
+    };
+    Encoding::per_tensor(dtype, range, 1.0, 0)
+}
+
+/// The scale and zero point of a range, widened to hold zero. Scales are float32, as PyTorch stores them.
+fn fit(extent: Extent, codes: &Encoding, symmetric: bool, least_scale: f64) -> (f64, i32) {
+    let (low, high, steps) = (extent.min.min(0.0), extent.max.max(0.0), f64::from(codes.max - codes.min));
+    let span = if symmetric { 2.0 * high.max(-low) } else { high - low };
+    let scale = f64::from((span / steps).max(least_scale) as f32);
+    let zero_point = (f64::from(codes.min) - (low / scale).round_ties_even()).clamp(codes.min.into(), codes.max.into());
+    (scale, if symmetric { 0 } else { zero_point as i32 })
+}
+
+fn least_scale(vendor: Vendor, activation_bits: u32) -> f64 {
+    match (vendor, activation_bits) {
+        (Vendor::Arm, 8) => 2f64.powi(-16),
+        (Vendor::Arm, _) => 2f64.powi(-12),
+        (Vendor::Qualcomm, 8) => 1e-4 / 255.0,
+        (Vendor::Qualcomm, _) => 1e-4 / 65535.0,
+    }
+}
+
+fn per_tensor(extent: Extent, format: Format, vendor: Vendor, least_scale: f64) -> Encoding {
+    let codes = codes(format, vendor == Vendor::Arm);
+    let (scale, zero_point) = fit(extent, &codes, format.symmetric, least_scale);
+    Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes }
+}
+
+pub fn activation_encoding(extent: Extent, format: Format, vendor: Vendor) -> Encoding {
+    per_tensor(extent, format, vendor, least_scale(vendor, format.bits))
+}
+
+/// The encoding that the recipe or the vendor prescribes for a node's result.
+pub fn fixed_encoding(node: &Node, settings: &Settings, format: Format, vendor: Vendor) -> Option<Encoding> {
+    let (codes, levels) = (codes(format, vendor == Vendor::Arm), 2f64.powi(format.bits as i32));
+    let is_own_format = format == settings.activation(vendor);
+    let by_qualcomm = vendor == Vendor::Qualcomm && !format.symmetric;
+    // A literal shares its node's name, but the encoding is meant for the result.
+    let (scale, zero_point) = match (settings.encoding.filter(|_| node.name.is_some()), &node.op) {
+        (Some(FixedEncoding::Range { min, max }), _) => {
+            return Some(per_tensor(Extent { min, max }, format, vendor, 1e-30));
+        }
+        (Some(FixedEncoding::Exact { scale, zero_point }), _) if is_own_format => {
+            (scale, zero_point.clamp(codes.min, codes.max))
+        }
+        (_, Op::Unary(Unary::Sigmoid)) if by_qualcomm => (1.0 / levels, 0),
+        (_, Op::Unary(Unary::Tanh)) if by_qualcomm && format.bits == 16 => (2.0 / levels, 1 << 15),
+        _ => return None,
+    };
+    Some(Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes })
+}
+
+fn weight_granularity(shape: &[usize], op: &Op, settings: &Settings) -> Granularity {
+    let (channel_axis, default) = match op {
+        Op::Conv(conv) if conv.transposed && conv.groups > 1 => return Granularity::Tensor,
+        Op::Conv(conv) => (usize::from(conv.transposed), Grouping::Channel),
+        _ => (0, Grouping::Tensor),
+    };
+    match settings.grouping.unwrap_or(default) {
+        Grouping::Tensor => Granularity::Tensor,
+        Grouping::Block
+            if channel_axis == 0 && shape.get(1).is_some_and(|inputs| inputs.is_multiple_of(settings.block_size)) =>
+        {
+            Granularity::Blocks((0..shape.len()).map(|axis| if axis == 1 { settings.block_size } else { 1 }).collect())
+        }
+        _ => Granularity::Axis(channel_axis),
+    }
+}
+
+/// By the least and greatest finite value of each group.
+pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Vendor) -> Encoding {
+    let (granularity, codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
+    let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };
+    let measure = |start: usize| {
+        let range = start..weight.len().min(start + 4 * CHUNK);
+        let (values, mut found) = (weight.part::<f32>(range.clone()), Vec::new());
+        simd!(groups.runs(
+            range,
+            #[inline(always)]
+            |group, run| found.push((group, Extent::of(&values[run.start - start..run.end - start]).0))
+        ));
+        found
+    };
+    let mut extents = vec![Extent::EMPTY; groups.count()];
+    for (group, extent) in
+        (0..weight.len()).into_par_iter().step_by(4 * CHUNK).map(measure).collect::<Vec<_>>().into_iter().flatten()
+    {
+        extents[group] = extents[group].union(extent);
+    }
+    let least = match vendor {
+        Vendor::Arm => least_scale(vendor, 8),
+        Vendor::Qualcomm => {
+            least_scale(vendor, if granularity == Granularity::Tensor { settings.activation(vendor).bits } else { 16 })
+        }
+    };
+    let (scales, mut zero_points): (Vec<f64>, Vec<i32>) =
+        extents.into_iter().map(|extent| fit(extent, &codes, settings.weight.symmetric, least)).unzip();
+    zero_points.truncate(if settings.weight.symmetric { 1 } else { scales.len() });
+    Encoding { granularity, scales, zero_points, ..codes }
+}
+
+/// An int32 at the accumulator's scale. A weight in blocks has no such scale until it is lowered.
+pub fn bias_encoding(input_scale: f64, weight: &Encoding) -> Option<Encoding> {
+    let granularity = match weight.granularity {
+        Granularity::Tensor => Granularity::Tensor,
+        Granularity::Axis(_) => Granularity::Axis(0),
+        Granularity::Blocks(_) => return None,
+    };
+    let scales = weight.scales.iter().map(|scale| f64::from((input_scale * scale) as f32)).collect();
+    Some(Encoding { dtype: DType::I32, min: i32::MIN, max: i32::MAX, granularity, scales, zero_points: vec![0] })
+}
+
+/// An int32 that spans the bias's own range, as Qualcomm's quantizer gives to layers with one weight scale.
+pub fn own_bias_encoding(bias: &Tensor) -> Encoding {
+    let (extent, _) = Extent::of(&bias.values());
+    let scale = (extent.max.max(-extent.min) / f64::from(i32::MAX)).max(f32::MIN_POSITIVE.into());
+    Encoding::per_tensor(DType::I32, (i32::MIN, i32::MAX), f64::from(scale as f32), 0)
+}

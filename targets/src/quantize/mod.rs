@@ -1,0 +1,174 @@
+//! Decides which tensors are quantized and how, and inserts their quantize and dequantize pairs.
+
+mod encodings;
+pub mod pairs;
+mod sharing;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use driftscope_graph::op::Unary;
+use driftscope_graph::{DType, Encoding, Graph, Node, Op, Rewriter, ValueId};
+use driftscope_reference::Program;
+pub use encodings::bias_encoding;
+
+use self::encodings::{activation_encoding, fixed_encoding, own_bias_encoding, weight_encoding};
+use self::sharing::Sharing;
+use crate::Result;
+use crate::calibrate::{Calibration, derived_constants};
+use crate::settings::{Format, SettingsTable};
+use crate::target::Vendor;
+
+type Chosen = Option<Arc<Encoding>>;
+
+pub struct Plan {
+    /// For each node, the encoding of its result.
+    results: Vec<Chosen>,
+    /// For each node, the encoding in which it reads each operand.
+    operands: Vec<Vec<Chosen>>,
+    /// For each value, the encoding in which it is first read.
+    first_read: Vec<Chosen>,
+}
+
+/// Which nodes compute on codes.
+struct Roles {
+    quantized: Vec<bool>,
+    /// Layers whose result goes unquantized into the ReLU after them.
+    fused: Vec<bool>,
+}
+
+impl Roles {
+    fn new(graph: &Graph, calibration: &Calibration, settings: &SettingsTable, vendor: Vendor) -> Self {
+        let (derived, sole) = (derived_constants(graph), graph.sole_consumers());
+        let computes = |(value, node): (ValueId, &Node)| {
+            // What a recipe does to an input's mask stands for a change made before the model gets it.
+            let is_input = node.origin.op == "input";
+            let is_source =
+                is_input || node.inputs.is_empty() || matches!(node.op, Op::Cast(_) | Op::Range | Op::Dequantize(_));
+            let is_stored = derived[value.index()] || calibration.weight_only[value.index()];
+            node.dtype == DType::F32 && !is_source && !is_stored && settings.of(&node.origin).float.is_none()
+        };
+        let quantized: Vec<bool> = graph.nodes().map(computes).collect();
+        let fuses = |(value, node): (ValueId, &Node)| {
+            let mut readers = std::iter::successors(sole[value.index()], |reader| sole[reader.index()]);
+            let is_relu = |reader: ValueId| {
+                quantized[reader.index()] && matches!(graph[reader].op, Op::Unary(Unary::Clamp { min: 0.0, .. }))
+            };
+            let asymmetric = !settings.of(&node.origin).activation(vendor).symmetric;
+            let is_layer = graph[graph.skip_identities(value)].op.has_weights();
+            vendor == Vendor::Arm
+                && is_layer
+                && asymmetric
+                && readers.find(|&reader| !matches!(graph[reader].op, Op::Identity)).is_some_and(is_relu)
+        };
+        Self { fused: graph.nodes().map(fuses).collect(), quantized }
+    }
+}
+
+impl Plan {
+    pub fn new(program: &Program, calibration: &Calibration, settings: &SettingsTable, vendor: Vendor) -> Result<Self> {
+        let graph = program.graph();
+        let roles = Roles::new(graph, calibration, settings, vendor);
+        let sharing = Sharing::new(graph, &roles, settings, vendor);
+        let mut known: HashMap<(ValueId, Format), Arc<Encoding>> = HashMap::new();
+        let mut encoding_of = |value: ValueId, format: Format| {
+            let members = sharing.members(value);
+            let choose = || {
+                let fixed = members.iter().find_map(|&member| {
+                    fixed_encoding(&graph[member], settings.of(&graph[member].origin), format, vendor)
+                });
+                Arc::new(fixed.unwrap_or_else(|| {
+                    let mut observed: Vec<ValueId> =
+                        members.iter().map(|&member| calibration.observed_as(member)).collect();
+                    observed.sort_unstable();
+                    observed.dedup();
+                    let mut observer = calibration.observer(observed[0]).clone();
+                    observed[1..].iter().for_each(|&other| observer.merge(calibration.observer(other)));
+                    // A rule for any tensor of the group sets the group's observer.
+                    let all = members.iter().map(|&member| settings.of(&graph[member].origin));
+                    let own = all
+                        .clone()
+                        .find(|own| !settings.observes_by_default(own))
+                        .unwrap_or(settings.of(&graph[value].origin));
+                    activation_encoding(observer.range(own, format.bits), format, vendor)
+                }))
+            };
+            known.entry((members[0], format)).or_insert_with(choose).clone()
+        };
+
+        let mut plan = Self { results: Vec::new(), operands: Vec::new(), first_read: vec![None; graph.len()] };
+        for (value, node) in graph.nodes() {
+            let (own, mut operands) = (settings.of(&node.origin), Vec::<Chosen>::new());
+            let (format, quantized) = (own.activation(vendor), roles.quantized[value.index()]);
+            for (at, &input) in node.inputs.iter().enumerate() {
+                let stored = node.op.has_weights() && at > 0 && program.is_fixed(input);
+                let encoding = match &graph[graph.skip_identities(input)].op {
+                    _ if !quantized || !graph[input].dtype.is_float() || roles.fused[input.index()] => None,
+                    // The artifact has quantized this weight itself.
+                    Op::Dequantize(_) if stored => None,
+                    _ if stored && at == 1 => {
+                        Some(Arc::new(weight_encoding(&program.fixed_value(input)?, &node.op, own, vendor)))
+                    }
+                    _ if stored
+                        && vendor == Vendor::Qualcomm
+                        && operands[1].as_ref().is_some_and(|weight| weight.is_per_tensor()) =>
+                    {
+                        Some(Arc::new(own_bias_encoding(&program.fixed_value(input)?)))
+                    }
+                    _ if stored => operands[0]
+                        .as_ref()
+                        .zip(operands[1].as_ref())
+                        .and_then(|(x, weight)| bias_encoding(x.scale(), weight))
+                        .map(Arc::new),
+                    _ if calibration.weight_only[input.index()] => None,
+                    _ if at == 1 && matches!(node.op, Op::MatMul | Op::Norm(_) | Op::Linear | Op::Conv(_)) => {
+                        let bits = own.second_operand_bits.unwrap_or(format.bits);
+                        Some(encoding_of(input, Format { bits, symmetric: format.symmetric || format.bits == 16 }))
+                    }
+                    _ => Some(encoding_of(input, format)),
+                };
+                plan.first_read[input.index()] = plan.first_read[input.index()].take().or(encoding.clone());
+                operands.push(encoding);
+            }
+            plan.results.push((quantized && !roles.fused[value.index()]).then(|| encoding_of(value, format)));
+            plan.operands.push(operands);
+        }
+        Ok(plan)
+    }
+
+    pub fn quantizes(&self, value: ValueId) -> bool {
+        self.results[value.index()].is_some() || self.first_read[value.index()].is_some()
+    }
+
+    /// A quantized value's name goes to its codes, which is what a comparison should see.
+    pub fn insert_pairs(&self, graph: &Graph) -> Graph {
+        let fixed = graph.fixed_values();
+        let mut restored: HashMap<(ValueId, *const Encoding), ValueId> = HashMap::new();
+        let pair = |rw: &mut Rewriter, x: ValueId, encoding: &Arc<Encoding>, named: Option<ValueId>| {
+            let codes = rw.add(Op::Quantize(encoding.clone()), &[x]);
+            let codes = named.map_or(codes, |old| rw.stand_for(old, codes));
+            rw.add(Op::Dequantize(encoding.clone()), &[codes])
+        };
+        graph.rewrite(|rw, value| {
+            let (node, mut operands) = (&graph[value], rw.moved_inputs(value));
+            for ((operand, &input), encoding) in
+                operands.iter_mut().zip(&node.inputs).zip(&self.operands[value.index()])
+            {
+                if let Some(encoding) = encoding {
+                    *operand = *restored
+                        .entry((input, Arc::as_ptr(encoding)))
+                        .or_insert_with(|| pair(rw, *operand, encoding, None));
+                }
+            }
+            let real = rw.copy_with(value, &operands);
+            let is_given = node.inputs.is_empty() || fixed[value.index()];
+            let own = self.results[value.index()].as_ref();
+            let Some(encoding) = own.or(self.first_read[value.index()].as_ref().filter(|_| is_given)) else {
+                return rw.stand_for(value, real);
+            };
+            let result = pair(rw, real, encoding, Some(value));
+            restored.insert((value, Arc::as_ptr(encoding)), result);
+            if own.is_some() { result } else { real }
+        })
+    }
+}

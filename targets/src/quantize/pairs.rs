@@ -1,0 +1,68 @@
+//! Changes to a graph that has its quantize and dequantize pairs.
+
+use driftscope_graph::{Graph, Op, Origin, ValueId};
+
+/// Whether the artifact quantizes its activations itself.
+pub fn has_own_encodings(graph: &Graph) -> bool {
+    graph.nodes().zip(graph.fixed_values()).any(|((_, node), fixed)| !fixed && matches!(node.op, Op::Quantize(_)))
+}
+
+/// For each value, whether it is a quantize whose codes are only ever dequantized.
+fn paired(graph: &Graph) -> Vec<bool> {
+    let mut only_restored = vec![true; graph.len()];
+    graph.results().for_each(|result| only_restored[result.index()] = false);
+    for (value, node) in graph.nodes().rev() {
+        let restores =
+            matches!(node.op, Op::Dequantize(_)) || (matches!(node.op, Op::Identity) && only_restored[value.index()]);
+        node.inputs.iter().for_each(|input| only_restored[input.index()] &= restores);
+    }
+    graph.nodes().map(|(value, node)| only_restored[value.index()] && matches!(node.op, Op::Quantize(_))).collect()
+}
+
+/// Gives each pair's codes the name and origin of the tensor that they quantize, as our own pairs have.
+pub fn named_by_producer(graph: &Graph) -> Graph {
+    let (paired, sole) = (paired(graph), graph.sole_consumers());
+    let heir =
+        |value: ValueId| sole[value.index()].filter(|reader| paired[reader.index()] && graph[value].name.is_some());
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let restores_pair =
+            matches!(node.op, Op::Dequantize(_)) && paired[graph.skip_identities(node.inputs[0]).index()];
+        let source = node.inputs.first().copied().filter(|&source| heir(source) == Some(value));
+        if let Some(source) = source {
+            rw.origin = graph[source].origin.clone();
+        }
+        let operands = rw.moved_inputs(value);
+        let copy = rw.copy_with(value, &operands);
+        match source {
+            Some(source) => rw.stand_for(source, copy),
+            None if restores_pair || heir(value).is_some() => copy,
+            None => rw.stand_for(value, copy),
+        }
+    })
+}
+
+/// Removes the pairs on the tensors of the chosen nodes, and on the tensors that those are merely moved into.
+pub fn exempted(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
+    let (paired, mut exact) = (paired(graph), Vec::<bool>::new());
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let follows = node.inputs.iter().any(|input| exact[input.index()]);
+        let removed = match node.op {
+            Op::Quantize(_) => paired[value.index()] && (follows || is_chosen(&graph[node.inputs[0]].origin)),
+            Op::Dequantize(_) => rw[rw.moved(node.inputs[0])].dtype.is_float(),
+            _ => false,
+        };
+        exact.push(removed || (follows && node.op.only_moves_data()));
+        let mut operands = rw.moved_inputs(value);
+        let result = if removed {
+            rw.cast(operands.swap_remove(0), driftscope_graph::DType::F32)
+        } else {
+            rw.copy_with(value, &operands)
+        };
+        if rw[result].dtype.is_float() {
+            rw.node_mut(result).encoding = None;
+        }
+        rw.stand_for(value, result)
+    })
+}

@@ -1,0 +1,47 @@
+//! Compares graphs tensor by tensor and explains the differences. It returns data, and renders nothing.
+
+mod align;
+mod diagnose;
+mod diff;
+mod lockstep;
+mod logits;
+mod metrics;
+mod number;
+pub mod report;
+mod roles;
+
+pub use diff::{Job, calibrated, diff};
+use driftscope_graph::Tensor;
+pub use number::{Number, figure};
+
+#[derive(Debug, thiserror::Error)]
+pub enum AnalysisError {
+    #[error(transparent)]
+    Target(#[from] driftscope_targets::TargetError),
+    #[error(transparent)]
+    Run(#[from] driftscope_reference::RunError),
+    #[error(transparent)]
+    Sample(Box<dyn std::error::Error + Send + Sync>),
+}
+
+type Result<T> = std::result::Result<T, AnalysisError>;
+
+/// Samples that are read as they are needed, so that any number of them fits in memory.
+pub trait SampleSource: Sync {
+    fn count(&self) -> usize;
+    /// In the order of the baseline's inputs.
+    fn load(&self, index: usize) -> Result<Vec<Tensor>>;
+}
+
+/// Hears of long work.
+pub trait Progress: Sync {
+    /// `steps` is `None` where their number is not known.
+    fn start(&self, task: &str, steps: Option<usize>);
+    fn advance(&self);
+}
+
+/// Ignores it.
+impl Progress for () {
+    fn start(&self, _: &str, _: Option<usize>) {}
+    fn advance(&self) {}
+}

@@ -1,0 +1,308 @@
+//! Statistics of two tensors, which merge over chunks and samples.
+
+use driftscope_graph::{CHUNK, Encoding, Tensor};
+use driftscope_reference::simd;
+use rayon::prelude::*;
+
+/// A baseline value at or below this, on its way to a softmax, is a mask.
+pub const MASK_LEVEL: f32 = -200.0;
+/// A candidate value at or below this still hides its position.
+const HIDDEN_LEVEL: f32 = -10.0;
+const LANES: usize = 16;
+
+pub fn decibels(signal: f64, noise: f64) -> f64 {
+    if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
+}
+
+/// One side's values.
+#[derive(Clone, Copy, Debug)]
+pub struct Spread {
+    pub min: f32,
+    pub max: f32,
+    pub nan: u64,
+    pub infinite: u64,
+    energy: f64,
+}
+
+impl Default for Spread {
+    fn default() -> Self {
+        Self { min: f32::INFINITY, max: f32::NEG_INFINITY, nan: 0, infinite: 0, energy: 0.0 }
+    }
+}
+
+impl Spread {
+    pub fn magnitude(&self) -> f64 {
+        f64::from(self.max.max(-self.min)).max(0.0)
+    }
+
+    pub fn nonfinite(&self) -> u64 {
+        self.nan + self.infinite
+    }
+
+    fn merge(&mut self, other: &Self) {
+        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+        (self.nan, self.infinite, self.energy) =
+            (self.nan + other.nan, self.infinite + other.infinite, self.energy + other.energy);
+    }
+
+    /// All but the energy, one value at a time.
+    fn count(values: &[f32]) -> Self {
+        values.iter().fold(Self::default(), |spread, &value| match value {
+            _ if value.is_nan() => Self { nan: spread.nan + 1, ..spread },
+            _ if value.is_infinite() => Self { infinite: spread.infinite + 1, ..spread },
+            _ => Self { min: spread.min.min(value), max: spread.max.max(value), ..spread },
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    pub count: u64,
+    pub baseline: Spread,
+    pub candidate: Spread,
+    noise: f64,
+    pub max_abs: f64,
+    /// Elements that are finite on one side only, or are different infinities.
+    pub spoiled: u64,
+    /// Elements that are zero in the candidate alone.
+    pub zeroed: u64,
+    pub masked: u64,
+    pub clipped: u64,
+    clip_noise: f64,
+    /// Signal and noise.
+    channels: Vec<[f64; 2]>,
+}
+
+/// What is known of a tensor beyond its values.
+#[derive(Clone, Copy, Default)]
+pub struct Context<'a> {
+    pub channel_axis: Option<usize>,
+    pub feeds_softmax: bool,
+    pub encoding: Option<&'a Encoding>,
+}
+
+impl Stats {
+    /// Takes tensors of one shape.
+    pub fn of(baseline: &Tensor, candidate: &Tensor, context: Context) -> Self {
+        let shape = baseline.shape();
+        let axis =
+            context.channel_axis.filter(|&axis| shape.get(axis).is_some_and(|&size| size > 1) && !baseline.is_empty());
+        let (channels, run) = axis.map_or((0, CHUNK), |axis| (shape[axis], shape[axis + 1..].iter().product()));
+        let chunk =
+            if run == 1 { CHUNK.max(16 * channels).next_multiple_of(channels) } else { CHUNK.next_multiple_of(run) };
+        let measure = |start: usize| {
+            let range = start..baseline.len().min(start + chunk);
+            let (mut left, mut right) = (baseline.part::<f32>(range.clone()), candidate.part::<f32>(range));
+            let mut stats = simd!(Self::sums(&left, &right));
+            if !(stats.noise + stats.baseline.energy).is_finite()
+                || (context.feeds_softmax && stats.baseline.min <= MASK_LEVEL)
+            {
+                stats = Self::without_specials(left.to_mut(), right.to_mut(), context.feeds_softmax);
+            }
+            if let Some(encoding) = context.encoding.filter(|encoding| encoding.is_per_tensor()) {
+                stats.count_clipped(&left, encoding);
+            }
+            (stats, if channels == 0 { Vec::new() } else { simd!(channel_sums(&left, &right, run, channels)) })
+        };
+        let mut total = Self { channels: vec![[0.0; 2]; channels], ..Self::default() };
+        for (index, (stats, sums)) in
+            (0..baseline.len()).into_par_iter().step_by(chunk).map(measure).collect::<Vec<_>>().into_iter().enumerate()
+        {
+            total.merge(&stats);
+            for (at, [signal, noise]) in (index * chunk / run..).zip(sums) {
+                let channel = &mut total.channels[at % channels];
+                *channel = [channel[0] + signal, channel[1] + noise];
+            }
+        }
+        total
+    }
+
+    /// The sums are not finite if any value is not.
+    #[inline(always)]
+    fn sums(left: &[f32], right: &[f32]) -> Self {
+        let (mut sums, mut zeroed) = ([[0f64; LANES]; 3], [0u32; LANES]);
+        let (mut lows, mut highs) = ([[f32::INFINITY; LANES]; 2], [[f32::NEG_INFINITY; LANES]; 3]);
+        macro_rules! add {
+            ($lane:expr, $a:expr, $b:expr) => {{
+                let (lane, a, b): (usize, f32, f32) = ($lane, $a, $b);
+                let terms = [f64::from(a), f64::from(b), f64::from(a) - f64::from(b)];
+                for (at, value) in [a, b, (a - b).abs()].into_iter().enumerate() {
+                    sums[at][lane] += terms[at] * terms[at];
+                    highs[at][lane] = if value > highs[at][lane] { value } else { highs[at][lane] };
+                }
+                lows[0][lane] = if a < lows[0][lane] { a } else { lows[0][lane] };
+                lows[1][lane] = if b < lows[1][lane] { b } else { lows[1][lane] };
+                zeroed[lane] += u32::from((a != 0.0) & (b == 0.0));
+            }};
+        }
+        let ((left_chunks, left_rest), (right_chunks, right_rest)) =
+            (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+        for (a, b) in left_chunks.iter().zip(right_chunks) {
+            for lane in 0..LANES {
+                add!(lane, a[lane], b[lane]);
+            }
+        }
+        for (&a, &b) in left_rest.iter().zip(right_rest) {
+            add!(0, a, b);
+        }
+        let (sums, highs) = (
+            sums.map(|lanes| lanes.iter().sum()),
+            highs.map(|lanes| lanes.into_iter().fold(f32::NEG_INFINITY, f32::max)),
+        );
+        let spread = |side: usize| Spread {
+            min: lows[side].into_iter().fold(f32::INFINITY, f32::min),
+            max: highs[side],
+            energy: sums[side],
+            ..Spread::default()
+        };
+        let (count, zeroed) = (left.len() as u64, zeroed.iter().sum::<u32>().into());
+        Self {
+            count,
+            baseline: spread(0),
+            candidate: spread(1),
+            noise: sums[2],
+            max_abs: highs[2].into(),
+            zeroed,
+            ..Self::default()
+        }
+    }
+
+    /// Counts masks and values that are not finite, and sets them to zero so that the sums leave them out.
+    fn without_specials(left: &mut [f32], right: &mut [f32], feeds_softmax: bool) -> Self {
+        let (spreads, mut masked, mut spoiled) = ([Spread::count(left), Spread::count(right)], 0, 0);
+        for (a, b) in left.iter_mut().zip(right.iter_mut()) {
+            let is_mask = feeds_softmax && *a <= MASK_LEVEL;
+            if is_mask && *b <= HIDDEN_LEVEL {
+                (*a, *b, masked) = (0.0, 0.0, masked + 1);
+            } else if is_mask && b.is_finite() {
+                *a = MASK_LEVEL;
+            } else if !(a.is_finite() && b.is_finite()) {
+                spoiled += u64::from(a != b && !(a.is_nan() && b.is_nan()));
+                (*a, *b) = (0.0, 0.0);
+            }
+        }
+        let stats = simd!(Self::sums(left, right));
+        let (baseline, candidate) = (
+            Spread { energy: stats.baseline.energy, ..spreads[0] },
+            Spread { energy: stats.candidate.energy, ..spreads[1] },
+        );
+        Self { baseline, candidate, masked, spoiled, ..stats }
+    }
+
+    fn count_clipped(&mut self, values: &[f32], encoding: &Encoding) {
+        let ((low, high), margin) = (encoding.range(0), encoding.scale());
+        if f64::from(self.baseline.min) >= low - margin && f64::from(self.baseline.max) <= high + margin {
+            return;
+        }
+        for excess in values
+            .iter()
+            .map(|&value| (low - f64::from(value)).max(f64::from(value) - high))
+            .filter(|&excess| excess > margin)
+        {
+            (self.clipped, self.clip_noise) = (self.clipped + 1, self.clip_noise + excess * excess);
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.baseline.merge(&other.baseline);
+        self.candidate.merge(&other.candidate);
+        (self.noise, self.clip_noise, self.max_abs) =
+            (self.noise + other.noise, self.clip_noise + other.clip_noise, self.max_abs.max(other.max_abs));
+        (self.count, self.spoiled, self.zeroed) =
+            (self.count + other.count, self.spoiled + other.spoiled, self.zeroed + other.zeroed);
+        (self.masked, self.clipped) = (self.masked + other.masked, self.clipped + other.clipped);
+        self.channels.resize(self.channels.len().max(other.channels.len()), [0.0; 2]);
+        self.channels
+            .iter_mut()
+            .zip(&other.channels)
+            .for_each(|(own, other)| *own = [own[0] + other[0], own[1] + other[1]]);
+    }
+
+    /// Minus infinity if an element is spoiled.
+    pub fn sqnr_db(&self) -> f64 {
+        if self.spoiled > 0 { f64::NEG_INFINITY } else { decibels(self.baseline.energy, self.noise) }
+    }
+
+    /// What the SQNR would be if clipping were the only error.
+    pub fn clipping_db(&self) -> f64 {
+        decibels(self.baseline.energy, self.clip_noise)
+    }
+
+    pub fn largest_error(&self) -> f64 {
+        if self.spoiled > 0 { f64::INFINITY } else { self.max_abs }
+    }
+
+    pub fn cosine(&self) -> f64 {
+        let (left, right) = (self.baseline.energy, self.candidate.energy);
+        match (self.spoiled, self.noise, left * right) {
+            (1.., ..) => f64::NAN,
+            (_, 0.0, _) => 1.0,
+            (_, _, 0.0) => 0.0,
+            _ => ((left + right - self.noise) / (2.0 * left.sqrt() * right.sqrt())).clamp(-1.0, 1.0),
+        }
+    }
+
+    /// The index and SQNR of the worst channel among those that carry any signal.
+    pub fn worst_channel(&self) -> Option<(usize, f64)> {
+        let live = self.channels.iter().enumerate().filter(|(_, [signal, _])| *signal > 0.0);
+        live.map(|(index, &[signal, noise])| (index, decibels(signal, noise))).min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+}
+
+/// Signal and noise of each run of `run` elements, or of each channel if the runs are single elements.
+#[inline(always)]
+fn channel_sums(left: &[f32], right: &[f32], run: usize, channels: usize) -> Vec<[f64; 2]> {
+    let width = if run == 1 { channels } else { LANES };
+    let (mut signal, mut noise, mut sums) = (vec![0f64; width], vec![0f64; width], Vec::new());
+    let length = if run == 1 { left.len() } else { run };
+    for (left, right) in left.chunks(length).zip(right.chunks(length)) {
+        for (left, right) in left.chunks(width).zip(right.chunks(width)) {
+            for (((signal, noise), &a), &b) in signal.iter_mut().zip(&mut noise).zip(left).zip(right) {
+                let error = f64::from(a) - f64::from(b);
+                (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
+            }
+        }
+        if run > 1 {
+            sums.push([&mut signal, &mut noise].map(|lanes| lanes.iter_mut().map(std::mem::take).sum()));
+        }
+    }
+    if run == 1 { signal.into_iter().zip(noise).map(Into::into).collect() } else { sums }
+}
+
+#[cfg(test)]
+mod tests {
+    use approx::assert_relative_eq;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::with_cases(32) })]
+
+        #[test]
+        fn figures_match_their_definitions(shape in [2usize..60, 2..60, 2..60], axis in 0usize..3, ruined: usize) {
+            let (count, inner): (usize, usize) = (shape.iter().product(), shape[axis + 1..].iter().product());
+            let (ruined, channel) = (ruined % shape[axis], |at: usize| at / inner % shape[axis]);
+            let left: Vec<f32> = (0..count).map(|at| (at as f32).sin() + 2.0).collect();
+            let right: Vec<f32> = (0..count).map(|at| left[at] * if channel(at) == ruined { 0.5 } else { 1.001 }).collect();
+            let sum = |term: &dyn Fn(f64, f64) -> f64| left.iter().zip(&right).map(|(&a, &b)| term(a.into(), b.into())).sum::<f64>();
+            let context = Context { channel_axis: Some(axis), ..Context::default() };
+            let stats = Stats::of(&Tensor::new(shape, left.clone()), &Tensor::new(shape, right.clone()), context);
+            assert_relative_eq!(stats.sqnr_db(), 10.0 * (sum(&|a, _| a * a) / sum(&|a, b| (a - b).powi(2))).log10(), epsilon = 1e-9);
+            assert_relative_eq!(stats.cosine(), sum(&|a, b| a * b) / (sum(&|a, _| a * a) * sum(&|_, b| b * b)).sqrt(), epsilon = 1e-9);
+            let (index, sqnr_db) = stats.worst_channel().unwrap();
+            prop_assert_eq!(index, ruined);
+            assert_relative_eq!(sqnr_db, 6.0206, epsilon = 1e-3);
+        }
+    }
+
+    #[test]
+    fn masks_are_left_out_and_other_infinities_spoil() {
+        let (left, right) =
+            (Tensor::vector(vec![3.0, 4.0, f32::MIN]), Tensor::vector(vec![3.0, 3.5, f32::NEG_INFINITY]));
+        let masked = Stats::of(&left, &right, Context { feeds_softmax: true, ..Context::default() });
+        assert_eq!((masked.sqnr_db(), masked.masked, masked.candidate.infinite), (20.0, 1, 1));
+        assert_eq!(Stats::of(&left, &right, Context::default()).sqnr_db(), f64::NEG_INFINITY);
+    }
+}

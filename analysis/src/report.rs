@@ -1,0 +1,213 @@
+//! The report, as it is written to JSON. The comments here are the descriptions in its schema.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Number;
+
+pub const SCHEMA: u32 = 1;
+
+/// What `driftscope diff` measured and found.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this format. Fields may be added without changing it.
+    pub schema: u32,
+    /// The file name of the baseline.
+    pub artifact: String,
+    /// How many samples were compared.
+    pub samples: usize,
+    /// What the reader should know of how the figures came about.
+    pub notes: Vec<String>,
+    pub comparisons: Vec<Comparison>,
+    /// Errors first, ordered by how much of the damage each explains.
+    pub findings: Vec<Finding>,
+}
+
+impl Report {
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+    }
+}
+
+/// One stage against the baseline.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Comparison {
+    pub baseline: String,
+    pub candidate: String,
+    /// The target whose earlier stage this is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target: Option<String>,
+    pub outputs: Vec<Output>,
+    /// In the order in which they are computed.
+    pub tensors: Vec<TensorRow>,
+    pub unaligned: Vec<Unaligned>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Output {
+    pub name: String,
+    pub sqnr_db: Number,
+    pub cosine: Number,
+    /// The largest error of one element.
+    pub max_abs: Number,
+    /// The share of positions at which both sides rank the same class first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top1_agreement: Option<Number>,
+    /// The mean KL divergence of the candidate's softmax from the baseline's, in nats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl: Option<Number>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TensorRow {
+    pub node: String,
+    pub candidate_node: String,
+    pub op: String,
+    pub module: String,
+    /// `file:line: code`
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// In the first sample.
+    pub shape: Vec<usize>,
+    /// With all the error that has accumulated up to here.
+    pub sqnr_db: Number,
+    /// With the error of this node alone, given the baseline's inputs.
+    pub local_sqnr_db: Number,
+    pub cosine: Number,
+    /// The largest error of one element.
+    pub max_abs: Number,
+    /// The same in quantization steps, if the tensor is quantized.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_abs_steps: Option<Number>,
+    pub baseline: Values,
+    pub candidate: Values,
+    /// Baseline values outside the range of the candidate's encoding.
+    pub clipped: u64,
+    /// Positions that a mask hides on both sides. They are left out of the errors.
+    pub masked: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worst_channel: Option<Channel>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<EncodingSummary>,
+}
+
+/// One side's values, over all samples.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Values {
+    /// Of the finite values.
+    pub min: Number,
+    pub max: Number,
+    pub nan: u64,
+    pub infinite: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Channel {
+    pub axis: usize,
+    pub index: usize,
+    pub sqnr_db: Number,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct EncodingSummary {
+    pub bits: u32,
+    /// How many scales there are: 1, or one for each channel or block.
+    pub scales: usize,
+    /// The largest of them.
+    pub scale: Number,
+    /// The one that goes with it.
+    pub zero_point: i32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Unaligned {
+    pub node: String,
+    pub side: Side,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Side {
+    Baseline,
+    Candidate,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Finding {
+    pub kind: Kind,
+    pub severity: Severity,
+    /// The candidate that it concerns.
+    pub target: String,
+    pub node: String,
+    pub candidate_node: String,
+    pub op: String,
+    pub module: String,
+    /// `file:line: code`
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// Every node at which the same thing happens, `node` first.
+    pub nodes: Vec<String>,
+    pub summary: String,
+    /// The figures behind the summary. The keys depend on the kind.
+    pub evidence: BTreeMap<String, serde_json::Value>,
+    pub fix: Fix,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Kind {
+    Nonfinite,
+    Overflow,
+    Underflow,
+    Precision,
+    Saturation,
+    RangeCollapse,
+    WeightPrecision,
+    Unsupported,
+    Noise,
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Severity {
+    /// The results are damaged, or the target would refuse the graph.
+    Error,
+    /// A hazard that has done no damage yet.
+    Warning,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Fix {
+    pub summary: String,
+    /// Whether it was tried, and helped.
+    pub verified: bool,
+    /// The fix as rules of a recipe.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
+    /// The worst output without and with the fix, on the samples that the experiments use and with the target's other
+    /// errors repaired.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sqnr_db_before: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sqnr_db_after: Option<Number>,
+}

@@ -1,0 +1,213 @@
+//! The report for a terminal: the verdict, the findings, the stages and the worst layers.
+
+use driftscope_analysis::report::{Comparison, Finding, Output, Report, Severity, TensorRow};
+use driftscope_analysis::{Number, figure};
+
+use crate::columns::{aligned, shortened, wrapped};
+
+const WIDTH: usize = 100;
+/// What fits one screen.
+const DETAILED_FINDINGS: usize = 2;
+const LISTED_FINDINGS: usize = 6;
+const WORST_LAYERS: usize = 6;
+
+/// Text with its control characters spelled out, so that it cannot move the cursor or change the terminal.
+pub fn plain(text: &str) -> String {
+    let is_unsafe = |letter: char| {
+        (letter.is_control() && letter != '\n') || matches!(letter, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars()
+        .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() })
+        .collect()
+}
+
+fn decibels(number: Number) -> String {
+    if number.0 == f64::INFINITY { "exact".to_owned() } else { format!("{:.1}", number.0) }
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn verdict(report: &Report) -> String {
+    let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error).count();
+    let warnings = report.findings.len() - errors;
+    let and_warnings = if warnings == 0 { String::new() } else { format!(", {}", counted(warnings, "warning")) };
+    let outcome = match report.findings.first().filter(|_| errors > 0) {
+        Some(first) => format!(
+            "{}{and_warnings}. The first is {} at `{}` on {}.",
+            counted(errors, "error"),
+            first.kind,
+            first.node,
+            first.target
+        ),
+        None => format!("no errors{and_warnings}."),
+    };
+    wrapped(&format!("{}, {}: {outcome}", report.artifact, counted(report.samples, "sample")), "", WIDTH)
+}
+
+fn headline(finding: &Finding) -> String {
+    let severity = if finding.severity == Severity::Error { "error" } else { "warning" };
+    let module = if finding.module.is_empty() { String::new() } else { format!(" in {}", finding.module) };
+    let repeats =
+        if finding.nodes.len() > 1 { format!(", and {} more", finding.nodes.len() - 1) } else { String::new() };
+    format!("{severity}: {} on {} at {}{module}{repeats}\n", finding.kind, finding.target, finding.node)
+        .replace('\n', " ")
+        .trim_end()
+        .to_owned()
+        + "\n"
+}
+
+fn detailed(finding: &Finding, all: bool) -> String {
+    let mut text = headline(finding);
+    text.extend(finding.source.as_ref().map(|source| {
+        format!("  {}\n", source.chars().take(if all { usize::MAX } else { 2 * WIDTH }).collect::<String>())
+    }));
+    text += &wrapped(&finding.summary, "  ", WIDTH);
+    let trial = match (finding.fix.sqnr_db_before, finding.fix.sqnr_db_after) {
+        (Some(before), Some(after)) if finding.fix.verified => {
+            format!("tried: {} dB to {} dB", decibels(before), decibels(after))
+        }
+        _ => "not verified".to_owned(),
+    };
+    text += &wrapped(&format!("fix ({trial}): {}", finding.fix.summary), "  ", WIDTH);
+    for line in finding.fix.recipe.iter().filter(|_| all || finding.fix.verified).flat_map(|recipe| recipe.lines()) {
+        let is_long = !all && line.chars().count() > WIDTH - 6;
+        text += &if is_long {
+            format!("    {} ... (--all shows the rest)\n", line.chars().take(WIDTH - 32).collect::<String>())
+        } else {
+            format!("    {line}\n")
+        };
+    }
+    text
+}
+
+fn findings(report: &Report, all: bool) -> Vec<String> {
+    let is_detailed = |index: usize| {
+        all || index == 0 || (index < DETAILED_FINDINGS && report.findings[index].severity == Severity::Error)
+    };
+    let (full, brief): (Vec<_>, Vec<_>) =
+        report.findings.iter().enumerate().partition(|(index, _)| is_detailed(*index));
+    let mut listed: String = brief.iter().take(LISTED_FINDINGS).map(|(_, finding)| headline(finding)).collect();
+    listed.extend((brief.len() > LISTED_FINDINGS).then(|| format!("and {} more\n", brief.len() - LISTED_FINDINGS)));
+    full.into_iter().map(|(_, finding)| detailed(finding, all)).chain([listed]).collect()
+}
+
+fn stage_name(comparison: &Comparison) -> String {
+    comparison
+        .target
+        .as_ref()
+        .map_or_else(|| comparison.candidate.clone(), |target| format!("{} (for {target})", comparison.candidate))
+}
+
+/// Each stage's worst output, or all of them.
+fn stages(report: &Report, all: bool) -> String {
+    let heading = ["stage", "output", "SQNR dB", "cosine", "max error", "top-1", "KL"];
+    let mut rows = vec![heading.map(str::to_owned).to_vec()];
+    for comparison in &report.comparisons {
+        let worst = comparison.outputs.iter().min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0));
+        let row = |output: &Output| {
+            let top1 = output.top1_agreement.map_or_else(String::new, |share| format!("{:.0}%", 100.0 * share.0));
+            let figures = [
+                decibels(output.sqnr_db),
+                format!("{:.5}", output.cosine.0),
+                figure(output.max_abs.0),
+                top1,
+                output.kl.map_or_else(String::new, |kl| format!("{:.4}", kl.0)),
+            ];
+            [stage_name(comparison), shortened(&output.name, 24)].into_iter().chain(figures).collect()
+        };
+        rows.extend(
+            comparison
+                .outputs
+                .iter()
+                .filter(|&output| all || worst.is_some_and(|worst| std::ptr::eq(worst, output)))
+                .map(row),
+        );
+    }
+    aligned(&rows, 2)
+}
+
+fn short_op(op: &str) -> String {
+    op.split('.').nth(1).unwrap_or(op).to_owned()
+}
+
+fn worst_layers(report: &Report) -> String {
+    let finals: Vec<&Comparison> = report.comparisons.iter().filter(|comparison| comparison.target.is_none()).collect();
+    let mut rows = vec![["worst layers", "node", "op", "module", "local dB", "total dB"].map(str::to_owned).to_vec()];
+    for comparison in &finals {
+        let mut tensors: Vec<&TensorRow> =
+            comparison.tensors.iter().filter(|row| row.local_sqnr_db.0 < f64::INFINITY).collect();
+        tensors.sort_by(|a, b| a.local_sqnr_db.0.total_cmp(&b.local_sqnr_db.0));
+        for row in tensors.into_iter().take((WORST_LAYERS / finals.len()).max(1)) {
+            let names = [
+                comparison.candidate.clone(),
+                shortened(&row.node, 22),
+                shortened(&short_op(&row.op), 14),
+                shortened(&row.module, 30),
+            ];
+            rows.push(names.into_iter().chain([decibels(row.local_sqnr_db), decibels(row.sqnr_db)]).collect());
+        }
+    }
+    if rows.len() > 1 { aligned(&rows, 4) } else { String::new() }
+}
+
+fn every_row(comparison: &Comparison) -> String {
+    let heading = [
+        "node",
+        "op",
+        "module",
+        "local dB",
+        "total dB",
+        "cosine",
+        "max error",
+        "steps",
+        "min",
+        "max",
+        "NaN",
+        "inf",
+        "clipped",
+        "worst channel",
+    ];
+    let row = |row: &TensorRow| {
+        vec![
+            row.node.clone(),
+            short_op(&row.op),
+            row.module.clone(),
+            decibels(row.local_sqnr_db),
+            decibels(row.sqnr_db),
+            format!("{:.5}", row.cosine.0),
+            figure(row.max_abs.0),
+            row.max_abs_steps.map_or_else(String::new, |steps| figure(steps.0)),
+            figure(row.baseline.min.0),
+            figure(row.baseline.max.0),
+            row.candidate.nan.to_string(),
+            row.candidate.infinite.to_string(),
+            row.clipped.to_string(),
+            row.worst_channel
+                .as_ref()
+                .map_or_else(String::new, |channel| format!("{}: {}", channel.index, decibels(channel.sqnr_db))),
+        ]
+    };
+    let rows: Vec<_> =
+        [heading.map(str::to_owned).to_vec()].into_iter().chain(comparison.tensors.iter().map(row)).collect();
+    let unaligned: String =
+        comparison.unaligned.iter().map(|each| format!("not aligned: {}: {}\n", each.node, each.reason)).collect();
+    format!("{} against {}\n{}{unaligned}", stage_name(comparison), comparison.baseline, aligned(&rows, 3))
+}
+
+/// One screen, or with `all` every finding and every tensor.
+pub fn terminal(report: &Report, all: bool) -> String {
+    let mut sections = vec![verdict(report)];
+    sections.extend(findings(report, all));
+    sections.push(stages(report, all));
+    if all {
+        sections.extend(report.comparisons.iter().map(every_row));
+    } else {
+        sections.push(worst_layers(report));
+    }
+    let hint = (!all).then_some("--all shows every finding and tensor.");
+    sections.push(report.notes.iter().map(String::as_str).chain(hint).map(|note| wrapped(note, "", WIDTH)).collect());
+    sections.retain(|section| !section.is_empty());
+    plain(&sections.join("\n"))
+}

@@ -1,0 +1,141 @@
+//! `driftscope run`
+
+use std::path::PathBuf;
+
+use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
+use driftscope_formats::{Artifact, RunWriter};
+use driftscope_graph::{Graph, Tensor, ValueId};
+use driftscope_reference::{Program, Run};
+use driftscope_targets::{Flow, Lowered};
+
+use crate::Error;
+use crate::setup::{Setup, failure};
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RunOptions {
+    pub artifact: PathBuf,
+    /// `BACKEND:SCHEME`. Without one, the artifact runs as it is written.
+    pub target: Option<String>,
+    pub setup: Setup,
+    pub out: PathBuf,
+    /// Whether to write every intermediate tensor too.
+    pub all: bool,
+}
+
+impl RunOptions {
+    pub fn new(artifact: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
+        Self { artifact: artifact.into(), target: None, setup: Setup::default(), out: out.into(), all: false }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RunSummary {
+    /// The files of the outputs, sample by sample.
+    pub outputs: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+}
+
+/// Runs an artifact, and writes its outputs as `output_N.npy`. Each of several samples gets a folder of its own.
+pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, Error> {
+    let RunOptions { artifact: path, setup, .. } = options;
+    let target = options.target.as_deref().map(|name| setup.target(name)).transpose()?;
+    let artifact = Artifact::open(path).map_err(Error::of)?;
+    let (recipe, (inputs, calibration)) = (setup.recipe(&artifact.graph)?, setup.samples(&artifact)?);
+    let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
+    let program = Program::new(match target {
+        None if setup.recipe.is_some() => {
+            return Err(Error::of("a recipe needs a target to apply to: give one with --target"));
+        }
+        None => artifact.graph.clone(),
+        Some(target) => {
+            let flow = calibrated(&artifact.graph, target, &recipe, calibration.as_ref().unwrap_or(&inputs), progress)
+                .map_err(|error| failure(path, error))?;
+            let lowered = flow.lower().map_err(|error| failure(path, error))?;
+            if let Some(refusal) = lowered.refused.first() {
+                return Err(Error::in_file(
+                    path,
+                    format!("node `{}`: {}. {}", refusal.nodes[0].name, refusal.reason, refusal.remedy),
+                ));
+            }
+            let graph = lowered.graph();
+            summary.warnings.extend(warnings(&flow, &lowered, &graph, calibration.is_some()));
+            graph
+        }
+    });
+    progress.start("running", Some(inputs.count()));
+    let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
+    for (index, name) in names.iter().enumerate() {
+        let folder = match (names.len(), names[..index].contains(name)) {
+            (1, _) => options.out.clone(),
+            (_, false) => options.out.join(name),
+            (_, true) => options.out.join(format!("{name}~{index}")),
+        };
+        let sample = inputs.load(index).map_err(Error::of)?;
+        summary.outputs.extend(run_sample(options, &artifact.graph, &program, &sample, RunWriter::new(&folder))?);
+        progress.advance();
+    }
+    let overflows = program.overflows().into_iter();
+    summary.warnings.extend(overflows.map(|(value, overflow)| {
+        format!(
+            "{} values of node `{}` do not fit {} bits.",
+            overflow.count,
+            program.graph()[value].label(),
+            overflow.bits
+        )
+    }));
+    Ok(summary)
+}
+
+fn warnings(flow: &Flow, lowered: &Lowered, graph: &Graph, has_calibration: bool) -> Vec<String> {
+    let mut warnings = Vec::from_iter(
+        (flow.needs_calibration() && !has_calibration)
+            .then(|| "The inputs also calibrate; --calibrate gives other samples.".to_owned()),
+    );
+    for trail in &lowered.nonfinite {
+        let path: Vec<&str> = trail.path.iter().map(|origin| origin.name.as_str()).collect();
+        warnings.push(format!(
+            "Calibration left out {} born at `{}` ({}).",
+            figure(trail.value),
+            path[0],
+            path.join(" > ")
+        ));
+    }
+    if let [first, rest @ ..] = &lowered.left_in_float(graph)[..] {
+        warnings.push(format!(
+            "Node `{}` ({}) and {} more stay in float; `diff` lists them.",
+            first.name,
+            first.op,
+            rest.len()
+        ));
+    }
+    warnings
+}
+
+fn run_sample(
+    options: &RunOptions,
+    declared: &Graph,
+    program: &Program,
+    inputs: &[Tensor],
+    mut writer: RunWriter,
+) -> Result<Vec<PathBuf>, Error> {
+    let (graph, mut run) = (program.graph(), Run::new(program, inputs));
+    let is_intermediate = |value: ValueId| graph[value].name.is_some() && !program.is_fixed(value);
+    let watched: Vec<ValueId> =
+        graph.nodes().map(|(value, _)| value).filter(|&value| options.all && is_intermediate(value)).collect();
+    watched.iter().for_each(|&value| run.watch(value));
+    for value in watched {
+        let tensor = run.take(value).map_err(|error| failure(&options.artifact, error))?;
+        writer.intermediate(graph[value].label(), &tensor, graph[value].encoding.as_deref()).map_err(Error::of)?;
+    }
+    let outputs = run.outputs().map_err(|error| failure(&options.artifact, error))?;
+    let typed = outputs.iter().zip(&declared.outputs).map(|(tensor, output)| tensor.cast(declared[output.value].dtype));
+    let files = typed
+        .enumerate()
+        .map(|(index, tensor)| writer.output(index, &tensor))
+        .collect::<Result<_, _>>()
+        .map_err(Error::of)?;
+    writer.finish().map_err(Error::of)?;
+    Ok(files)
+}

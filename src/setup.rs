@@ -1,0 +1,97 @@
+//! The options that every command shares, turned into what the analysis takes.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use driftscope_analysis::{AnalysisError, SampleSource};
+use driftscope_formats::{Artifact, Samples};
+use driftscope_graph::{Graph, Tensor};
+use driftscope_targets::{Chip, Recipe, Target};
+
+use crate::Error;
+
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// Files, folders or `NAME=FILE`. With none, the artifact's own example inputs are used.
+    pub inputs: Vec<PathBuf>,
+    /// With none, the inputs calibrate.
+    pub calibration: Vec<PathBuf>,
+    pub recipe: Option<PathBuf>,
+    /// A chip, such as `SM8650`.
+    pub soc: Option<String>,
+    /// An architecture, such as `v73`, in place of a chip.
+    pub arch: Option<String>,
+}
+
+impl Setup {
+    pub(crate) fn target(&self, name: &str) -> Result<Target, Error> {
+        let chip = match (&self.soc, &self.arch) {
+            (Some(soc), _) => Chip::named(soc),
+            (_, Some(arch)) => Chip::with_architecture(arch),
+            _ => Ok(Chip::default()),
+        };
+        Ok(Target { chip: chip.map_err(Error::of)?, ..name.parse().map_err(Error::of)? })
+    }
+
+    pub(crate) fn recipe(&self, graph: &Graph) -> Result<Recipe, Error> {
+        let Some(path) = &self.recipe else { return Ok(Recipe::default()) };
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| Error::in_file(path, format!("expected a recipe in TOML, saved as UTF-8: {error}")))?;
+        Recipe::parse(&text)
+            .and_then(|recipe| recipe.check(graph).map(|()| recipe))
+            .map_err(|error| Error::in_file(path, error))
+    }
+
+    /// The inputs, and the calibration samples if there are any.
+    pub(crate) fn samples<'a>(&self, artifact: &'a Artifact) -> Result<(Source<'a>, Option<Source<'a>>), Error> {
+        let calibration = (!self.calibration.is_empty()).then(|| Source::new(&self.calibration, artifact));
+        Ok((Source::new(&self.inputs, artifact)?, calibration.transpose()?))
+    }
+}
+
+pub(crate) struct Source<'a> {
+    pub samples: Samples,
+    graph: &'a Graph,
+    notes: Mutex<Vec<String>>,
+}
+
+impl<'a> Source<'a> {
+    fn new(paths: &[PathBuf], artifact: &'a Artifact) -> Result<Self, Error> {
+        let source = Self {
+            samples: Samples::find(paths, artifact).map_err(Error::of)?,
+            graph: &artifact.graph,
+            notes: Mutex::default(),
+        };
+        // A bad file is better found now than after minutes of work.
+        (0..source.count()).try_for_each(|index| source.load(index).map(drop)).map_err(Error::of)?;
+        Ok(source)
+    }
+
+    /// What was changed to make the samples fit.
+    pub fn notes(&self) -> Vec<String> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner).iter().map(|note| format!("Note: {note}.")).collect()
+    }
+}
+
+impl SampleSource for Source<'_> {
+    fn count(&self) -> usize {
+        self.samples.count()
+    }
+
+    fn load(&self, index: usize) -> Result<Vec<Tensor>, AnalysisError> {
+        let sample = self.samples.load(index, self.graph).map_err(|error| AnalysisError::Sample(error.into()))?;
+        let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
+        let fresh: Vec<String> = sample.notes.into_iter().filter(|note| !notes.contains(note)).collect();
+        notes.extend(fresh);
+        Ok(sample.inputs)
+    }
+}
+
+/// Names the artifact, unless the error names a file of its own.
+pub(crate) fn failure(artifact: &Path, error: impl Into<AnalysisError>) -> Error {
+    match error.into() {
+        AnalysisError::Sample(cause) => Error::of(cause),
+        other => Error::in_file(artifact, other),
+    }
+}

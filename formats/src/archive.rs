@@ -25,7 +25,7 @@ impl Archive {
     pub fn new(bytes: Bytes) -> Result<Self> {
         let damaged = |error| problem!("this zip archive is truncated or damaged ({error}); copy or save it again");
         // Left to search for the archive's start, the reader can mistake an archive inside this one for it.
-        let config = Config { archive_offset: ArchiveOffset::Known(0), ..Config::default() };
+        let config = Config { archive_offset: ArchiveOffset::Known(0) };
         let zip = ZipArchive::with_config(config, Cursor::new(bytes.clone())).map_err(damaged)?;
         let names = zip.file_names().flatten().map(String::from).collect();
         Ok(Self { bytes, zip, names })

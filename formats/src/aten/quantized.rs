@@ -143,7 +143,7 @@ impl<'a> Mapping<'a> {
             };
             let usable = whole && !scales.is_empty() && [1, scales.len()].contains(&zero_points.len());
             let zero_points = zero_points.into_iter().map(|zero| zero as i32).collect();
-            usable.then(|| Encoding {
+            usable.then_some(Encoding {
                 dtype,
                 min: range.0 as i32,
                 max: range.1 as i32,

@@ -1,0 +1,113 @@
+"""Accuracy, speed and memory on pretrained models, beside PyTorch: python -m benches.against_pytorch DATA_DIR
+
+Prints the tables of docs/performance.md, and exits 1 if a figure misses its bound.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benches.workloads import exported
+
+MODELS = ["resnet18", "smollm2", "minilm", "distilgpt2", "t5", "dinov2", "detr", "whisper", "wav2vec2"]
+TARGETS = ["float:fp16", "tosa:8a8w", "tosa:16a8w", "htp:16a8w", "htp:16a4w-block"]
+LEAST_SQNR_DB = 80
+MOST_MEGABYTES = 2000
+ROUNDS = 5
+
+
+def built() -> dict[str, str]:
+    """The paths of the release executables, by name."""
+    command = ["cargo", "build", "--release", "--bins", "--bench", "float_pass", "--message-format=json"]
+    messages = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
+    return {each["target"]["name"]: each["executable"] for each in messages if each.get("executable")}
+
+
+def sqnr_db(expected: np.ndarray, got: np.ndarray) -> float:
+    expected = expected.astype("f8")
+    return float(10 * np.log10(np.square(expected).sum() / np.square(expected - got).sum()))
+
+
+def worst_output_db(driftscope: str, artifact: Path) -> float:
+    with tempfile.TemporaryDirectory() as out:
+        subprocess.run([driftscope, "run", artifact, "--out", out], check=True, capture_output=True)
+        expected = sorted(artifact.parent.glob("expected_*.npy"))
+        return min(sqnr_db(np.load(path), np.load(Path(out, f"output_{at}.npy"))) for at, path in enumerate(expected))
+
+
+def pass_seconds(float_pass: str, artifact: Path) -> tuple[float, float]:
+    """The median warm pass of driftscope and of PyTorch, over rounds in which they take turns."""
+    program = torch.export.load(artifact)
+    module, (args, kwargs) = program.module(), program.example_inputs
+
+    def pytorch_pass() -> float:
+        start = time.perf_counter()
+        with torch.no_grad():
+            module(*args, **kwargs)
+        return time.perf_counter() - start
+
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        ours.append(float(subprocess.run([float_pass, artifact], check=True, capture_output=True).stdout))
+        theirs.append(statistics.median([pytorch_pass() for _ in range(24)][3:]))
+    return statistics.median(ours), statistics.median(theirs)
+
+
+def measured(command: list[str | Path]) -> tuple[str, float, float]:
+    """The output, seconds and peak resident megabytes of a command, which may find errors but must do its job."""
+    # A child inherits its parent's peak, so a small process in between does the measuring.
+    measure = (
+        "import resource, subprocess, sys; status = subprocess.run(sys.argv[1:]).returncode;"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status not in (0, 1))"
+    )
+    start = time.perf_counter()
+    result = subprocess.run([sys.executable, "-c", measure, *command], check=True, stdout=subprocess.PIPE, text=True)
+    output, _, kilobytes = result.stdout.strip().rpartition("\n")
+    return output, time.perf_counter() - start, int(kilobytes) * 1.024 / 1000
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    folders, executables, met = {name: exported(name, Path(sys.argv[1])) for name in MODELS}, built(), []
+    driftscope = executables["driftscope"]
+
+    print("| model | as exported, dB | decomposed, dB |\n|---|---|---|")
+    for name, folder in folders.items():
+        figures = [worst_output_db(driftscope, folder / f"{form}.pt2") for form in ("exported", "decomposed")]
+        print(f"| {name} | {figures[0]:.0f} | {figures[1]:.0f} |")
+        met.append(min(figures) >= LEAST_SQNR_DB)
+
+    print("\n| warm float pass | driftscope, ms | PyTorch, ms | ratio |\n|---|---|---|---|")
+    for name in MODELS[:2]:
+        ours, theirs = pass_seconds(executables["float_pass"], folders[name] / "exported.pt2")
+        print(f"| {name} | {1000 * ours:.1f} | {1000 * theirs:.1f} | {ours / theirs:.2f} |")
+        met.append(ours <= theirs)
+
+    print("\n| SmolLM2 `diff` | logits, dB | KL | first finding | seconds | peak, MB |\n|---|---|---|---|---|---|")
+    for target in TARGETS:
+        artifact, samples = folders["smollm2"] / "exported.pt2", folders["smollm2"] / "calibration"
+        output, seconds, megabytes = measured(
+            [driftscope, "diff", artifact, "--calibrate", samples, "--target", target, "--json", "-"]
+        )
+        report = json.loads(output)
+        logits = report["comparisons"][-1]["outputs"][0]
+        first = next(
+            (f"{each['kind']} at `{each['node']}` ({each['severity']})" for each in report["findings"]), "none"
+        )
+        print(
+            f"| `{target}` | {logits['sqnr_db']:.1f} | {logits['kl']:.3f} | {first} | {seconds:.0f} | {megabytes:.0f} |"
+        )
+        met.append(megabytes < MOST_MEGABYTES)
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,17 @@
+"""Real models for the benchmarks, downloaded and exported when they are first needed."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def exported(name: str, data: Path) -> Path:
+    """The folder of a workload. Exporting runs in a process of its own, so that it weighs on no measurement."""
+    folder = data / name
+    if not (folder / "complete").exists():
+        subprocess.run([sys.executable, "-m", "benches.workloads", name, folder], check=True)
+        (folder / "complete").touch()
+    return folder

@@ -1,0 +1,16 @@
+"""Exports one workload: python -m benches.workloads NAME OUT_DIR"""
+
+import sys
+from pathlib import Path
+
+from benches.workloads import pretrained, resnet18, small_transformers, smollm2
+
+EXPORTERS = {"resnet18": resnet18.export, "smollm2": smollm2.export, "small": small_transformers.export}
+
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
+name, out = sys.argv[1], Path(sys.argv[2]).resolve()
+if name in EXPORTERS:
+    EXPORTERS[name](out)
+else:
+    pretrained.export(name, out)

@@ -1,0 +1,77 @@
+//! `.pt2` files against PyTorch's own results, as exported and after `run_decompositions()`.
+
+mod common;
+
+use common::{Scratch, assert_all_match, assert_mentions, fixture, named_tensors};
+use driftscope_formats::{Artifact, Samples};
+use driftscope_reference::{Program, Run};
+
+const FORMS: [&str; 2] = ["", "-decomposed"];
+
+macro_rules! each {
+    ($check:ident: $($name:ident),*) => {
+        $(#[test]
+        fn $name() {
+            FORMS.iter().for_each(|form| $check(stringify!($name), form));
+        })*
+    };
+}
+
+fn operators_match(family: &str, form: &str) {
+    let file = format!("operators/{family}{form}.pt2");
+    assert_all_match(&file, &named_tensors(&format!("operators/{family}.npz")), &Scratch::new().run(&file));
+}
+
+each!(operators_match: elementwise, layout, indexing, reductions, layers, windows, complex, quantized);
+
+fn program_matches(name: &str, form: &str) {
+    let count = fixture(&format!("programs/{name}-inputs")).read_dir().unwrap().count();
+    let expected: Vec<_> =
+        (0..count).flat_map(|sample| named_tensors(&format!("programs/{name}-expected/{sample}.npz"))).collect();
+    let arguments = format!("programs/{name}{form}.pt2 --inputs programs/{name}-inputs");
+    assert_all_match(&arguments, &expected, &Scratch::new().run(&arguments));
+}
+
+each!(program_matches: views, storage, recurrent, dynamic);
+
+#[test]
+fn buffers_carry_from_step_to_step() {
+    for form in FORMS {
+        let artifact = Artifact::open(&fixture(&format!("programs/cache{form}.pt2"))).unwrap();
+        let samples = Samples::find(&[fixture("programs/cache-inputs")], &artifact).unwrap();
+        let (program, mut previous) = (Program::new(artifact.graph.clone()), None::<Run>);
+        for step in 0..samples.count() {
+            let inputs = samples.load(step, &artifact.graph).unwrap().inputs;
+            let mut run = previous.map_or_else(|| Run::new(&program, &inputs), |run| run.next_step(&inputs).unwrap());
+            assert_all_match(
+                form,
+                &named_tensors(&format!("programs/cache-expected/{step}.npz")),
+                &run.outputs().unwrap(),
+            );
+            previous = Some(run);
+        }
+    }
+}
+
+#[test]
+fn stored_example_inputs_skip_the_arguments_that_the_export_fixed() {
+    assert_all_match(
+        "storage",
+        &named_tensors("programs/storage-expected/0.npz"),
+        &Scratch::new().run("programs/storage.pt2"),
+    );
+}
+
+#[test]
+fn every_unsupported_operator_is_listed_with_its_node_and_line() {
+    let message = Scratch::new().refusal("run programs/unsupported.pt2 --out @");
+    assert_mentions(
+        &message,
+        &["aten.lgamma.default: node `lgamma` and 1 more", "aten.linalg_inv.default", "programs.py:", "x.lgamma()"],
+    );
+}
+
+#[test]
+fn a_model_in_training_mode_is_refused() {
+    assert_mentions(&Scratch::new().refusal("run programs/training.pt2 --out @"), &["node `dropout`", "model.eval()"]);
+}

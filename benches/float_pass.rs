@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use driftscope_formats::{Artifact, Samples};
+use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_reference::Program;
 
 const WARM_UP: usize = 3;
@@ -12,8 +12,8 @@ const PASSES: usize = 21;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().skip(1).map(PathBuf::from).find(|path| path.exists()).ok_or("give a .pt2 file")?;
-    let artifact = Artifact::open(&path)?;
-    let inputs = Samples::find(&[], &artifact)?.load(0, &artifact.graph)?.inputs;
+    let artifact = Artifact::open(&path, &Reading::default())?;
+    let inputs = Samples::find(&[], &artifact)?.load(0, &artifact)?.inputs;
     let program = Program::new(artifact.graph);
     let pass = |_| {
         let start = Instant::now();

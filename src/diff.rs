@@ -1,44 +1,158 @@
 //! `driftscope diff`
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
-use driftscope_analysis::{Job, Progress, SampleSource};
-use driftscope_formats::Artifact;
+use driftscope_analysis::{
+    AnalysisError, DumpSource, DumpedTensor, Job, Progress, SampleSource, diff_artifacts, diff_dump, dumped_names,
+};
+use driftscope_formats::{Artifact, Dump, Dumped, Samples};
 
 use crate::Error;
-use crate::setup::{Setup, failure};
+use crate::setup::{Setup, Source, failure};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DiffOptions {
     pub baseline: PathBuf,
-    /// Each `BACKEND:SCHEME`.
+    /// A second artifact. Either of the two may be a dump.
+    pub candidate: Option<PathBuf>,
+    /// Each `BACKEND:SCHEME`. They apply to the candidate if there is one.
     pub targets: Vec<String>,
     pub setup: Setup,
+    /// A TOML file of pairs that overrule the alignment.
+    pub mapping: Option<PathBuf>,
     /// Whether to run experiments that weigh the findings and try their fixes.
     pub diagnose: bool,
 }
 
 impl DiffOptions {
     pub fn new(baseline: impl Into<PathBuf>) -> Self {
-        Self { baseline: baseline.into(), targets: Vec::new(), setup: Setup::default(), diagnose: true }
+        Self {
+            baseline: baseline.into(),
+            candidate: None,
+            targets: Vec::new(),
+            setup: Setup::default(),
+            mapping: None,
+            diagnose: true,
+        }
     }
 }
 
-/// Compares an artifact in float with each stage of each target.
-pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Error> {
-    let DiffOptions { baseline: path, setup, .. } = options;
-    let targets = options.targets.iter().map(|name| setup.target(name)).collect::<Result<Vec<_>, _>>()?;
-    let artifact = Artifact::open(path).map_err(Error::of)?;
-    if targets.is_empty() {
-        return Err(Error::of(
-            "there is nothing to compare with: give a target, such as --target tosa:8a8w or --target htp:fp16",
-        ));
+struct Dumps(Dump);
+
+impl DumpSource for Dumps {
+    fn count(&self) -> usize {
+        self.0.samples()
     }
-    let (recipe, (inputs, calibration)) = (setup.recipe(&artifact.graph)?, setup.samples(&artifact)?);
+
+    fn load(&self, sample: usize) -> Result<BTreeMap<String, DumpedTensor>, AnalysisError> {
+        let tensors = self.0.load(sample).map_err(|error| AnalysisError::Sample(error.into()))?.into_iter();
+        Ok(tensors
+            .map(|(name, Dumped { tensor, is_raw, encoding })| (name, DumpedTensor { tensor, is_raw, encoding }))
+            .collect())
+    }
+}
+
+impl Dumps {
+    /// The inputs that the dump was made with, if it has them all as they are.
+    fn inputs(&self, artifact: &Artifact) -> Option<Samples> {
+        let of_sample = |sample: usize| {
+            let (tensors, graph) = (self.load(sample).ok()?, &artifact.graph);
+            let names = dumped_names(graph, &artifact.aliases, tensors.keys());
+            let input = |input: &driftscope_graph::Input| {
+                let (dumped, node) = (&tensors[names.get(&input.value)?], &graph[input.value]);
+                let fits = dumped.tensor.dtype().is_float() == node.dtype.is_float()
+                    && node.shape().is_none_or(|shape| shape == dumped.tensor.shape());
+                (fits && !dumped.is_raw).then(|| dumped.tensor.cast(node.dtype))
+            };
+            graph.inputs.iter().map(input).collect()
+        };
+        (0..self.count()).map(of_sample).collect::<Option<_>>().map(Samples::of)
+    }
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// By the baseline's node: the candidate's, or none.
+fn read_mapping(path: &Path) -> Result<BTreeMap<String, Option<String>>, Error> {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Mapping {
+        version: u32,
+        #[serde(default)]
+        pairs: BTreeMap<String, String>,
+        #[serde(default)]
+        unpaired: Vec<String>,
+    }
+    let text = std::fs::read_to_string(path).map_err(|error| Error::in_file(path, error))?;
+    match toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| Error::in_file(path, error))? {
+        Mapping { version: 1, pairs, unpaired } => Ok(pairs
+            .into_iter()
+            .map(|(own, other)| (own, Some(other)))
+            .chain(unpaired.into_iter().map(|own| (own, None)))
+            .collect()),
+        Mapping { version, .. } => Err(Error::in_file(
+            path,
+            format!("this is a mapping of version {version}, and this driftscope reads version 1"),
+        )),
+    }
+}
+
+/// Compares an artifact with each stage of each target, with a second artifact, or with a dump.
+pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Error> {
+    let setup = &options.setup;
+    let targets = options.targets.iter().map(|name| setup.target(name)).collect::<Result<Vec<_>, _>>()?;
+    // A dump has no graph to run, so the model is the baseline on whichever side it is given.
+    let (path, other) = match options.candidate.as_deref() {
+        Some(model) if Dump::is_at(&options.baseline) && !Dump::is_at(model) => (model, Some(&*options.baseline)),
+        Some(_) if Dump::is_at(&options.baseline) => {
+            return Err(Error::of("two dumps have no graph to align them by; compare each with the model"));
+        }
+        other => (&*options.baseline, other),
+    };
+    let dump = other
+        .filter(|other| Dump::is_at(other))
+        .map(|other| Dump::open(other).map(Dumps))
+        .transpose()
+        .map_err(Error::of)?;
+    let artifact = setup.open(path)?;
+    let candidate = other.filter(|_| dump.is_none()).map(|other| setup.open(other)).transpose()?;
+    match (other, &dump, targets.is_empty()) {
+        (None, _, true) => {
+            return Err(Error::of(
+                "there is nothing to compare with: give a second artifact, a dump, or a target such as --target tosa:8a8w",
+            ));
+        }
+        (_, Some(_), false) => {
+            return Err(Error::of(
+                "a dump cannot run on a target; leave --target out, or compare the model with the target separately",
+            ));
+        }
+        _ => {}
+    }
+    let mapping = options.mapping.as_deref().map(read_mapping).transpose()?.unwrap_or_default();
+    let recipe = setup.recipe(&candidate.as_ref().unwrap_or(&artifact).graph)?;
+    // Without --inputs the baseline's example serves, or else the dump's inputs or the candidate's example.
+    let stored = match (setup.inputs.is_empty(), &dump, &candidate) {
+        (true, Some(dump), _) => dump.inputs(&artifact),
+        (true, _, Some(candidate))
+            if Samples::find(&[], &artifact).is_err()
+                && candidate.graph.inputs.len() == artifact.graph.inputs.len() =>
+        {
+            Samples::find(&[], candidate).ok()
+        }
+        _ => None,
+    };
+    let (inputs, calibration) = (
+        stored.map_or_else(|| Source::find(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
+        setup.calibration(&artifact)?,
+    );
     let job = Job {
-        name: &path.file_name().unwrap_or_default().to_string_lossy(),
+        name: &file_name(path),
         graph: &artifact.graph,
         targets: &targets,
         recipe: &recipe,
@@ -47,7 +161,14 @@ pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Er
         diagnose: options.diagnose,
         progress,
     };
-    let mut report = driftscope_analysis::diff(&job).map_err(|error| failure(path, error))?;
+    let mut aliases = artifact.aliases.clone();
+    aliases.extend(mapping.iter().filter_map(|(own, other)| Some((other.clone()?, own.clone()))));
+    let result = match (other.map(file_name), &dump, &candidate) {
+        (Some(name), Some(dump), _) => diff_dump(&job, &name, dump, &aliases),
+        (Some(name), _, Some(candidate)) => diff_artifacts(&job, &name, &candidate.graph, &mapping),
+        _ => driftscope_analysis::diff(&job),
+    };
+    let mut report = result.map_err(|error| failure(other.unwrap_or(path), error))?;
     report.notes.extend(inputs.notes());
     Ok(report)
 }

@@ -1,6 +1,6 @@
 //! A differential accuracy debugger for neural networks on edge accelerators.
 //!
-//! [`diff`] and [`run`] do what the commands of the same names do.
+//! [`diff`], [`run`] and [`inspect`] do what the commands of the same names do.
 //!
 //! ```
 //! let mut options = driftscope::DiffOptions::new("fixtures/models/llama-outlier.pt2");
@@ -11,11 +11,13 @@
 //! ```
 
 mod diff;
+mod inspect;
 mod run;
 mod setup;
 
 pub use diff::{DiffOptions, diff};
 pub use driftscope_analysis::{Number, Progress, report};
+pub use inspect::{Inspection, inspect};
 pub use run::{RunOptions, RunSummary, run};
 pub use setup::Setup;
 

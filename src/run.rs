@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
-use driftscope_formats::{Artifact, RunWriter};
+use driftscope_formats::RunWriter;
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
 use driftscope_targets::{Flow, Lowered};
 
 use crate::Error;
-use crate::setup::{Setup, failure};
+use crate::setup::{Setup, Source, failure};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -41,8 +41,9 @@ pub struct RunSummary {
 pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, Error> {
     let RunOptions { artifact: path, setup, .. } = options;
     let target = options.target.as_deref().map(|name| setup.target(name)).transpose()?;
-    let artifact = Artifact::open(path).map_err(Error::of)?;
-    let (recipe, (inputs, calibration)) = (setup.recipe(&artifact.graph)?, setup.samples(&artifact)?);
+    let artifact = setup.open(path)?;
+    let (recipe, inputs, calibration) =
+        (setup.recipe(&artifact.graph)?, Source::find(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
     let program = Program::new(match target {
         None if setup.recipe.is_some() => {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use driftscope_analysis::{AnalysisError, SampleSource};
-use driftscope_formats::{Artifact, Samples};
+use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_graph::{Graph, Tensor};
 use driftscope_targets::{Chip, Recipe, Target};
 
@@ -22,6 +22,10 @@ pub struct Setup {
     pub soc: Option<String>,
     /// An architecture, such as `v73`, in place of a chip.
     pub arch: Option<String>,
+    /// Which method of a `.pte` to read.
+    pub method: Option<String>,
+    /// An ETRecord that gives a `.pte` its names.
+    pub etrecord: Option<PathBuf>,
 }
 
 impl Setup {
@@ -43,26 +47,37 @@ impl Setup {
             .map_err(|error| Error::in_file(path, error))
     }
 
-    /// The inputs, and the calibration samples if there are any.
-    pub(crate) fn samples<'a>(&self, artifact: &'a Artifact) -> Result<(Source<'a>, Option<Source<'a>>), Error> {
-        let calibration = (!self.calibration.is_empty()).then(|| Source::new(&self.calibration, artifact));
-        Ok((Source::new(&self.inputs, artifact)?, calibration.transpose()?))
+    pub(crate) fn reading(&self) -> Reading {
+        Reading { method: self.method.clone(), etrecord: self.etrecord.clone() }
+    }
+
+    pub(crate) fn open(&self, path: &Path) -> Result<Artifact, Error> {
+        let artifact = Artifact::open(path, &self.reading()).map_err(Error::of)?;
+        if !artifact.wants_sample {
+            return Ok(artifact);
+        }
+        let sample = Samples::find(&self.inputs, &artifact).and_then(|samples| samples.load(0, &artifact));
+        sample.and_then(|sample| artifact.specialised(&sample.inputs)).map_err(Error::of)
+    }
+
+    pub(crate) fn calibration<'a>(&self, artifact: &'a Artifact) -> Result<Option<Source<'a>>, Error> {
+        (!self.calibration.is_empty()).then(|| Source::find(&self.calibration, artifact)).transpose()
     }
 }
 
 pub(crate) struct Source<'a> {
     pub samples: Samples,
-    graph: &'a Graph,
+    artifact: &'a Artifact,
     notes: Mutex<Vec<String>>,
 }
 
 impl<'a> Source<'a> {
-    fn new(paths: &[PathBuf], artifact: &'a Artifact) -> Result<Self, Error> {
-        let source = Self {
-            samples: Samples::find(paths, artifact).map_err(Error::of)?,
-            graph: &artifact.graph,
-            notes: Mutex::default(),
-        };
+    pub fn find(paths: &[PathBuf], artifact: &'a Artifact) -> Result<Self, Error> {
+        Self::new(Samples::find(paths, artifact).map_err(Error::of)?, artifact)
+    }
+
+    pub fn new(samples: Samples, artifact: &'a Artifact) -> Result<Self, Error> {
+        let source = Self { samples, artifact, notes: Mutex::default() };
         // A bad file is better found now than after minutes of work.
         (0..source.count()).try_for_each(|index| source.load(index).map(drop)).map_err(Error::of)?;
         Ok(source)
@@ -80,7 +95,7 @@ impl SampleSource for Source<'_> {
     }
 
     fn load(&self, index: usize) -> Result<Vec<Tensor>, AnalysisError> {
-        let sample = self.samples.load(index, self.graph).map_err(|error| AnalysisError::Sample(error.into()))?;
+        let sample = self.samples.load(index, self.artifact).map_err(|error| AnalysisError::Sample(error.into()))?;
         let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
         let fresh: Vec<String> = sample.notes.into_iter().filter(|note| !notes.contains(note)).collect();
         notes.extend(fresh);

@@ -3,7 +3,7 @@
 mod common;
 
 use common::{Scratch, assert_all_match, assert_mentions, fixture, named_tensors};
-use driftscope_formats::{Artifact, Samples};
+use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_reference::{Program, Run};
 
 const FORMS: [&str; 2] = ["", "-decomposed"];
@@ -37,11 +37,11 @@ each!(program_matches: views, storage, recurrent, dynamic);
 #[test]
 fn buffers_carry_from_step_to_step() {
     for form in FORMS {
-        let artifact = Artifact::open(&fixture(&format!("programs/cache{form}.pt2"))).unwrap();
+        let artifact = Artifact::open(&fixture(&format!("programs/cache{form}.pt2")), &Reading::default()).unwrap();
         let samples = Samples::find(&[fixture("programs/cache-inputs")], &artifact).unwrap();
         let (program, mut previous) = (Program::new(artifact.graph.clone()), None::<Run>);
         for step in 0..samples.count() {
-            let inputs = samples.load(step, &artifact.graph).unwrap().inputs;
+            let inputs = samples.load(step, &artifact).unwrap().inputs;
             let mut run = previous.map_or_else(|| Run::new(&program, &inputs), |run| run.next_step(&inputs).unwrap());
             assert_all_match(
                 form,

@@ -7,7 +7,7 @@ use driftscope_targets::{Backend, Flow, Recipe, Target, float_baseline};
 use crate::align::Alignment;
 use crate::diagnose::{self, Case};
 use crate::lockstep::{Baseline, measure};
-use crate::report::{Report, SCHEMA};
+use crate::report::{Comparison, Finding, Report, SCHEMA};
 use crate::{Progress, Result, SampleSource};
 
 pub struct Job<'a> {
@@ -66,7 +66,7 @@ pub fn diff(job: &Job) -> Result<Report> {
                 (Alignment::by_name(baseline.graph(), &graph, &flow.dropped), Program::new(graph));
             let measurement = measure(&baseline, &program, alignment, job.inputs, job.progress)?;
             Result::Ok((
-                measurement.comparison(&baseline, label, program.graph()),
+                measurement.comparison(&baseline, label),
                 measurement,
                 program.overflows(),
                 program.into_graph(),
@@ -92,15 +92,18 @@ pub fn diff(job: &Job) -> Result<Report> {
         };
         ranked.extend(diagnose::findings(&case)?);
     }
+    Ok(report(job, comparisons, ranked, notes))
+}
+
+/// `ranked` has each finding with the SQNR that its cause alone would leave.
+pub(crate) fn report(
+    job: &Job,
+    comparisons: Vec<Comparison>,
+    mut ranked: Vec<(Finding, f64)>,
+    mut notes: Vec<String>,
+) -> Report {
     ranked.sort_by(|(a, a_db), (b, b_db)| a.severity.cmp(&b.severity).then(a_db.total_cmp(b_db)));
     notes.dedup();
     let findings = ranked.into_iter().map(|(finding, _)| finding).collect();
-    Ok(Report {
-        schema: SCHEMA,
-        artifact: job.name.to_owned(),
-        samples: job.inputs.count(),
-        notes,
-        comparisons,
-        findings,
-    })
+    Report { schema: SCHEMA, artifact: job.name.to_owned(), samples: job.inputs.count(), notes, comparisons, findings }
 }

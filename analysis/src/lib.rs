@@ -3,16 +3,20 @@
 mod align;
 mod diagnose;
 mod diff;
+mod dump;
 mod lockstep;
 mod logits;
 mod metrics;
 mod number;
 pub mod report;
 mod roles;
+mod versus;
 
 pub use diff::{Job, calibrated, diff};
 use driftscope_graph::Tensor;
+pub use dump::{DumpSource, DumpedTensor, dumped_names};
 pub use number::{Number, figure};
+pub use versus::{diff_artifacts, diff_dump};
 
 #[derive(Debug, thiserror::Error)]
 pub enum AnalysisError {
@@ -20,6 +24,9 @@ pub enum AnalysisError {
     Target(#[from] driftscope_targets::TargetError),
     #[error(transparent)]
     Run(#[from] driftscope_reference::RunError),
+    /// Two sides that cannot be compared.
+    #[error("{0}")]
+    Mismatch(String),
     #[error(transparent)]
     Sample(Box<dyn std::error::Error + Send + Sync>),
 }

@@ -68,6 +68,10 @@ pub struct Output {
 pub struct TensorRow {
     pub node: String,
     pub candidate_node: String,
+    pub aligned_by: Found,
+    /// The order of axes that makes the two sides agree, if they differ in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub permutation: Option<Vec<usize>>,
     pub op: String,
     pub module: String,
     /// `file:line: code`
@@ -126,6 +130,43 @@ pub struct EncodingSummary {
     pub scale: Number,
     /// The one that goes with it.
     pub zero_point: i32,
+    pub source: Scale,
+}
+
+/// How a pair of tensors was found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Found {
+    /// The target made one from the other.
+    Lowering,
+    /// They have the same values, and follow from tensors that are paired.
+    Values,
+    /// They stand in the same place. Their values may differ.
+    Topology,
+    /// The dump names the node or its tensor.
+    Name,
+    /// The user paired them.
+    Mapping,
+}
+
+/// Where an encoding comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Scale {
+    /// The candidate holds it.
+    Stored,
+    /// The candidate holds none, and the baseline's is used.
+    Baseline,
+    /// Neither side holds one. It is fitted to the values, so an error in it cannot be seen.
+    Fitted,
+}
+
+impl Unaligned {
+    pub(crate) fn new(node: &str, side: Side, reason: &str) -> Self {
+        Self { node: node.to_owned(), side, reason: reason.to_owned() }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -176,6 +217,9 @@ pub enum Kind {
     Saturation,
     RangeCollapse,
     WeightPrecision,
+    Layout,
+    OpMismatch,
+    WeightMismatch,
     Unsupported,
     Noise,
 }

@@ -12,6 +12,6 @@ def exported(name: str, data: Path) -> Path:
     """The folder of a workload. Exporting runs in a process of its own, so that it weighs on no measurement."""
     folder = data / name
     if not (folder / "complete").exists():
-        subprocess.run([sys.executable, "-m", "benches.workloads", name, folder], check=True)
+        subprocess.run([sys.executable, "-m", "benches.workloads", name, folder], check=True, stdout=sys.stderr)
         (folder / "complete").touch()
     return folder

@@ -1,31 +1,87 @@
 //! Opens an artifact, knowing its format by its content.
 
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use driftscope_graph::{Graph, Tensor};
 
 use crate::archive::{Archive, is_zip};
 use crate::bytes::Bytes;
+use crate::contents::{Contents, Imported};
 use crate::error::{FormatError, Result};
-use crate::pt2;
+use crate::fold::Folder;
+use crate::pt2::etrecord;
+use crate::{onnx, pt2, pte, tosa};
+
+/// How to read a `.pte`.
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    /// Needed where there are several and none is called `forward`.
+    pub method: Option<String>,
+    /// Gives the instructions their names, modules and source lines.
+    pub etrecord: Option<PathBuf>,
+}
 
 pub struct Artifact {
     pub path: PathBuf,
     pub graph: Graph,
+    /// Other names that a dump may use for a node's value, each with the node's.
+    pub aliases: HashMap<String, String>,
     /// The inputs stored with the graph, in its order, or why there are none.
     pub(crate) example: Result<Vec<Tensor>>,
+    /// Inputs whose values were built into the graph, by position.
+    pub(crate) pinned: BTreeMap<usize, Tensor>,
+    /// If set, the graph has only its inputs until [`Self::specialised`] is called.
+    pub wants_sample: bool,
+}
+
+type Outcome<T> = std::result::Result<T, FormatError>;
+
+fn read(path: &Path, reading: &Reading, folder: &mut Folder, contents: &mut Contents) -> Result<Imported> {
+    let bytes = Bytes::open(path)?;
+    match bytes.get(4..8).unwrap_or_default() {
+        _ if is_zip(&bytes) => {
+            let archive = Archive::new(bytes)?;
+            if archive.has(etrecord::MARK) {
+                etrecord::read(&archive, reading, contents)
+            } else {
+                pt2::read(&archive, contents)
+            }
+        }
+        b"TOSA" => tosa::read(&bytes, folder, contents),
+        b"ET12" => pte::read(&bytes, path, reading, contents),
+        _ if onnx::may_be(&bytes) => onnx::read(&bytes, path, folder, contents),
+        _ => refuse!("expected a .pt2, ONNX, .pte, ETRecord or .tosa file, but {}", describe(&bytes)),
+    }
 }
 
 impl Artifact {
-    pub fn open(path: &Path) -> std::result::Result<Self, FormatError> {
-        Self::read(path).map_err(|problem| problem.of(path))
+    pub fn open(path: &Path, reading: &Reading) -> Outcome<Self> {
+        Self::examine(path, reading).1
     }
 
-    fn read(path: &Path) -> Result<Self> {
-        let bytes = Bytes::open(path)?;
-        require!(is_zip(&bytes), "expected a .pt2 file from torch.export.save, but {}", describe(&bytes));
-        let (graph, example) = pt2::read(&Archive::new(bytes)?)?;
-        Ok(Self { path: path.to_owned(), graph, example })
+    /// What the file holds, as far as it could be read, and the artifact or why it cannot be run.
+    pub fn examine(path: &Path, reading: &Reading) -> (Contents, Outcome<Self>) {
+        Self::read_with(path, reading, None)
+    }
+
+    /// Reads the artifact again, with the sample's values for inputs that decide what an operator is, such as axes.
+    pub fn specialised(&self, sample: &[Tensor]) -> Outcome<Self> {
+        Self::read_with(&self.path, &Reading::default(), Some(sample)).1
+    }
+
+    fn read_with(path: &Path, reading: &Reading, sample: Option<&[Tensor]>) -> (Contents, Outcome<Self>) {
+        let (mut contents, mut folder) = (Contents::default(), Folder::new(sample));
+        let artifact =
+            read(path, reading, &mut folder, &mut contents).map(|Imported { graph, example, aliases }| Self {
+                path: path.to_owned(),
+                graph,
+                aliases,
+                example,
+                pinned: folder.pinned,
+                wants_sample: folder.wants_sample,
+            });
+        (contents, artifact.map_err(|problem| problem.of(path)))
     }
 }
 
@@ -39,6 +95,7 @@ pub(crate) fn describe(bytes: &[u8]) -> &'static str {
         [0x80, 2..=5, ..] => "this is a Python pickle",
         [b'G', b'G', b'U', b'F', ..] => "this is a GGUF file",
         [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "this is a LiteRT (TFLite) model",
+        [_, _, _, _, b'F', b'T', b'0', b'1', ..] => "this is a .ptd file of weights; give the .pte beside it",
         [0x89, b'P', b'N', b'G', ..] | [0xFF, 0xD8, 0xFF, ..] => {
             "this is an image; save it, preprocessed, with numpy.save"
         }

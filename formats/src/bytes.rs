@@ -81,3 +81,10 @@ impl Bytes {
         self.part(0, count * dtype.size())?.tensor(dtype, vec![count])
     }
 }
+
+/// Up to `count` integers of `bits` bits, packed from each byte's low end, as int8 or uint8.
+pub fn unpacked(bytes: &[u8], bits: u32, dtype: DType, count: usize) -> Tensor {
+    let at_top = bytes.iter().flat_map(|&byte| (1..=8 / bits).map(move |place| byte << (8 - place * bits)));
+    let widened = |top: u8| if dtype == DType::I8 { (top as i8 >> (8 - bits)) as u8 } else { top >> (8 - bits) };
+    Tensor::vector(at_top.map(widened).take(count).collect()).reinterpreted(dtype)
+}

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use driftscope_graph::{Encoding, Granularity, Tensor};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::FormatError;
 use crate::tensors::npy;
@@ -37,31 +37,31 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::R
 /// The index of a dump folder.
 pub const MANIFEST: &str = "manifest.json";
 
-#[derive(Serialize)]
-struct Manifest {
-    version: u32,
-    tensors: Vec<Entry>,
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    pub tensors: Vec<Entry>,
 }
 
-#[derive(Serialize)]
-struct Entry {
-    node: String,
-    file: String,
+#[derive(Serialize, Deserialize)]
+pub struct Entry {
+    pub node: String,
+    pub file: String,
     /// The type in the graph. NumPy has no bfloat16, so its files hold float32.
-    dtype: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    encoding: Option<EntryEncoding>,
+    pub dtype: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encoding: Option<EntryEncoding>,
 }
 
-#[derive(Serialize)]
-struct EntryEncoding {
-    min: i32,
-    max: i32,
-    scales: Vec<f64>,
-    zero_points: Vec<i32>,
+#[derive(Serialize, Deserialize)]
+pub struct EntryEncoding {
+    pub min: i32,
+    pub max: i32,
+    pub scales: Vec<f64>,
+    pub zero_points: Vec<i32>,
     /// The shape of the block that shares a scale, unless the whole tensor does.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    block: Option<Vec<usize>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block: Option<Vec<usize>>,
 }
 
 /// Writes the tensors of one run to a folder.

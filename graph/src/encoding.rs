@@ -37,11 +37,21 @@ pub struct Encoding {
     pub scales: Vec<f64>,
     /// One for each scale, or one for all.
     pub zero_points: Vec<i32>,
+    /// ONNX divides by the scale where PyTorch multiplies by its reciprocal, which can round a tie the other way.
+    pub divides: bool,
 }
 
 impl Encoding {
     pub fn per_tensor(dtype: DType, (min, max): (i32, i32), scale: f64, zero_point: i32) -> Self {
-        Self { dtype, min, max, granularity: Granularity::Tensor, scales: vec![scale], zero_points: vec![zero_point] }
+        Self {
+            dtype,
+            min,
+            max,
+            granularity: Granularity::Tensor,
+            scales: vec![scale],
+            zero_points: vec![zero_point],
+            divides: false,
+        }
     }
 
     pub fn is_per_tensor(&self) -> bool {
@@ -61,6 +71,16 @@ impl Encoding {
     pub fn common_zero_point(&self) -> Option<i32> {
         let first = self.zero_point(0);
         self.zero_points.iter().all(|&zero_point| zero_point == first).then_some(first)
+    }
+
+    /// The encoding of the same codes with their axes in another order, if the scales keep theirs.
+    pub fn permuted(&self, order: &[usize]) -> Option<Self> {
+        let granularity = match self.granularity {
+            _ if self.is_per_tensor() => Granularity::Tensor,
+            Granularity::Axis(axis) => Granularity::Axis(order.iter().position(|&from| from == axis)?),
+            _ => return None,
+        };
+        Some(Self { granularity, ..self.clone() })
     }
 
     /// The bits that the codes need.

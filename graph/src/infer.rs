@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::graph::{Dims, Node};
-use crate::op::{Op, PoolKind, Table};
+use crate::op::{Conv, Op, PoolKind, Product, Slide, Table, Window};
 
 pub fn dtype(op: &Op, inputs: &[&Node]) -> DType {
     match op {
@@ -53,11 +53,66 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
             )
         }
         Op::ArgExtreme { axis, .. } => with_size(of(0)?, *axis, Some(1)),
-        Op::Slice { axis, .. } | Op::Concat { axis } => with_size(of(0)?, *axis, None),
+        Op::Slice { axis, step } => {
+            let place = |operand: usize, size: i64| {
+                let at = inputs[operand].constant().filter(|bound| bound.len() == 1)?.values::<i64>()[0];
+                Some((if at < 0 { at + size } else { at }).clamp(0, size) as usize)
+            };
+            let length = |size: usize| {
+                Some(place(2, size as i64)?.saturating_sub(place(1, size as i64)?).div_ceil((*step).max(1)))
+            };
+            with_size(of(0)?, *axis, inputs[0].size(*axis).and_then(length))
+        }
+        Op::Concat { axis } => {
+            let dims = (0..inputs.iter().find_map(|input| input.rank())?)
+                .map(|at| inputs.iter().find_map(|input| input.size(at)));
+            with_size(
+                dims.collect(),
+                *axis,
+                inputs.iter().try_fold(0usize, |total, input| total.checked_add(input.size(*axis)?)),
+            )
+        }
         Op::Linear => with_size(of(0)?, inputs[0].rank()?.checked_sub(1)?, inputs[1].size(0)),
-        Op::MatMul => Some(vec![None; inputs[0].rank()?.max(inputs[1].rank()?)]),
-        Op::Conv(_) | Op::Pool(_) | Op::Pad(_) | Op::Resize(_) | Op::Recurrent(_) => {
-            Some(vec![None; inputs[0].rank()?])
+        Op::MatMul => matmul(inputs),
+        Op::Conv(conv) => convolution(conv, inputs),
+        Op::IntProduct(product) => match &product.product {
+            Product::Linear => dims(&Op::Linear, inputs),
+            Product::MatMul => matmul(inputs),
+            Product::Conv(conv) => convolution(conv, inputs),
+        },
+        Op::Pool(pool) => {
+            let mut dims = of(0)?;
+            for (size, window) in dims.iter_mut().rev().zip(pool.windows.iter().rev()) {
+                *size = match *window {
+                    Window::Adaptive(count) => Some(count),
+                    Window::Sliding { size: kernel, slide, ceil } => {
+                        size.filter(|_| !ceil).and_then(|size| slid(size, kernel, slide))
+                    }
+                };
+            }
+            Some(dims)
+        }
+        Op::Pad(_) => {
+            let amounts = inputs[1].constant().map(|amounts| amounts.values::<i64>());
+            let padded = |axis: usize, size: usize| {
+                let &[before, after] = amounts.as_ref()?.get(2 * axis..2 * axis + 2)? else { return None };
+                usize::try_from(before.checked_add(after)?.checked_add(size as i64)?).ok()
+            };
+            Some(of(0)?.into_iter().enumerate().map(|(axis, size)| padded(axis, size?)).collect())
+        }
+        Op::Resize(resize) => {
+            let (mut dims, sizes) = (of(0)?, inputs[1].constant().map(|sizes| sizes.values::<i64>()));
+            let first = dims.len().checked_sub(resize.factors.len())?;
+            dims[first..]
+                .iter_mut()
+                .enumerate()
+                .for_each(|(at, size)| *size = sizes.as_ref().and_then(|sizes| (*sizes.get(at)?).try_into().ok()));
+            Some(dims)
+        }
+        Op::Recurrent(_) => Some(vec![inputs[0].size(0), inputs[0].size(1), inputs[3].size(1)]),
+        Op::GridSample(_) => Some(vec![inputs[0].size(0), inputs[0].size(1), inputs[1].size(1), inputs[1].size(2)]),
+        Op::Attention { .. } => {
+            with_size(of(0)?, inputs[0].rank()?.checked_sub(1)?, inputs[2].size(inputs[2].rank()?.checked_sub(1)?))
         }
         Op::Gather { axis } => {
             let dims = of(0)?;
@@ -70,14 +125,40 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
     }
 }
 
+fn matmul(inputs: &[&Node]) -> Option<Dims> {
+    let (left, right) =
+        (inputs[0].dims.as_ref()?.split_last_chunk::<2>()?, inputs[1].dims.as_ref()?.split_last_chunk::<2>()?);
+    Some([broadcast_dims(&[left.0, right.0]), vec![left.1[0], right.1[1]]].concat())
+}
+
+/// How many places a kernel takes along an axis.
+fn slid(size: usize, kernel: usize, slide: Slide) -> Option<usize> {
+    let reach = kernel.checked_sub(1)? as i128 * slide.dilation as i128;
+    let room = usize::try_from(size as i128 + i128::from(slide.before) + i128::from(slide.after) - reach - 1).ok()?;
+    Some(room.checked_div(slide.stride)? + 1)
+}
+
+fn convolution(conv: &Conv, inputs: &[&Node]) -> Option<Dims> {
+    let (x, weight) = (inputs[0], inputs[1]);
+    let channels =
+        if conv.transposed { weight.size(1).and_then(|size| size.checked_mul(conv.groups)) } else { weight.size(0) };
+    let spatial = (2..)
+        .zip(&conv.slides)
+        .map(|(axis, &slide)| slid(x.size(axis).filter(|_| !conv.transposed)?, weight.size(axis)?, slide));
+    Some([x.size(0), channels].into_iter().chain(spatial).collect())
+}
+
 fn with_size(mut dims: Dims, axis: usize, size: Option<usize>) -> Option<Dims> {
     *dims.get_mut(axis)? = size;
     Some(dims)
 }
 
 fn broadcast(inputs: &[&Node]) -> Option<Dims> {
-    let all: Vec<&Dims> = inputs.iter().map(|input| input.dims.as_ref()).collect::<Option<_>>()?;
-    let mut result = vec![Some(1); all.iter().map(|dims| dims.len()).max()?];
+    Some(broadcast_dims(&inputs.iter().map(|input| input.dims.as_deref()).collect::<Option<Vec<_>>>()?))
+}
+
+pub fn broadcast_dims(all: &[&[Option<usize>]]) -> Dims {
+    let mut result = vec![Some(1); all.iter().map(|dims| dims.len()).max().unwrap_or(0)];
     for dims in all {
         for (out, &size) in result.iter_mut().rev().zip(dims.iter().rev()) {
             if *out == Some(1) || (out.is_none() && size != Some(1)) {
@@ -85,5 +166,5 @@ fn broadcast(inputs: &[&Node]) -> Option<Dims> {
             }
         }
     }
-    Some(result)
+    result
 }

@@ -17,6 +17,7 @@ pub use dtype::{Bool, DType, Element};
 pub use encoding::{Encoding, Granularity};
 pub use graph::{Dims, Graph, Input, Node, Origin, Output, State, Symbol, ValueId};
 pub use half::{bf16, f16};
+pub use infer::broadcast_dims;
 pub use op::Op;
 pub use rewrite::Rewriter;
 pub use size::Size;

@@ -363,6 +363,10 @@ pub enum Coordinates {
     Corner,
     /// Pixel centres scale.
     Centre,
+    /// The same, but a single output pixel lies on the first input pixel.
+    CentreUnlessSingle,
+    /// The same, with the fraction of a pixel that the output's size drops shared between both ends.
+    Symmetric,
     /// The first and last pixels coincide.
     Aligned,
 }
@@ -374,6 +378,19 @@ pub struct Resize {
     pub antialias: bool,
     /// For each resized axis, the factor to map coordinates by, if not the ratio of the sizes.
     pub factors: Vec<Option<f64>>,
+    /// Without one, PyTorch's choices.
+    pub filter: Option<Filter>,
+}
+
+/// What ONNX lets a resize choose.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Filter {
+    /// The nearest pixel is the one above from this fraction on, or only beyond it if `ties_down`.
+    pub nearest_from: f32,
+    pub ties_down: bool,
+    pub cubic_coefficient: f32,
+    /// Whether pixels beyond the edge count for nothing, and not as the edge.
+    pub excludes_outside: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -419,6 +436,8 @@ pub struct Rescale {
     pub output_zero_point: i32,
     pub dtype: DType,
     pub range: (i64, i64),
+    /// TOSA's DOUBLE_ROUND, which rounds at bit 31 first where the shift is larger.
+    pub rounds_twice: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -100,7 +100,18 @@ impl Builder {
     }
 
     pub fn reshape(&mut self, x: ValueId, shape: &[Size]) -> ValueId {
-        self.shaped(Op::Reshape, x, shape, &[])
+        let value = self.shaped(Op::Reshape, x, shape, &[]);
+        let count = |mut sizes: &mut dyn Iterator<Item = Option<usize>>| {
+            (&mut sizes).try_fold(1usize, |count, size| count.checked_mul(size?))
+        };
+        let given = count(&mut shape.iter().filter(|&&size| size != Size::REST).map(|size| size.as_dim()));
+        let rest = self[x].dims.as_ref().and_then(|dims| count(&mut dims.iter().copied())?.checked_div(given?));
+        if let (Some(at), Some(dims)) =
+            (shape.iter().position(|&size| size == Size::REST), &mut self.node_mut(value).dims)
+        {
+            dims[at] = rest;
+        }
+        value
     }
 
     /// Repeats `x` up to `shape`, which it must broadcast to.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use driftscope_graph::{Graph, Op, Tensor, ValueId};
+use driftscope_graph::{Graph, Node, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
 use crate::kernels::{Overflow, compute};
@@ -21,6 +21,9 @@ pub struct Program {
     pub(crate) uses: Vec<u32>,
     pub(crate) fixed_readers: Vec<Vec<ValueId>>,
     worth_keeping: Vec<bool>,
+    /// Linear layers whose weight is stored transposed, as in ONNX, with the operands of the equal matrix product.
+    /// That reads the weight in place.
+    as_products: HashMap<ValueId, [ValueId; 2]>,
     kept: Mutex<Kept>,
     overflows: Mutex<BTreeMap<ValueId, Overflow>>,
 }
@@ -39,8 +42,15 @@ impl Program {
     pub fn new(graph: Graph) -> Self {
         let fixed = graph.fixed_values();
         let (mut uses, mut worth_keeping) = (vec![0; graph.len()], vec![false; graph.len()]);
+        let as_product = |(value, node): (ValueId, &Node)| {
+            let (Op::Linear, &[x, weight]) = (&node.op, &node.inputs[..]) else { return None };
+            let is_transposed =
+                matches!(&graph[weight].op, Op::Permute(order) if order == &[1, 0]) && graph[x].rank() >= Some(2);
+            is_transposed.then(|| (value, [x, graph[weight].inputs[0]]))
+        };
+        let as_products: HashMap<_, _> = graph.nodes().filter_map(as_product).collect();
         for (value, node) in graph.nodes() {
-            for input in &node.inputs {
+            for input in as_products.get(&value).map_or(&node.inputs[..], |operands| operands) {
                 uses[input.index()] += 1;
                 // Codes are kept in place of the reals, which are larger and cheap to get from them.
                 let dequantized = matches!(graph[*input].op, Op::Dequantize(_));
@@ -51,7 +61,16 @@ impl Program {
         graph.results().for_each(|result| uses[result.index()] += 1);
         let mut fixed_readers = graph.consumers();
         fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
-        Self { graph, fixed, uses, fixed_readers, worth_keeping, kept: Mutex::default(), overflows: Mutex::default() }
+        Self {
+            graph,
+            fixed,
+            uses,
+            fixed_readers,
+            worth_keeping,
+            as_products,
+            kept: Mutex::default(),
+            overflows: Mutex::default(),
+        }
     }
 
     pub fn graph(&self) -> &Graph {
@@ -104,10 +123,17 @@ impl Program {
         }
     }
 
-    pub(crate) fn compute(&self, value: ValueId, operands: &[Tensor]) -> Result<Tensor, RunError> {
+    /// What [`Self::compute`] takes for a value.
+    pub fn operands(&self, value: ValueId) -> &[ValueId] {
+        self.as_products.get(&value).map_or(&self.graph[value].inputs, |operands| operands)
+    }
+
+    pub fn compute(&self, value: ValueId, operands: &[Tensor]) -> Result<Tensor, RunError> {
         let node = &self.graph[value];
         let fail = |cause| RunError::new(node, operands, cause);
-        let (tensor, overflow) = compute(&node.op, operands).map_err(fail)?;
+        let (tensor, overflow) =
+            compute(if self.as_products.contains_key(&value) { &Op::MatMul } else { &node.op }, operands)
+                .map_err(fail)?;
         let fits = node.dims.as_ref().is_none_or(|dims| {
             dims.len() == tensor.rank()
                 && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))

@@ -41,7 +41,7 @@ impl<'p> Run<'p> {
         while let Some(next) = pending.pop() {
             run.watch(next);
             if run.slots[next.index()].uses == 1 {
-                pending.extend(&program.graph()[next].inputs);
+                pending.extend(program.operands(next));
             }
         }
         run
@@ -57,7 +57,7 @@ impl<'p> Run<'p> {
         let graph = self.program.graph();
         let mut pending = vec![value];
         while let Some(&next) = pending.last() {
-            let node = &graph[next];
+            let operands = self.program.operands(next);
             if let Some(tensor) = &self.slots[next.index()].tensor {
                 if next == value {
                     return Ok(tensor.clone());
@@ -67,11 +67,11 @@ impl<'p> Run<'p> {
                 break;
             } else if let Some(tensor) = self.program.known(next).filter(|_| !self.slots[next.index()].altered) {
                 self.settle(next, tensor);
-            } else if let Some(&missing) = node.inputs.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
+            } else if let Some(&missing) = operands.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
                 pending.push(missing);
             } else {
                 let operands: Vec<Tensor> =
-                    node.inputs.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
+                    operands.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
                 let tensor = self.program.compute(next, &operands)?;
                 if self.program.is_fixed(next) && !self.slots[next.index()].altered {
                     self.program.keep(next, &tensor);
@@ -119,7 +119,7 @@ impl<'p> Run<'p> {
         let slot = &mut self.slots[value.index()];
         slot.tensor = Some(tensor);
         if !std::mem::replace(&mut slot.settled, true) {
-            self.release(self.program.graph()[value].inputs.clone());
+            self.release(self.program.operands(value).to_vec());
         }
     }
 
@@ -130,7 +130,7 @@ impl<'p> Run<'p> {
             if slot.uses == 0 {
                 slot.tensor = None;
                 if !std::mem::replace(&mut slot.settled, true) {
-                    values.extend(&self.program.graph()[value].inputs);
+                    values.extend(self.program.operands(value));
                 }
             }
         }

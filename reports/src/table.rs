@@ -20,12 +20,13 @@ fn optional<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
     value.map(show).unwrap_or_default()
 }
 
-const COLUMNS: [Column; 28] = [
+const COLUMNS: [Column; 29] = [
     ("baseline", |comparison, _| text(&comparison.baseline)),
     ("candidate", |comparison, _| text(&comparison.candidate)),
     ("target", |comparison, _| text(comparison.target.as_ref().unwrap_or(&comparison.candidate))),
     ("node", |_, row| text(&row.node)),
     ("candidate_node", |_, row| text(&row.candidate_node)),
+    ("aligned_by", |_, row| format!("{:?}", row.aligned_by).to_lowercase()),
     ("op", |_, row| text(&row.op)),
     ("module", |_, row| text(&row.module)),
     ("source", |_, row| optional(row.source.as_deref(), text)),

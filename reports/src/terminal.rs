@@ -1,6 +1,6 @@
 //! The report for a terminal: the verdict, the findings, the stages and the worst layers.
 
-use driftscope_analysis::report::{Comparison, Finding, Output, Report, Severity, TensorRow};
+use driftscope_analysis::report::{Comparison, Finding, Found, Output, Report, Scale, Severity, TensorRow};
 use driftscope_analysis::{Number, figure};
 
 use crate::columns::{aligned, shortened, wrapped};
@@ -206,6 +206,29 @@ pub fn terminal(report: &Report, all: bool) -> String {
     } else {
         sections.push(worst_layers(report));
     }
+    let searched = report
+        .comparisons
+        .iter()
+        .filter(|comparison| comparison.tensors.iter().any(|row| row.aligned_by != Found::Lowering));
+    let fitted = |comparison: &Comparison| {
+        comparison
+            .tensors
+            .iter()
+            .filter(|row| row.encoding.as_ref().is_some_and(|encoding| encoding.source == Scale::Fitted))
+            .count()
+    };
+    let coverage = |comparison: &Comparison| {
+        let guessed = Some(fitted(comparison))
+            .filter(|&count| count > 0)
+            .map_or(String::new(), |count| format!(" ({count} with a fitted scale)"));
+        format!(
+            "{}: {} aligned{guessed}, {} not.\n",
+            comparison.candidate,
+            counted(comparison.tensors.len(), "tensor"),
+            comparison.unaligned.len()
+        )
+    };
+    sections.push(searched.map(coverage).collect());
     let hint = (!all).then_some("--all shows every finding and tensor.");
     sections.push(report.notes.iter().map(String::as_str).chain(hint).map(|note| wrapped(note, "", WIDTH)).collect());
     sections.retain(|section| !section.is_empty());

@@ -15,6 +15,7 @@ pub use calibrate::Trail;
 pub use chips::{Chip, Refusal};
 pub use flow::{Flow, Lowered, float_baseline};
 pub use prepare::Replacement;
+pub use quantize::pairs::{has_own_encodings, named_by_producer};
 pub use recipe::Recipe;
 pub use target::{Backend, Scheme, Target};
 

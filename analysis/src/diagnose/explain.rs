@@ -253,8 +253,9 @@ pub fn arithmetic(map: &Map, nodes: Nodes) -> Suspect {
 
 fn at_output(case: &Case, kind: Kind, summary: String) -> Suspect {
     let (graph, outputs) = (case.baseline.graph(), &case.measurement.outputs);
-    let worst =
-        (0..outputs.len()).min_by(|&a, &b| outputs[a].0.sqnr_db().total_cmp(&outputs[b].0.sqnr_db())).unwrap_or(0);
+    let worst = (0..outputs.len())
+        .min_by(|&a, &b| outputs[a].stats.sqnr_db().total_cmp(&outputs[b].stats.sqnr_db()))
+        .unwrap_or(0);
     let mut suspect =
         Suspect::new(kind, vec![graph[graph.outputs[worst].value].origin.clone()], summary).judged(Verdict::Guilty);
     suspect.tensors.clear();

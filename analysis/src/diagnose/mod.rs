@@ -1,6 +1,7 @@
 //! From measurements to findings: notice symptoms, weigh each by experiment, search for what they leave
 //! unexplained, and try the fixes.
 
+pub mod artifacts;
 mod experiment;
 mod explain;
 mod map;
@@ -158,4 +159,9 @@ fn try_remedies(lab: &Lab, suspects: &[Suspect], index: usize) -> Result<Fix> {
 
 fn severity(is_error: bool) -> Severity {
     if is_error { Severity::Error } else { Severity::Warning }
+}
+
+/// What the chip refuses, as findings.
+pub fn refusals(lowered: &Lowered, target: Target) -> Vec<(Finding, f64)> {
+    symptoms::refused(lowered, target).into_iter().map(|suspect| suspect.into_finding(&target.to_string())).collect()
 }

@@ -74,7 +74,7 @@ pub fn unexplained(lab: &Lab, suspects: &mut Vec<Suspect>) -> Result<()> {
     let (case, limit) = (lab.case, lab.case.threshold_db());
     let (map, mut exact) = (Map::new(case), guilty_tensors(suspects, None));
     let is_still_damaged = |exact: &HashSet<String>| lab.without(exact).map(|sqnr_db| sqnr_db < limit);
-    if case.measurement.outputs.iter().any(|(stats, _)| stats.baseline.nan > 0) || !is_still_damaged(&exact)? {
+    if case.measurement.outputs.iter().any(|output| output.stats.baseline.nan > 0) || !is_still_damaged(&exact)? {
         return Ok(());
     }
     let (mut found, alone): (_, Trial) = (Vec::new(), &|inexact| lab.only(inexact));

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{DType, Node, Op, Origin, ValueId};
 
+use driftscope_targets::{Lowered, Target};
+
 use super::Case;
 use super::explain::{describe, keep_in_float, mask_remedy, saturation};
 use super::map::Map;
@@ -40,7 +42,7 @@ fn origins(case: &Case, rows: &[&Row]) -> Vec<Arc<Origin>> {
 fn broken_baseline(case: &Case, map: &Map) -> Option<Suspect> {
     let graph = case.baseline.graph();
     let (output, _) =
-        graph.outputs.iter().zip(&case.measurement.outputs).find(|(_, (stats, _))| stats.baseline.nan > 0)?;
+        graph.outputs.iter().zip(&case.measurement.outputs).find(|(_, output)| output.stats.baseline.nan > 0)?;
     let source = map.trace(output.value, |row| row.accumulated.baseline.nan > 0);
     let origin = &graph[source].origin;
     let summary = format!(
@@ -288,19 +290,23 @@ fn clipping(case: &Case, map: &Map) -> Option<Suspect> {
     Some(saturation(map, origins(case, &heads), &first.accumulated, first.pair.encoding.as_deref()?))
 }
 
-fn unsupported(case: &Case) -> Vec<Suspect> {
-    let refused = case.lowered.refused.iter().map(|refusal| {
+pub fn refused(lowered: &Lowered, target: Target) -> Vec<Suspect> {
+    let refused = lowered.refused.iter().map(|refusal| {
         let summary = format!("{}. The graph would not compile with {}.", refusal.reason, describe(&refusal.nodes[0]));
         let suspect =
-            Suspect::new(Kind::Unsupported, refusal.nodes.clone(), summary).with("chip", case.target.chip.to_string());
+            Suspect::new(Kind::Unsupported, refusal.nodes.clone(), summary).with("chip", target.chip.to_string());
         let mut suspect = suspect.remedy(Remedy::Advice(refusal.remedy.clone())).judged(Verdict::Certain);
         suspect.tensors.clear();
         suspect
     });
+    refused.collect()
+}
+
+fn unsupported(case: &Case) -> Vec<Suspect> {
     let in_float = grouped(case.lowered.left_in_float(case.graph), |origin| origin.op.clone()).into_iter().map(|nodes| {
         let summary = format!("{} stays in float: this target has no integer form for it, or its tensors are not all quantized. On a device it may fall back to the CPU.", describe(&nodes[0]));
         let advice = Remedy::Advice("Write it with other operators, or accept the fallback with `float = true` in a recipe.".to_owned());
         Suspect::new(Kind::Unsupported, nodes, summary).remedy(advice).judged(Verdict::Harmless)
     });
-    refused.chain(in_float).collect()
+    refused(case.lowered, case.target).into_iter().chain(in_float).collect()
 }

@@ -1,12 +1,11 @@
 //! Attention, as PyTorch and ExecuTorch's language-model operators spell it.
 
 use driftscope_graph::op::{Binary, Compare};
-use driftscope_graph::{Builder, DType, Op, Size, ValueId};
+use driftscope_graph::{Builder, Op, Size, ValueId};
 
-use super::call::{Call, rank};
-use super::create::band;
-use super::layout::interleave;
+use super::call::Call;
 use super::{Many, One};
+use crate::compose::{additive_mask, band, rank, shared_heads};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -38,32 +37,19 @@ pub fn many(name: &str) -> Option<Many> {
 }
 
 /// On `[.., heads, length, size]`. A causal mask lets query `i` see keys up to `i + start`.
-fn attention(b: &mut Builder, c: &Call, [query, mut key, mut value]: [ValueId; 3], start: Size) -> Result<ValueId> {
+fn attention(b: &mut Builder, c: &Call, [query, key, value]: [ValueId; 3], start: Size) -> Result<ValueId> {
     let dropout = c.float("dropout_p", 0.0)? + c.float("drpout_p", 0.0)?;
     require!(dropout == 0.0, "it drops values at random; call model.eval() before exporting");
     let (rank, dtype) = (rank(b, query)?, b[query].dtype);
     require!(rank >= 2, "its query needs two axes or more");
-    for shared in [&mut key, &mut value].into_iter().filter(|_| rank > 2) {
-        if let (Some(heads), Some(own)) = (b[query].size(rank - 3), b[*shared].size(rank - 3))
-            && own > 1
-            && heads > own
-        {
-            *shared = interleave(b, *shared, rank - 3, (heads / own).into())?;
-        }
-    }
+    let (key, value) = (shared_heads(b, query, key)?, shared_heads(b, query, value)?);
     let mut mask = c.optional_tensor("attn_mask")?;
     if c.flag("is_causal", false)? {
         require!(mask.is_none(), "it has both a mask and is_causal");
         let (queries, keys) = (b.size(query, rank - 2), b.size(key, rank - 2));
         mask = Some(band(b, queries, keys, Compare::LessEqual, start));
     }
-    let mask = mask.map(|mask| match b[mask].dtype {
-        DType::Bool => {
-            let (visible, hidden) = (b.scalar(dtype, 0.0), b.scalar(dtype, f64::NEG_INFINITY));
-            b.select(mask, visible, hidden)
-        }
-        _ => mask,
-    });
+    let mask = mask.map(|mask| additive_mask(b, mask, dtype));
     Ok(b.add(
         Op::Attention { scale: c.optional_float("scale")? },
         &[query, key, value].into_iter().chain(mask).collect::<Vec<_>>(),

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use driftscope_graph::{Builder, DType, Dims, Size, Tensor, ValueId};
 
 use super::{Emitter, Operator, complex};
+use crate::compose::{axis, rank};
 use crate::error::Result;
 
 #[derive(Clone, Debug)]
@@ -88,26 +89,6 @@ pub struct Call {
     pub(super) results: Vec<Option<Declared>>,
 }
 
-/// A possibly negative axis as an index. PyTorch lets a scalar have one axis.
-pub fn axis(axis: i64, rank: usize) -> Result<usize> {
-    let rank = rank.max(1) as i64;
-    require!((-rank..rank).contains(&axis), "axis {axis} is outside a tensor of rank {rank}");
-    Ok(axis.rem_euclid(rank) as usize)
-}
-
-pub fn rank(b: &Builder, x: ValueId) -> Result<usize> {
-    b[x].rank().ok_or_else(|| problem!("the rank of `{}` is not known", b[x].label()))
-}
-
-pub fn shape(b: &mut Builder, x: ValueId) -> Result<Vec<Size>> {
-    Ok(b.sizes(x, rank(b, x)?))
-}
-
-/// A size that has to be known before the run.
-pub fn fixed_size(b: &Builder, x: ValueId, axis: usize) -> Result<usize> {
-    b[x].size(axis).ok_or_else(|| problem!("axis {axis} of `{}` must have a fixed size", b[x].label()))
-}
-
 impl Call {
     pub fn new(operator: Operator, arguments: Vec<(String, Arg)>, results: Vec<Option<Declared>>) -> Self {
         Self {
@@ -143,8 +124,10 @@ impl Call {
             let Some(declared) = declared else { continue };
             *value = b.cast(*value, declared.dtype);
             if value.index() >= first_new {
+                let dims: Dims = declared.dims.iter().copied().chain(declared.complex.then_some(Some(2))).collect();
+                let inferred = |axis: usize| b[*value].size(axis).filter(|_| b[*value].rank() == Some(dims.len()));
                 b.node_mut(*value).dims =
-                    Some(declared.dims.iter().copied().chain(declared.complex.then_some(Some(2))).collect());
+                    Some(dims.iter().enumerate().map(|(axis, size)| size.or(inferred(axis))).collect());
             }
         }
         Ok(values)

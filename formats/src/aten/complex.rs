@@ -4,9 +4,9 @@ use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::One;
-use super::call::{Arg, Call, axis, fixed_size, rank, value};
-use super::layout::{self, pad_mode, padded, select, unsqueeze, windows};
-use super::reduce::norm;
+use super::call::{Arg, Call, value};
+use super::layout::{self, pad_mode};
+use crate::compose::{axis, fixed_size, norm, padded, rank, scaled, select, unsqueeze, windows};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -137,7 +137,7 @@ fn transform(b: &mut Builder, c: &Call) -> Result<ValueId> {
     }
     x = resized(b, x, length)?;
     x = b.add(Op::Fourier { inverse }, &[x]);
-    x = super::elementwise::scaled(b, x, (length as f64).powf(-0.5 * halves as f64));
+    x = scaled(b, x, (length as f64).powf(-0.5 * halves as f64));
     if c.flag("onesided", name == "fft_rfft")? {
         x = resized(b, x, length / 2 + 1)?;
     }
@@ -165,7 +165,7 @@ fn short_time_transform(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let zeros = b.with_scalar(Binary::Mul, frames, 0.0);
     x = join(b, [frames, zeros])?;
     x = b.add(Op::Fourier { inverse: false }, &[x]);
-    x = super::elementwise::scaled(b, x, if c.flag("normalized", false)? { (length as f64).powf(-0.5) } else { 1.0 });
+    x = scaled(b, x, if c.flag("normalized", false)? { (length as f64).powf(-0.5) } else { 1.0 });
     if c.flag("onesided", true)? {
         x = resized(b, x, length / 2 + 1)?;
     }

@@ -4,7 +4,8 @@ use driftscope_graph::op::{Binary, Compare};
 use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
 use super::One;
-use super::call::{Call, rank, shape};
+use super::call::Call;
+use crate::compose::{shape, triangle};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -77,7 +78,14 @@ pub fn one(name: &str) -> Option<One> {
             let (column, classes) = (b.reshape(c.input()?, &shape), b.indices(classes, 0));
             Ok(b.compare(Compare::Equal, column, classes))
         },
-        "tril" | "triu" => triangle,
+        "tril" | "triu" => |b, c| {
+            triangle(
+                b,
+                c.input()?,
+                if c.name() == "tril" { Compare::LessEqual } else { Compare::GreaterEqual },
+                c.size("diagonal", Size::ZERO)?,
+            )
+        },
         _ => return None,
     })
 }
@@ -128,21 +136,4 @@ fn window(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let wave = b.unary(driftscope_graph::op::Unary::Cos, angle);
     let wave = b.with_scalar(Binary::Mul, wave, if length == 1 { 1.0 - alpha } else { -beta });
     Ok(b.with_scalar(Binary::Add, wave, alpha))
-}
-
-/// Whether `column - row <op> diagonal`, for each place in a matrix.
-pub fn band(b: &mut Builder, rows: Size, columns: Size, op: Compare, diagonal: Size) -> ValueId {
-    let (rows, columns, diagonal) = (b.indices(rows, 1), b.indices(columns, 0), b.size_value(diagonal));
-    let offset = b.binary(Binary::Sub, columns, rows);
-    b.compare(op, offset, diagonal)
-}
-
-fn triangle(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let x = c.input()?;
-    let rank = rank(b, x)?;
-    require!(rank >= 2, "it needs a matrix");
-    let (rows, columns) = (b.size(x, rank - 2), b.size(x, rank - 1));
-    let op = if c.name() == "tril" { Compare::LessEqual } else { Compare::GreaterEqual };
-    let (kept, zero) = (band(b, rows, columns, op, c.size("diagonal", Size::ZERO)?), b.scalar(b[x].dtype, 0.0));
-    Ok(b.select(kept, x, zero))
 }

@@ -6,7 +6,8 @@ use driftscope_graph::op::{Binary, Compare, Unary};
 use driftscope_graph::{Builder, DType, Size, ValueId};
 
 use super::One;
-use super::call::{Arg, Call, rank, value};
+use super::call::{Arg, Call, value};
+use crate::compose::{rank, scaled};
 use crate::error::Result;
 
 /// The functions that take no further argument.
@@ -189,10 +190,6 @@ fn input(b: &mut Builder, c: &Call) -> Result<ValueId> {
 fn unary(b: &mut Builder, c: &Call, op: Unary) -> Result<ValueId> {
     let x = input(b, c)?;
     Ok(b.unary(op, x))
-}
-
-pub fn scaled(b: &mut Builder, x: ValueId, factor: f64) -> ValueId {
-    if factor == 1.0 { x } else { b.with_scalar(Binary::Mul, x, factor) }
 }
 
 pub fn binary(b: &mut Builder, c: &Call, op: Binary) -> Result<ValueId> {

@@ -4,9 +4,10 @@ use driftscope_graph::op::{Binary, Compare, Reduce};
 use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
 use super::One;
-use super::call::{Arg, Call, rank, shape};
-use super::elementwise::{compare, scaled};
-use super::layout::{select, slice, unsqueeze};
+use super::call::{Arg, Call};
+use super::elementwise::compare;
+use super::layout::slice;
+use crate::compose::{gather_along, indices_along, rank, scaled, select, shape, unsqueeze};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -93,17 +94,6 @@ fn count_matches(b: &mut Builder, op: Compare, x: ValueId, others: &Arg) -> Resu
     let matches = compare(b, op, &column, &others)?;
     let ones = b.cast(matches, DType::I64);
     Ok(b.reduce(Reduce::Sum, ones, &[last], false))
-}
-
-/// An index for every axis: `index` along `axis`, and each element's own place along the others.
-fn indices_along(b: &mut Builder, axis: usize, index: ValueId) -> Result<Vec<ValueId>> {
-    let shape = shape(b, index)?;
-    Ok((0..shape.len()).map(|at| if at == axis { index } else { b.indices(shape[at], shape.len() - 1 - at) }).collect())
-}
-
-pub fn gather_along(b: &mut Builder, x: ValueId, axis: usize, index: ValueId) -> Result<ValueId> {
-    let operands = [vec![x], indices_along(b, axis, index)?].concat();
-    Ok(b.add(Op::Gather { axis: 0 }, &operands))
 }
 
 /// The index vectors of a mask's true elements.

@@ -1,13 +1,12 @@
 //! Norms, softmax, recurrent layers and embedding bags.
 
-use driftscope_graph::op::{Binary, Cell, Compare, Norm, Reduce, SoftmaxKind, Unary};
+use driftscope_graph::op::{Binary, Cell, Compare, Norm, Reduce, SoftmaxKind};
 use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
-use super::call::{Call, rank, shape};
+use super::call::Call;
 use super::create::dropout;
-use super::layout::{select, squeeze, unsqueeze};
-use super::reduce::norm;
 use super::{Many, One};
+use crate::compose::{norm, rank, run_cell, select, shape, squeeze, statistics, unsqueeze};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -62,16 +61,6 @@ fn softmax(b: &mut Builder, c: &Call, kind: SoftmaxKind) -> Result<ValueId> {
     require!(rank > 0, "it needs an axis");
     let x = b.cast(x, c.dtype());
     Ok(b.add(Op::Softmax { axis, kind }, &[x]))
-}
-
-/// The mean and reciprocal standard deviation that the native norms also return.
-fn statistics(b: &mut Builder, x: ValueId, axes: &[usize], centred: bool, epsilon: f64) -> [ValueId; 2] {
-    let mean = b.reduce(Reduce::Mean, x, axes, true);
-    let deviation = if centred { b.binary(Binary::Sub, x, mean) } else { x };
-    let square = b.unary(Unary::Pow(2.0), deviation);
-    let variance = b.reduce(Reduce::Mean, square, axes, true);
-    let padded = b.with_scalar(Binary::Add, variance, epsilon);
-    [mean, b.unary(Unary::Rsqrt, padded)]
 }
 
 fn layer_norm(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
@@ -131,16 +120,6 @@ fn batch_norm(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let deviation = b.binary(Binary::Sub, x, mean);
     let normalised = b.binary(Binary::Mul, deviation, factor);
     Ok(vec![channel_affine(b, c, normalised)?, squeeze(b, mean, &axes)?, squeeze(b, factor, &axes)?])
-}
-
-/// One layer in one direction over `x [t, batch, features]`. `weights` are those of the input and the state, then
-/// their biases if any. Gives each part of the state after every step.
-fn run_cell(b: &mut Builder, cell: Cell, x: ValueId, weights: &[ValueId], initial: &[ValueId]) -> Vec<ValueId> {
-    let projected = b.add(Op::Linear, &[x, weights[0]].into_iter().chain(weights.get(2).copied()).collect::<Vec<_>>());
-    let bias = weights.get(3).copied().unwrap_or_else(|| b.scalar(b[x].dtype, 0.0));
-    let (state, size) = (b.add(Op::Concat { axis: 1 }, initial), b.size(weights[1], 1));
-    let states = b.add(Op::Recurrent(cell), &[projected, weights[1], bias, state]);
-    [Size::ZERO, size][..initial.len().min(2)].iter().map(|&start| b.narrow(states, 2, start, size)).collect()
 }
 
 fn single_step(b: &mut Builder, c: &Call, cell: Cell) -> Result<Vec<ValueId>> {

@@ -3,8 +3,12 @@
 use driftscope_graph::op::{Binary, PadMode};
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
-use super::call::{Arg, Call, axis, fixed_size, rank, shape};
+use super::call::{Arg, Call};
 use super::{Many, One};
+use crate::compose::{
+    axis, fixed_size, interleave, padded, rank, repeated, select, shape, split_axis, squeeze, strides, unsqueeze,
+    windows, write_through,
+};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -105,7 +109,9 @@ pub fn one(name: &str) -> Option<One> {
         },
         "roll" => roll,
         "cat" | "concat" | "concatenate" | "stack" => concat,
-        "repeat" | "tile" => repeat,
+        "repeat" | "tile" => {
+            |b, c| repeated(b, c.input()?, c.sizes(if c.name() == "tile" { "dims" } else { "repeats" })?)
+        }
         "repeat_interleave" => |b, c| {
             let x = if c.has("dim") { c.input()? } else { b.reshape(c.input()?, &[Size::REST]) };
             require!(c.get("repeats").tensor().is_none(), "its repeats must be one number");
@@ -161,75 +167,9 @@ fn broadcast(b: &mut Builder, tensors: &[ValueId]) -> Vec<ValueId> {
         .collect()
 }
 
-/// Replaces one axis by several.
-pub fn split_axis(b: &mut Builder, x: ValueId, axis: usize, sizes: &[Size]) -> Result<ValueId> {
-    let shape = shape(b, x)?;
-    require!(axis < shape.len(), "`{}` has no axis {axis}", b[x].label());
-    Ok(b.reshape(x, &[&shape[..axis], sizes, &shape[axis + 1..]].concat()))
-}
-
-pub fn unsqueeze(b: &mut Builder, x: ValueId, axis: usize) -> Result<ValueId> {
-    let mut shape = shape(b, x)?;
-    shape.insert(axis.min(shape.len()), Size::ONE);
-    Ok(b.reshape(x, &shape))
-}
-
-pub fn squeeze(b: &mut Builder, x: ValueId, axes: &[usize]) -> Result<ValueId> {
-    let kept: Vec<Size> = (0..rank(b, x)?).filter(|axis| !axes.contains(axis)).map(|axis| b.size(x, axis)).collect();
-    Ok(b.reshape(x, &kept))
-}
-
-pub fn select(b: &mut Builder, x: ValueId, axis: usize, index: Size) -> ValueId {
-    let index = b.size_value(index);
-    b.add(Op::Gather { axis }, &[x, index])
-}
-
 /// By the arguments `start`, `end` and `step`.
 pub fn slice(b: &mut Builder, c: &Call, x: ValueId, axis: usize) -> Result<ValueId> {
     Ok(b.slice(x, axis, c.size("start", Size::ZERO)?, c.size("end", Size::END)?, c.count("step", 1)?))
-}
-
-/// Repeats each entry of an axis in place.
-pub fn interleave(b: &mut Builder, x: ValueId, axis: usize, repeats: Size) -> Result<ValueId> {
-    let mut shape = shape(b, x)?;
-    require!(axis < shape.len(), "it needs an axis to repeat");
-    let spaced = unsqueeze(b, x, axis + 1)?;
-    let repeated = b.expand(spaced, &[&shape[..=axis], &[repeats], &shape[axis + 1..]].concat());
-    shape[axis] = b.size_op(Binary::Mul, shape[axis], repeats);
-    Ok(b.reshape(repeated, &shape))
-}
-
-fn strides(b: &mut Builder, shape: &[Size]) -> Vec<Size> {
-    (0..shape.len()).map(|axis| b.size_product(&shape[axis + 1..])).collect()
-}
-
-/// Windows of `size` entries of an axis, `step` apart, along a new last axis.
-pub fn windows(b: &mut Builder, x: ValueId, axis: usize, size: Size, step: Size) -> Result<ValueId> {
-    let mut shape = shape(b, x)?;
-    require!(axis < shape.len(), "it needs an axis to slide along");
-    let (mut strides, room) = (strides(b, &shape), b.size_op(Binary::Sub, shape[axis], size));
-    let steps = b.size_op(Binary::FloorDiv, room, step);
-    shape[axis] = b.size_op(Binary::Add, steps, Size::ONE);
-    shape.push(size);
-    strides.push(strides[axis]);
-    strides[axis] = b.size_op(Binary::Mul, strides[axis], step);
-    Ok(b.strided(x, &shape, &strides, Size::ZERO))
-}
-
-/// `x` with `values` written to a view of it. The view is taken of the elements' positions, to learn where it lies.
-pub fn write_through(
-    b: &mut Builder,
-    x: ValueId,
-    values: ValueId,
-    view: impl FnOnce(&mut Builder, ValueId) -> Result<ValueId>,
-) -> Result<ValueId> {
-    let shape = shape(b, x)?;
-    let count = b.size_product(&shape);
-    let positions = b.indices(count, 0);
-    let positions = b.reshape(positions, &shape);
-    let (written, flat) = (view(b, positions)?, b.reshape(x, &[Size::REST]));
-    let scattered = b.add(Op::Scatter { axis: 0, combine: None }, &[flat, values, written]);
-    Ok(b.reshape(scattered, &shape))
 }
 
 fn strided(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
@@ -290,28 +230,6 @@ fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
     }
     require!(!parts.is_empty(), "it has nothing to join");
     Ok(b.add(Op::Concat { axis }, &parts))
-}
-
-fn repeat(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (own, repeats) = (shape(b, c.input()?)?, c.sizes(if c.name() == "tile" { "dims" } else { "repeats" })?);
-    let rank = own.len().max(repeats.len());
-    let padded = |sizes: Vec<Size>| std::iter::repeat_n(Size::ONE, rank - sizes.len()).chain(sizes);
-    let pairs: Vec<[Size; 2]> = padded(repeats).zip(padded(own)).map(|(repeats, size)| [repeats, size]).collect();
-    let spaced = b.reshape(c.input()?, &pairs.iter().flat_map(|&[_, size]| [Size::ONE, size]).collect::<Vec<_>>());
-    let repeated = b.expand(spaced, pairs.as_flattened());
-    let shape: Vec<Size> = pairs.iter().map(|pair| b.size_product(pair)).collect();
-    Ok(b.reshape(repeated, &shape))
-}
-
-/// `amounts` are before and after, from the last axis backwards.
-pub fn padded(b: &mut Builder, x: ValueId, mode: PadMode, amounts: &[Size], filler: f64) -> Result<ValueId> {
-    let rank = rank(b, x)?;
-    require!(amounts.len().is_multiple_of(2) && amounts.len() <= 2 * rank, "its padding does not fit {rank} axes");
-    let all: Vec<Size> = std::iter::repeat_n(Size::ZERO, 2 * rank - amounts.len())
-        .chain(amounts.chunks(2).rev().flatten().copied())
-        .collect();
-    let operands = [x, b.size_vector(&all), b.scalar(b[x].dtype, filler)];
-    Ok(b.add(Op::Pad(mode), &operands))
 }
 
 pub fn pad_mode(name: &str) -> Result<PadMode> {

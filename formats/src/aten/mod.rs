@@ -19,8 +19,6 @@ mod window;
 pub use call::{Arg, Call, Declared};
 use driftscope_graph::{Builder, ValueId};
 
-pub use layout::write_through;
-
 use crate::error::Result;
 
 type One = fn(&mut Builder, &Call) -> Result<ValueId>;
@@ -97,7 +95,9 @@ fn aliasing(name: &str) -> Aliasing {
 impl Operator {
     /// Takes `torch.ops.aten.add.Tensor`, or a Python function such as `_operator.add`.
     pub fn find(target: &str) -> Option<Self> {
-        let (name, overload) = match target.strip_prefix("torch.ops.") {
+        let operator =
+            target.strip_prefix("torch.ops.").or_else(|| target.strip_prefix("executorch.exir.dialects.edge.ops."));
+        let (name, overload) = match operator {
             Some(operator) => operator.rsplit_once('.')?,
             None => (target, ""),
         };

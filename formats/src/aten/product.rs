@@ -4,9 +4,8 @@ use driftscope_graph::op::Binary;
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::One;
-use super::call::{Call, axis, rank};
-use super::elementwise::scaled;
-use super::layout::{squeeze, unsqueeze};
+use super::call::Call;
+use crate::compose::{axis, matmul, rank, scaled, transposed_weight};
 use crate::einsum::einsum;
 use crate::error::Result;
 
@@ -68,34 +67,6 @@ pub fn one(name: &str) -> Option<One> {
 
 fn second(c: &Call, position: usize) -> Result<ValueId> {
     c.at(position).tensor().ok_or_else(|| problem!("it needs two tensors to multiply"))
-}
-
-/// The weight that `matrix` is the transpose of, so that a decomposed linear layer reads it in place.
-fn transposed_weight(b: &Builder, matrix: ValueId) -> Option<ValueId> {
-    let node = &b[b.graph().skip_identities(matrix)];
-    let source = matches!(&node.op, Op::Permute(order) if order == &[1, 0]).then(|| node.inputs[0])?;
-    let mut stored = source;
-    while let Op::Identity | Op::Cast(_) | Op::Dequantize(_) | Op::Quantize(_) = b[stored].op {
-        stored = b[stored].inputs[0];
-    }
-    b[stored].constant().map(|_| source)
-}
-
-/// As `torch.matmul`, which takes vectors too.
-pub fn matmul(b: &mut Builder, left: ValueId, right: ValueId) -> Result<ValueId> {
-    if let Some(weight) = transposed_weight(b, right).filter(|_| b[left].dtype.is_float()) {
-        return Ok(b.add(Op::Linear, &[left, weight]));
-    }
-    let vectors = [rank(b, left)? == 1, rank(b, right)? == 1];
-    let left = if vectors[0] { unsqueeze(b, left, 0)? } else { left };
-    let right = if vectors[1] { unsqueeze(b, right, 1)? } else { right };
-    let product = b.add(Op::MatMul, &[left, right]);
-    let added: Vec<usize> = (rank(b, product)?.saturating_sub(2)..)
-        .zip(vectors)
-        .filter(|(_, vector)| *vector)
-        .map(|(axis, _)| axis)
-        .collect();
-    if added.is_empty() { Ok(product) } else { squeeze(b, product, &added) }
 }
 
 fn add_product(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use driftscope_graph::op::{Binary, Compare, Reduce, Unary};
 use driftscope_graph::{Builder, DType, Encoding, Granularity, Op, Size, ValueId};
 
-use super::call::{Arg, Call, axis, fixed_size, rank, shape, value};
-use super::layout::unsqueeze;
+use super::call::{Arg, Call, value};
 use super::{Many, One};
+use crate::compose::{axis, fixed_size, rank, shape, unsqueeze};
 use crate::error::Result;
 
 fn short(name: &str) -> Option<&str> {
@@ -35,6 +35,21 @@ pub fn one(name: &str) -> Option<One> {
         "fake_quantize_per_tensor_affine" | "fake_quantize_per_channel_affine" | "fake_quant_per_channel" => {
             fake_quantize
         }
+        "add" if short(name).is_some() => |b, c| {
+            let encoding = |side: &str| {
+                let range =
+                    (c.int(&format!("{side}_quant_min"), 0)? as i32, c.int(&format!("{side}_quant_max"), 0)? as i32);
+                let (scale, zero_point) =
+                    (c.float(&format!("{side}_scale"), 1.0)?, c.int(&format!("{side}_zero_point"), 0)? as i32);
+                Result::Ok(Arc::new(Encoding::per_tensor(c.dtype(), range, scale, zero_point)))
+            };
+            let (left, right) = (
+                b.add(Op::Dequantize(encoding("a")?), &[c.input()?]),
+                b.add(Op::Dequantize(encoding("b")?), &[c.tensor("b")?]),
+            );
+            let sum = b.binary(Binary::Add, left, right);
+            Ok(b.add(Op::Quantize(encoding("out")?), &[sum]))
+        },
         "embedding_byte" => |b, c| embedding(b, c, 8),
         "embedding_4bit" => |b, c| embedding(b, c, 4),
         "embedding_2bit" => |b, c| embedding(b, c, 2),
@@ -150,6 +165,7 @@ impl<'a> Mapping<'a> {
                 granularity,
                 scales,
                 zero_points,
+                divides: false,
             })
         };
         Ok(match encoding() {

@@ -3,12 +3,10 @@
 use driftscope_graph::op::{Binary, Compare, Reduce, Unary};
 use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
-use super::call::{Call, axis, rank};
-use super::create::band;
+use super::call::Call;
 use super::elementwise::binary;
-use super::indexing::gather_along;
-use super::layout::{squeeze, unsqueeze};
 use super::{Many, One};
+use crate::compose::{axis, band, gather_along, log_sum_exp, norm, rank, squeeze, unsqueeze};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -30,7 +28,10 @@ pub fn one(name: &str) -> Option<One> {
             Ok(b.add(Op::Scan { kind: if c.name() == "cumsum" { Reduce::Sum } else { Reduce::Product }, axis }, &[x]))
         },
         "var" | "std" | "prims.var" => |b, c| Ok(moments(b, c)?[0]),
-        "logsumexp" => log_sum_exp,
+        "logsumexp" => |b, c| {
+            let x = b.cast(c.input()?, c.dtype());
+            log_sum_exp(b, x, &axes(b, c)?, c.flag("keepdim", false)?)
+        },
         "linalg_vector_norm" | "norm" | "linalg_norm" | "frobenius_norm" => |b, c| {
             let (axes, power) = (axes(b, c)?, c.float(if c.name() == "norm" { "p" } else { "ord" }, 2.0)?);
             require!(c.name() != "linalg_norm" || axes.len() == 1 || !c.has("ord"), "matrix norms are not supported");
@@ -125,36 +126,6 @@ fn moments(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     }
     let spread = if c.name().starts_with("std") { b.unary(Unary::Sqrt, spread) } else { spread };
     Ok(vec![spread, if keep { mean } else { squeeze(b, mean, &axes)? }])
-}
-
-fn log_sum_exp(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (x, axes, limit) = (b.cast(c.input()?, c.dtype()), axes(b, c)?, c.dtype().max_value());
-    let peak = b.reduce(Reduce::Max, x, &axes, true);
-    let peak = b.unary(Unary::Clamp { min: -limit, max: limit }, peak);
-    let shifted = b.binary(Binary::Sub, x, peak);
-    let powers = b.unary(Unary::Exp, shifted);
-    let total = b.reduce(Reduce::Sum, powers, &axes, true);
-    let log = b.unary(Unary::Log, total);
-    let result = b.binary(Binary::Add, log, peak);
-    if c.flag("keepdim", false)? { Ok(result) } else { squeeze(b, result, &axes) }
-}
-
-pub fn norm(b: &mut Builder, x: ValueId, power: f64, axes: &[usize], keep: bool) -> ValueId {
-    let magnitude = if power == 2.0 { x } else { b.unary(Unary::Abs, x) };
-    match power {
-        f64::INFINITY => b.reduce(Reduce::Max, magnitude, axes, keep),
-        f64::NEG_INFINITY => b.reduce(Reduce::Min, magnitude, axes, keep),
-        1.0 => b.reduce(Reduce::Sum, magnitude, axes, keep),
-        0.0 => {
-            let present = b.unary(Unary::Sign, magnitude);
-            b.reduce(Reduce::Sum, present, axes, keep)
-        }
-        _ => {
-            let powers = b.unary(Unary::Pow(power), magnitude);
-            let total = b.reduce(Reduce::Sum, powers, axes, keep);
-            b.unary(if power == 2.0 { Unary::Sqrt } else { Unary::Pow(1.0 / power) }, total)
-        }
-    }
 }
 
 fn cosine_similarity(b: &mut Builder, c: &Call) -> Result<ValueId> {

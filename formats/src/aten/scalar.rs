@@ -3,9 +3,10 @@
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Builder, DType, Size, ValueId};
 
-use super::call::{Call, shape, value};
+use super::call::{Call, value};
 use super::elementwise::{compare, comparison};
 use super::{Many, One};
+use crate::compose::shape;
 use crate::error::Result;
 
 pub fn many(name: &str) -> Option<Many> {

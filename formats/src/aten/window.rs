@@ -3,11 +3,11 @@
 use driftscope_graph::op::{
     Binary, Conv, Coordinates, GridSample, Interpolation, PadMode, Pool, PoolKind, Resize, Slide, Window,
 };
-use driftscope_graph::{Builder, DType, Op, Size, ValueId};
+use driftscope_graph::{Builder, Op, Size, ValueId};
 
-use super::call::{Call, fixed_size, rank, shape};
-use super::layout::{padded, squeeze, unsqueeze};
+use super::call::Call;
 use super::{Many, One};
+use crate::compose::{fixed_size, padded, rank, scaled_size, shape, squeeze, unsqueeze};
 use crate::error::Result;
 
 /// Splits `max_pool2d_with_indices` into `max_pool` and 2.
@@ -125,12 +125,7 @@ fn resize(b: &mut Builder, c: &Call) -> Result<ValueId> {
     if sizes.is_empty() {
         for (axis, factor) in (2..).zip(factors.iter().flatten()) {
             let size = b.size(x, axis);
-            sizes.push(size.known().map(|size| Size::Known((size as f64 * factor) as i64)).unwrap_or_else(|| {
-                let size = b.size_value(size);
-                let size = b.cast(size, DType::F64);
-                let scaled = b.with_scalar(Binary::Mul, size, *factor);
-                Size::Computed(b.cast(scaled, DType::I64))
-            }));
+            sizes.push(scaled_size(b, size, *factor));
         }
     }
     let (interpolation, coordinates) = match c.flag("align_corners", false)? {
@@ -143,7 +138,10 @@ fn resize(b: &mut Builder, c: &Call) -> Result<ValueId> {
         ),
     };
     let sizes = b.size_vector(&sizes);
-    Ok(b.add(Op::Resize(Resize { interpolation, coordinates, antialias: name.ends_with("_aa"), factors }), &[x, sizes]))
+    Ok(b.add(
+        Op::Resize(Resize { interpolation, coordinates, antialias: name.ends_with("_aa"), factors, filter: None }),
+        &[x, sizes],
+    ))
 }
 
 /// `im2col` gathers each patch's pixels from the padded image, and `col2im` adds them back.

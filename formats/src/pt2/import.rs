@@ -1,6 +1,6 @@
 //! Walks an exported graph, and the graphs nested in it, adding each node to ours.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::{Builder, DType, Op, Origin, ValueId};
@@ -9,6 +9,7 @@ use super::memory::{Handle, Memory};
 use super::origin;
 use super::schema::{self, Argument, Graph, Node, TensorMeta};
 use crate::aten::{Aliasing, Arg, Call, Declared, Operator};
+use crate::contents::{Unsupported, place};
 use crate::error::{Problem, Result};
 
 #[derive(Clone)]
@@ -124,28 +125,18 @@ fn kind(node: &Node) -> Kind<'_> {
 
 /// Lists every operator that cannot be run, each with its first node.
 pub fn check_support(graph: &Graph) -> Result<()> {
-    let (mut missing, mut graphs) = (BTreeMap::<&str, (Origin, usize)>::new(), vec![graph]);
+    let (mut missing, mut graphs) = (Unsupported::default(), vec![graph]);
     while let Some(graph) = graphs.pop() {
         for node in &graph.nodes {
             graphs.extend(subgraphs(node).map(|(_, nested)| nested));
             if let Kind::Plain(target) | Kind::Functionalized(target) = kind(node)
                 && Operator::find(target).is_none()
             {
-                missing.entry(target.trim_start_matches("torch.ops.")).or_insert_with(|| (origin::of(node), 0)).1 += 1;
+                missing.add(origin::operator(target), || origin::of(node));
             }
         }
     }
-    let line = |(target, (origin, count)): (&&str, &(Origin, usize))| {
-        let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        let source = origin.source.as_ref().map_or_else(String::new, |source| format!(", at {source}"));
-        format!("\n  {target}: node `{}`{more}{source}", origin.name)
-    };
-    let list: String = missing.iter().map(line).collect();
-    require!(
-        missing.is_empty(),
-        "these operators are not supported:{list}\nSave the program after `run_decompositions()`, or write these lines with other operators."
-    );
-    Ok(())
+    missing.check("Save the program after `run_decompositions()`, or write these lines with other operators.")
 }
 
 /// A functionalized call lists the tensors that it mutates apart, and refers to each as `_NAME_base_index`.
@@ -217,8 +208,7 @@ impl Importer {
                 Kind::Inline => self.inline(scope, node),
                 Kind::Cond => self.cond(scope, node, &origin),
             };
-            let source = origin.source.as_ref().map_or_else(String::new, |source| format!(", at {source}"));
-            result.map_err(|problem| problem.within(format_args!("node `{}` ({}{source})", origin.name, origin.op)))?;
+            result.map_err(|problem| problem.within(place(&origin)))?;
         }
         Ok(())
     }

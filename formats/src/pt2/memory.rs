@@ -4,7 +4,8 @@
 
 use driftscope_graph::{Builder, ValueId};
 
-use crate::aten::{Arg, Call, write_through};
+use crate::aten::{Arg, Call};
+use crate::compose::write_through;
 use crate::error::Result;
 
 /// A tensor as Python sees it.

@@ -1,21 +1,24 @@
 //! Reads the `.pt2` archives of `torch.export.save`, from torch 2.9 on.
 
+pub mod etrecord;
 mod import;
 mod memory;
-mod origin;
+pub mod origin;
 mod schema;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{DType, Graph, Op, Origin, Symbol, Tensor, ValueId};
+use driftscope_graph::{DType, Op, Origin, Symbol, Tensor, ValueId};
 use serde::de::DeserializeOwned;
 
 use self::import::{Importer, Scope};
 use self::schema::{Argument, Payloads, Program, Spec};
 use crate::archive::Archive;
 use crate::aten::Arg;
+use crate::bytes::Bytes;
+use crate::contents::{Contents, Imported, Port};
 use crate::error::Result;
 use crate::tensors::torch;
 
@@ -91,22 +94,39 @@ impl<'a> Package<'a> {
         }
         Ok(tensors)
     }
+}
 
-    /// `is_input` says, for each argument of the exported call, whether it is an input or was fixed by the export.
-    fn example(&self, graph: &Graph, is_input: &[bool]) -> Result<Vec<Tensor>> {
-        if graph.inputs.is_empty() {
-            return Ok(Vec::new());
-        }
-        let bytes = self.archive.read(&format!("{}data/sample_inputs/{}.pt", self.root, self.model)).ok();
-        let Some(bytes) = bytes.filter(|bytes| !bytes.is_empty()) else { refuse!("it holds no example inputs") };
-        let leaves = torch::read(&Archive::new(bytes)?)
-            .map_err(|problem| problem.within("its example inputs cannot be used"))?;
-        require!(leaves.len() == is_input.len(), "its example inputs do not match its graph");
-        let inputs = leaves.into_iter().zip(is_input).filter(|(_, is_input)| **is_input);
-        inputs
-            .map(|(leaf, _)| leaf.tensor.or(leaf.number).ok_or_else(|| problem!("its example inputs are not tensors")))
-            .collect()
-    }
+/// `is_input` says, for each argument of the exported call, whether it is an input or was fixed by the export.
+fn example_inputs(saved: Bytes, is_input: &[bool]) -> Result<Vec<Tensor>> {
+    let leaves =
+        torch::read(&Archive::new(saved)?).map_err(|problem| problem.within("its example inputs cannot be used"))?;
+    require!(leaves.len() == is_input.len(), "its example inputs do not match its graph");
+    let inputs = leaves.into_iter().zip(is_input).filter(|(_, is_input)| **is_input);
+    inputs
+        .map(|(leaf, _)| leaf.tensor.or(leaf.number).ok_or_else(|| problem!("its example inputs are not tensors")))
+        .collect()
+}
+
+fn summarise(program: &Program, contents: &mut Contents) {
+    let (graph, signature) = (&program.graph_module.graph, &program.graph_module.signature);
+    let ports = |arguments: &[Argument], specs: &[HashMap<String, Spec>]| {
+        let own = arguments
+            .iter()
+            .zip(specs)
+            .filter(|(_, spec)| kind_of(spec).0.starts_with("user_") && !kind_of(spec).0.ends_with("mutation"));
+        let port = |(name, number): (&str, Option<DType>)| {
+            let meta = graph.tensor_values.get(name);
+            Port::new(
+                name,
+                meta.and_then(|meta| schema::dtype(meta.dtype).ok()).or(number),
+                Some(meta.map_or(Vec::new(), schema::TensorMeta::dims)),
+            )
+        };
+        own.filter_map(|(argument, _)| import::binding(argument)).map(port).collect()
+    };
+    (contents.inputs, contents.outputs) =
+        (ports(&graph.inputs, &signature.input_specs), ports(&graph.outputs, &signature.output_specs));
+    graph.nodes.iter().for_each(|node| contents.count(origin::operator(&node.target)));
 }
 
 fn kind_of(spec: &HashMap<String, Spec>) -> (&str, &str) {
@@ -139,12 +159,22 @@ fn user_input(importer: &mut Importer, scope: &mut Scope, program: &Program, arg
     Ok(true)
 }
 
-/// The graph, and the example inputs or why there are none.
-pub fn read(archive: &Archive) -> Result<(Graph, Result<Vec<Tensor>>)> {
+pub fn read(archive: &Archive, contents: &mut Contents) -> Result<Imported> {
     let package = Package::new(archive)?;
     let program: Program = package.json(&format!("models/{}.json", package.model))?;
-    let (source, signature, tensors) =
-        (&program.graph_module.graph, &program.graph_module.signature, package.tensors()?);
+    contents.format = "torch.export program".to_owned();
+    let example = archive.read(&format!("{}data/sample_inputs/{}.pt", package.root, package.model)).ok();
+    import_program(&program, &package.tensors()?, example, contents)
+}
+
+fn import_program(
+    program: &Program,
+    tensors: &HashMap<String, Result<Tensor>>,
+    example: Option<Bytes>,
+    contents: &mut Contents,
+) -> Result<Imported> {
+    let (source, signature) = (&program.graph_module.graph, &program.graph_module.signature);
+    summarise(program, contents);
     import::check_support(source)?;
     require!(signature.input_specs.len() == source.inputs.len(), "its signature does not match its graph");
 
@@ -153,7 +183,7 @@ pub fn read(archive: &Archive) -> Result<(Graph, Result<Vec<Tensor>>)> {
     for (argument, spec) in source.inputs.iter().zip(&signature.input_specs) {
         match (kind_of(spec), argument) {
             (("user_input" | "constant_input", _), _) => {
-                is_input.push(user_input(&mut importer, &mut scope, &program, argument)?)
+                is_input.push(user_input(&mut importer, &mut scope, program, argument)?)
             }
             ((kind @ ("parameter" | "buffer" | "tensor_constant"), path), Argument::Tensor(schema::Named { name })) => {
                 match tensors
@@ -214,6 +244,9 @@ pub fn read(archive: &Archive) -> Result<(Graph, Result<Vec<Tensor>>)> {
     }
     let graph = builder.finish();
     require!(!graph.outputs.is_empty(), "its graph returns no tensor");
-    let example = package.example(&graph, &is_input);
-    Ok((graph, example))
+    let mut imported = Imported::new(graph);
+    if let Some(saved) = example.filter(|saved| !saved.is_empty()) {
+        imported.example = example_inputs(saved, &is_input);
+    }
+    Ok(imported)
 }

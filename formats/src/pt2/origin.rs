@@ -9,10 +9,14 @@ pub fn of(node: &Node) -> Origin {
     let result = || node.outputs.iter().flat_map(bindings).flatten().map(|(name, _)| name.to_owned()).next();
     Origin {
         name: node.name.clone().or_else(result).unwrap_or_default(),
-        op: node.target.trim_start_matches("torch.ops.").to_owned(),
+        op: operator(&node.target).to_owned(),
         module: node.metadata.nn_module_stack.as_deref().and_then(module).unwrap_or_default().to_owned(),
         source: node.metadata.stack_trace.as_deref().and_then(source),
     }
+}
+
+pub fn operator(target: &str) -> &str {
+    target.split_once(".ops.").map_or(target, |(_, operator)| operator)
 }
 
 /// The innermost path of `key,path,type;key,path,type`.
@@ -22,7 +26,7 @@ fn module(stack: &str) -> Option<&str> {
 }
 
 /// The innermost frame that is not PyTorch's own, since that is the line a user can change.
-fn source(trace: &str) -> Option<String> {
+pub fn source(trace: &str) -> Option<String> {
     let frames: Vec<(&str, &str, &str)> = trace
         .split("File \"")
         .filter_map(|frame| {

@@ -67,6 +67,8 @@ pub struct Node {
 pub struct Metadata {
     pub stack_trace: Option<String>,
     pub nn_module_stack: Option<String>,
+    pub from_node: Option<String>,
+    pub debug_handle: Option<String>,
 }
 
 #[derive(Deserialize)]

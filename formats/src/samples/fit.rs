@@ -21,7 +21,7 @@ fn expectation(graph: &Graph, input: &Input) -> String {
     let Some(dims) = &node.dims else { return node.dtype.to_string() };
     let size = |(axis, size): (usize, &Option<usize>)| match (size, input.symbols.get(axis)) {
         (Some(size), _) => size.to_string(),
-        (_, Some(Some(symbol))) => symbol.name.clone(),
+        (_, Some(Some(symbol))) => symbol.name.split(" (").next().unwrap_or_default().to_owned(),
         _ => "?".to_owned(),
     };
     format!("{} [{}]", node.dtype, dims.iter().enumerate().map(size).collect::<Vec<_>>().join(", "))
@@ -50,11 +50,13 @@ pub fn raw(bytes: &Bytes, name: Option<&str>, graph: &Graph) -> Result<Tensor> {
         refuse!("a raw file has no shape, and input `{}` has several free sizes; save it with numpy.save", input.name);
     };
     let known = dims.iter().flatten().fold(node.dtype.size(), |bytes, &size| bytes.saturating_mul(size));
-    let shape = dims.iter().map(|size| size.unwrap_or(bytes.len() / known.max(1))).collect();
+    let shape: Vec<usize> = dims.iter().map(|size| size.unwrap_or(bytes.len() / known.max(1))).collect();
     let mismatch = |_| {
         problem!("its {} bytes do not fit input `{}`, which is {}", bytes.len(), input.name, expectation(graph, input))
     };
-    bytes.tensor(node.dtype, shape).map_err(mismatch)
+    // Qualcomm's tools write float32 whatever the input's type, unless they are told otherwise.
+    let as_floats = |_| bytes.tensor(DType::F32, Vec::clone(&shape)).map(|floats| floats.cast(node.dtype));
+    bytes.tensor(node.dtype, Vec::clone(&shape)).or_else(as_floats).map_err(mismatch)
 }
 
 pub fn fit(graph: &Graph, given: &[Given], path: &Path) -> std::result::Result<Sample, FormatError> {
@@ -79,6 +81,18 @@ pub fn fit(graph: &Graph, given: &[Given], path: &Path) -> std::result::Result<S
 
 /// The tensor for each input.
 fn assign<'a>(graph: &Graph, given: &'a [Given<'a>], notes: &mut Vec<String>) -> Result<Vec<&'a Given<'a>>> {
+    // A .pte has no names for its inputs, so a file's own cannot be expected to match.
+    let is_nameless = graph.inputs.iter().enumerate().all(|(at, input)| input.name == format!("input_{at}"));
+    if is_nameless
+        && given.iter().all(|each| graph.inputs.iter().all(|input| each.name.as_ref() != Some(&input.name)))
+        && given.len() == graph.inputs.len()
+    {
+        notes.extend(
+            (given.len() > 1)
+                .then(|| "the model's inputs have no names, so the tensors were taken in the file's order".to_owned()),
+        );
+        return Ok(given.iter().collect());
+    }
     if given.iter().all(|each| each.name.is_none()) {
         let advice = "give a .safetensors or .npz file keyed by input name, or NAME=FILE for each input";
         require!(

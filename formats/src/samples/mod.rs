@@ -55,6 +55,9 @@ impl Samples {
                 _ if argument.is_dir() => {
                     sources.extend(folder(argument, &artifact.graph).map_err(|problem| problem.of(argument))?)
                 }
+                _ if extension(argument) == "txt" => {
+                    sources.extend(input_list(argument, &artifact.graph).map_err(|problem| problem.of(argument))?)
+                }
                 _ => sources.push(Source::Files(vec![(None, argument.clone())])),
             }
         }
@@ -75,7 +78,8 @@ impl Samples {
         }
     }
 
-    pub fn load(&self, index: usize, graph: &Graph) -> std::result::Result<Sample, FormatError> {
+    pub fn load(&self, index: usize, artifact: &Artifact) -> std::result::Result<Sample, FormatError> {
+        let graph = &artifact.graph;
         let files = match &self.sources[index] {
             Source::Stored(inputs) => return Ok(Sample { inputs: inputs.clone(), notes: Vec::new() }),
             Source::Files(files) => files,
@@ -85,7 +89,22 @@ impl Samples {
             let tensors = read_file(name.as_deref(), path, graph).map_err(|problem| problem.of(path))?;
             given.extend(tensors.into_iter().map(|(name, tensor)| fit::Given { name, tensor, path }));
         }
-        fit::fit(graph, &given, &files[0].1)
+        let sample = fit::fit(graph, &given, &files[0].1)?;
+        match artifact.pinned.iter().find(|&(&at, pinned)| {
+            (sample.inputs[at].shape(), sample.inputs[at].bytes()) != (pinned.shape(), pinned.bytes())
+        }) {
+            Some((&at, _)) => Err(problem!(
+                "input `{}` decides what an operator does, so it must be the same in every sample",
+                graph.inputs[at].name
+            )
+            .of(&files[0].1)),
+            None => Ok(sample),
+        }
+    }
+
+    /// Samples that are in memory already.
+    pub fn of(samples: Vec<Vec<Tensor>>) -> Self {
+        Self { sources: samples.into_iter().map(Source::Stored).collect() }
     }
 }
 
@@ -114,7 +133,7 @@ fn read_file(name: Option<&str>, path: &Path, graph: &Graph) -> Result<tensors::
 }
 
 /// Orders `2.npy` before `10.npy`.
-fn natural_order(a: &Path, b: &Path) -> Ordering {
+pub(crate) fn natural_order(a: &Path, b: &Path) -> Ordering {
     let key = |path: &Path| {
         let stem = stem(path);
         let prefix = stem.trim_end_matches(|letter: char| letter.is_ascii_digit());
@@ -142,4 +161,28 @@ fn folder(path: &Path, graph: &Graph) -> Result<Vec<Source>> {
         true => vec![Source::Files(files.into_iter().map(|file| (Some(stem(&file)), file)).collect())],
         false => files.into_iter().map(|file| Source::Files(vec![(None, file)])).collect(),
     })
+}
+
+/// `qnn-net-run`'s input list: a line for each sample, with its files in order or as `name:=path`.
+fn input_list(path: &Path, graph: &Graph) -> Result<Vec<Source>> {
+    let text = String::from_utf8(Bytes::open(path)?.to_vec())
+        .map_err(|_| problem!("expected an input list saved as UTF-8"))?;
+    let file = |(position, entry): (usize, &str)| {
+        let (name, file) = entry
+            .split_once(":=")
+            .map_or((graph.inputs.get(position).map(|input| &*input.name), entry), |(name, file)| (Some(name), file));
+        // Lists are often written for a folder on the device, so the file beside the list serves too.
+        let folder = path.parent().unwrap_or(path);
+        let places = [folder.join(file), file.into(), folder.join(Path::new(file).file_name().unwrap_or_default())];
+        (name.map(str::to_owned), places.iter().find(|place| place.is_file()).unwrap_or(&places[0]).clone())
+    };
+    let lines = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with(['#', '%']));
+    let sources: Vec<Source> =
+        lines.map(|line| Source::Files(line.split_whitespace().enumerate().map(file).collect())).collect();
+    require!(!sources.is_empty(), "this input list names no file");
+    Ok(sources)
 }

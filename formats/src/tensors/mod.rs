@@ -48,7 +48,9 @@ pub fn read_tensors(path: &Path) -> std::result::Result<Named, FormatError> {
 fn read_safetensors(bytes: &Bytes) -> Result<Named> {
     let (header, metadata) = SafeTensors::read_metadata(bytes)?;
     let mut tensors = Vec::new();
-    for (name, info) in metadata.tensors() {
+    for (name, info) in
+        metadata.offset_keys().into_iter().filter_map(|name| Some((name.clone(), metadata.info(&name)?)))
+    {
         let dtype = match info.dtype {
             Dtype::BOOL => DType::Bool,
             Dtype::I8 => DType::I8,
@@ -66,6 +68,5 @@ fn read_safetensors(bytes: &Bytes) -> Result<Named> {
         let (start, end) = info.data_offsets;
         tensors.push((Some(name), bytes.part(8 + header + start, end - start)?.tensor(dtype, info.shape.clone())?));
     }
-    tensors.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(tensors)
 }

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+
+use super::Scratch;
 use crate::simd;
 
 pub trait Columns<T>: Sync {
-    /// These columns as rows of `width` elements. What lies past the last column, or the last row, is arbitrary.
-    fn pack(&self, columns: Range<usize>, width: usize) -> Vec<T>;
+    /// These columns as rows of `width` elements. What lies past the last column is arbitrary.
+    fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T>;
 }
 
 /// `[depth, count]`
@@ -15,12 +18,11 @@ pub struct RowMajor<'a, T> {
     pub count: usize,
 }
 
-impl<T: Copy + Default + Sync> Columns<T> for RowMajor<'_, T> {
-    fn pack(&self, columns: Range<usize>, width: usize) -> Vec<T> {
-        let mut panel = Vec::with_capacity(self.elements.len() / self.count * width);
-        for row in self.elements.chunks_exact(self.count) {
-            panel.extend_from_slice(&row[columns.clone()]);
-            panel.resize(panel.len() + width - columns.len(), T::default());
+impl<T: Pod + Sync> Columns<T> for RowMajor<'_, T> {
+    fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
+        let mut panel = Scratch::new(self.elements.len() / self.count * width);
+        for (out, row) in panel.chunks_exact_mut(width).zip(self.elements.chunks_exact(self.count)) {
+            out[..columns.len()].copy_from_slice(&row[columns.clone()]);
         }
         panel
     }
@@ -32,11 +34,11 @@ pub struct Transposed<'a, T> {
     pub depth: usize,
 }
 
-impl<T: Copy + Default + Sync> Columns<T> for Transposed<'_, T> {
-    fn pack(&self, columns: Range<usize>, width: usize) -> Vec<T> {
+impl<T: Pod + Sync> Columns<T> for Transposed<'_, T> {
+    fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
         // This many rows of the panel fit the first-level cache.
         const BAND: usize = 32;
-        let mut panel = vec![T::default(); self.depth * width];
+        let mut panel = Scratch::new(self.depth * width);
         for (band, rows) in panel.chunks_mut(BAND * width).enumerate() {
             for (at, column) in columns.clone().enumerate() {
                 let source = &self.elements[column * self.depth + band * BAND..];
@@ -62,8 +64,8 @@ impl<T> Patches<'_, T> {
     pub const SLACK: usize = PIECE;
 }
 
-impl<T: Copy + Default + Sync> Columns<T> for Patches<'_, T> {
-    fn pack(&self, columns: Range<usize>, width: usize) -> Vec<T> {
+impl<T: Pod + Sync> Columns<T> for Patches<'_, T> {
+    fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
         let positions = &self.positions[columns];
         let mut pieces: Vec<(usize, usize)> = Vec::new();
         for (at, &position) in positions.iter().enumerate() {
@@ -71,9 +73,10 @@ impl<T: Copy + Default + Sync> Columns<T> for Patches<'_, T> {
                 pieces.push((at, position));
             }
         }
-        let mut panel = vec![T::default(); self.taps.len() * width + PIECE];
+        let mut panel = Scratch::new(self.taps.len() * width + PIECE);
+        let rows: &mut [T] = &mut panel;
         simd!(for (row, &tap) in self.taps.iter().enumerate() {
-            let (out, source) = (&mut panel[row * width..], &self.elements[tap..]);
+            let (out, source) = (&mut rows[row * width..], &self.elements[tap..]);
             if pieces.len() * 2 > positions.len() {
                 out.iter_mut().zip(positions).for_each(|(out, &position)| *out = source[position]);
             } else {

@@ -6,7 +6,7 @@ use driftscope_graph::Tensor;
 use rayon::prelude::*;
 
 use super::micro::{self, Block};
-use super::{Arithmetic, BLOCK_ROWS};
+use super::{Arithmetic, BLOCK_ROWS, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -26,46 +26,23 @@ impl<'a> Float<'a> {
     }
 }
 
-/// Elements that start on a cache line, so that no vector load straddles two.
-pub struct Aligned<T> {
-    storage: Vec<T>,
-    start: usize,
-}
-
-impl<T: Copy + Default> Aligned<T> {
-    pub fn new(mut storage: Vec<T>) -> Self {
-        let (length, room) = (storage.len(), 64 / size_of::<T>());
-        storage.resize(length + room, T::default());
-        let start = storage.as_ptr().align_offset(64).min(room);
-        if start > 0 {
-            storage.copy_within(..length, start);
-        }
-        storage.truncate(start + length);
-        Self { storage, start }
-    }
-
-    pub fn elements(&self) -> &[T] {
-        &self.storage[self.start..]
-    }
-}
-
 impl Arithmetic for Float<'_> {
     type Element = f32;
-    type Panel = Aligned<f32>;
+    type Panel = Scratch<f32>;
     type Sum = f32;
 
     fn panel_shape(&self) -> (usize, usize) {
         micro::panel_shape(self.isa)
     }
 
-    fn panel(&self, elements: Vec<f32>, _: usize) -> Aligned<f32> {
-        Aligned::new(elements)
+    fn panel(&self, elements: Scratch<f32>, _: usize) -> Scratch<f32> {
+        elements
     }
 
-    fn multiply(&self, rows: Range<usize>, panel: &Aligned<f32>, width: usize) -> Vec<f32> {
+    fn multiply(&self, rows: Range<usize>, panel: &Scratch<f32>, width: usize) -> Vec<f32> {
         let mut sums = vec![0.0; rows.len() * width];
         let left = self.left.part::<f32>(rows.start * self.depth..rows.end * self.depth);
-        for (band, panel) in panel.elements().chunks(BAND * width).enumerate() {
+        for (band, panel) in panel.chunks(BAND * width).enumerate() {
             micro::add_floats(
                 self.isa,
                 &Block { left: &left[band * BAND..], stride: self.depth, panel, width },

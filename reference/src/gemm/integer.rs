@@ -6,9 +6,8 @@ use std::ops::Range;
 
 use driftscope_graph::{CHUNK, DType, Tensor, fill_chunks};
 
-use super::Arithmetic;
-use super::float::Aligned;
 use super::micro::{self, Block};
+use super::{Arithmetic, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -56,7 +55,7 @@ pub struct Integer<'a> {
 }
 
 pub struct Panel {
-    pairs: Aligned<i32>,
+    pairs: Scratch<i32>,
     /// What the left operand's offset adds to each column.
     corrections: Vec<i64>,
 }
@@ -76,7 +75,7 @@ impl<'a> Integer<'a> {
         let width = panel.corrections.len();
         let safe = (i64::from(i32::MAX) / (2 * bound * self.centrings[1].bound)) as usize;
         let (band, mut sums) = (safe.min(BAND), vec![0i32; totals.len()]);
-        for (index, pairs) in panel.pairs.elements().chunks(band * width).enumerate() {
+        for (index, pairs) in panel.pairs.chunks(band * width).enumerate() {
             let block = Block { left: &left[index * band..], stride: self.depth.div_ceil(2), panel: pairs, width };
             micro::add_pairs(self.isa, &block, &mut sums);
             simd!(
@@ -98,7 +97,7 @@ impl Arithmetic for Integer<'_> {
         micro::panel_shape(self.isa)
     }
 
-    fn panel(&self, mut elements: Vec<i16>, width: usize) -> Panel {
+    fn panel(&self, elements: Scratch<i16>, width: usize) -> Panel {
         let [left, right] = self.centrings;
         let mut corrections = vec![0; width];
         if left.offset != 0 {
@@ -107,14 +106,14 @@ impl Arithmetic for Integer<'_> {
                 corrections.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
             }
         }
-        elements.resize(self.depth.next_multiple_of(2) * width, 0);
-        let mut pairs = vec![0i32; elements.len() / 2];
-        simd!(for (out, rows) in pairs.chunks_exact_mut(width).zip(elements.chunks_exact(2 * width)) {
-            for ((out, &even), &odd) in out.iter_mut().zip(rows).zip(&rows[width..]) {
+        let (mut pairs, zeros) = (Scratch::new(self.depth.div_ceil(2) * width), vec![0; width]);
+        simd!(for (out, rows) in pairs.chunks_exact_mut(width).zip(elements.chunks(2 * width)) {
+            let odd = if rows.len() > width { &rows[width..] } else { &zeros };
+            for ((out, &even), &odd) in out.iter_mut().zip(rows).zip(odd) {
                 *out = i32::from(odd) << 16 | i32::from(even as u16);
             }
         });
-        Panel { pairs: Aligned::new(pairs), corrections }
+        Panel { pairs, corrections }
     }
 
     fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i64> {

@@ -7,6 +7,7 @@ mod columns;
 mod float;
 mod integer;
 mod micro;
+mod scratch;
 
 use std::ops::Range;
 
@@ -14,6 +15,7 @@ pub use columns::{Columns, Patches, RowMajor, Transposed};
 pub use float::{Float, dot_rows};
 pub use integer::Integer;
 use rayon::prelude::*;
+use scratch::Scratch;
 
 /// Rows of the left operand in one unit of parallel work.
 const BLOCK_ROWS: usize = 48;
@@ -21,14 +23,14 @@ const BLOCK_ROWS: usize = 48;
 /// How a product is computed, given a packed panel of the right operand.
 pub trait Arithmetic: Sync {
     /// An element of the right operand.
-    type Element: Copy + Default + Send + Sync;
+    type Element: bytemuck::Pod + Send + Sync;
     type Panel: Sync;
     type Sum: Copy + Default + Send + Sync;
 
     /// The columns in one vector, and the most vectors in a panel.
     fn panel_shape(&self) -> (usize, usize);
     /// Takes `depth` rows of `width` elements.
-    fn panel(&self, elements: Vec<Self::Element>, width: usize) -> Self::Panel;
+    fn panel(&self, elements: Scratch<Self::Element>, width: usize) -> Self::Panel;
     /// The product of some rows of the left operand with a panel, `width` sums a row.
     fn multiply(&self, rows: Range<usize>, panel: &Self::Panel, width: usize) -> Vec<Self::Sum>;
 }

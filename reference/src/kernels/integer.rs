@@ -15,10 +15,21 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
     let largest = multipliers.iter().map(|multiplier| multiplier.abs()).max().unwrap_or(0).max(1);
     let centred = move |code: T| code.into().wrapping_sub(input_zero_point.into());
     let finish = move |scaled: i64| scaled.wrapping_add(output_zero_point.into()).max(min).min(max) as i32;
+    let nudge = if rescale.rounds_twice { 1 << 30 } else { 0 };
+    let half = move |code: T, shift: i64| {
+        (1i64 << shift >> 1)
+            + if shift <= 31 {
+                0
+            } else if centred(code) >= 0 {
+                nudge
+            } else {
+                -nudge
+            }
+    };
     let narrow =
-        move |code: T, multiplier: i64, shift: i64| finish((centred(code) * multiplier + (1 << shift >> 1)) >> shift);
+        move |code: T, multiplier: i64, shift: i64| finish((centred(code) * multiplier + half(code, shift)) >> shift);
     let wide = |code: T, multiplier: i64, shift: i64| {
-        let scaled = (i128::from(centred(code)) * i128::from(multiplier) + (1 << shift >> 1)) >> shift;
+        let scaled = (i128::from(centred(code)) * i128::from(multiplier) + i128::from(half(code, shift))) >> shift;
         finish(scaled.clamp(-(1 << 62), 1 << 62) as i64)
     };
     // With channels on the last axis a row has every factor once; otherwise it has one.

@@ -31,7 +31,7 @@ impl Windows {
                 let sane = [size, slide.stride, slide.dilation].iter().all(|each| (1..1 << 24).contains(each));
                 let reach = if sane { ((size - 1) * slide.dilation) as i64 } else { -1 };
                 require!(
-                    [slide.before, slide.after].iter().all(|pad| (0..=reach).contains(pad)),
+                    [slide.before, slide.after].iter().all(|pad| sane && (0..1 << 24).contains(pad)),
                     "{window:?} is not possible"
                 );
                 let (stride, end) = (slide.stride as i64, input as i64 + slide.after);

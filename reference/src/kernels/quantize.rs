@@ -89,13 +89,19 @@ fn by_group<T: Element, P: Copy, U: Element>(
     Tensor::new(x.shape(), out)
 }
 
-/// `clamp(round(x * (1 / scale)) + zero_point)` in f32, as PyTorch computes it. NaN becomes the least code.
+/// `clamp(round(x / scale) + zero_point)` in f32. NaN becomes the least code.
 pub fn quantize(x: &Tensor, encoding: &Encoding) -> Result<Tensor> {
     let groups = &Groups::of(encoding, x.shape())?;
-    let parameters = |group: usize| ((1.0 / encoding.scales[group]) as f32, encoding.zero_point(group) as f32);
+    let divides = encoding.divides;
+    let parameters = |group: usize| {
+        (
+            (if divides { encoding.scales[group] } else { 1.0 / encoding.scales[group] }) as f32,
+            encoding.zero_point(group) as f32,
+        )
+    };
     let (min, max) = (encoding.min as f32, encoding.max as f32);
-    let real = move |x: f32, (inverse, zero): (f32, f32)| {
-        let code = (x * inverse).round_ties_even() + zero;
+    let real = move |x: f32, (factor, zero): (f32, f32)| {
+        let code = (if divides { x / factor } else { x * factor }).round_ties_even() + zero;
         let raised = if code > min { code } else { min };
         if raised < max { raised } else { max }
     };
@@ -156,7 +162,7 @@ mod tests {
             let counts: Vec<usize> = shape.iter().zip(block).map(|(size, block)| size.div_ceil(block)).collect();
             let scales: Vec<f64> = (0..counts.iter().product()).map(|group: usize| 0.01 * (1 + group % 7) as f64).collect();
             let granularity = Granularity::Blocks(block.to_vec());
-            let encoding = Encoding { dtype: DType::U16, min: 0, max: 65535, granularity, scales, zero_points: vec![40000] };
+            let encoding = Encoding { dtype: DType::U16, min: 0, max: 65535, granularity, scales, zero_points: vec![40000], divides: false };
             let x = Tensor::new(shape, (0..shape.iter().product()).map(|at: usize| (at as f32).sin() * 9.0).collect());
             let codes = quantize(&x, &encoding).unwrap();
             let back = dequantize(&codes, &encoding).unwrap();

@@ -1,6 +1,6 @@
 //! Interpolation: resizing, and sampling at a grid of points.
 
-use driftscope_graph::op::{Coordinates, GridSample, Interpolation, PadMode, Resize};
+use driftscope_graph::op::{Coordinates, Filter, GridSample, Interpolation, PadMode, Resize};
 use driftscope_graph::{Tensor, element_count, fill_chunks};
 
 use super::axes::fold_taps;
@@ -51,6 +51,40 @@ fn taps(resize: &Resize, ratio: f32, index: usize, input: usize) -> Vec<(usize, 
     }
 }
 
+/// The taps of output `index`, as ONNX defines them. `factor` is the output's size over the input's, before rounding.
+fn filter_taps(
+    resize: &Resize,
+    filter: Filter,
+    factor: f64,
+    index: usize,
+    [input, output]: [usize; 2],
+) -> Vec<(usize, f32)> {
+    let (at, exact_size) = (index as f64, factor * input as f64);
+    let position = match resize.coordinates {
+        Coordinates::Aligned | Coordinates::CentreUnlessSingle if exact_size <= 1.0 => 0.0,
+        Coordinates::Aligned => at * (input - 1) as f64 / (exact_size - 1.0),
+        Coordinates::Corner => at / factor,
+        Coordinates::Symmetric => input as f64 / 2.0 * (1.0 - output as f64 / exact_size) + (at + 0.5) / factor - 0.5,
+        _ => (at + 0.5) / factor - 0.5,
+    } as f32;
+    let (inside, fraction) = (|at: i64| at.clamp(0, input as i64 - 1) as usize, position - position.floor());
+    if resize.interpolation == Interpolation::Nearest {
+        let up = if filter.ties_down { fraction > filter.nearest_from } else { fraction >= filter.nearest_from };
+        return vec![(inside(position.floor() as i64 + i64::from(up)), 1.0)];
+    }
+    let (shrink, is_cubic) =
+        (if resize.antialias { factor.min(1.0) as f32 } else { 1.0 }, resize.interpolation == Interpolation::Cubic);
+    let weight = |at: i64| {
+        let distance = (at as f32 - position) * shrink;
+        if is_cubic { cubic(distance, filter.cubic_coefficient) } else { (1.0 - distance.abs()).max(0.0) }
+    };
+    let support = if is_cubic { 2.0 } else { 1.0 } / shrink;
+    let covered = ((position - support).ceil() as i64..=(position + support).floor() as i64)
+        .filter(|at| !filter.excludes_outside || (0..input as i64).contains(at));
+    let total: f32 = covered.clone().map(weight).sum();
+    covered.filter(|&at| weight(at) != 0.0).map(|at| (inside(at), weight(at) / total)).collect()
+}
+
 pub fn resize(resize: &Resize, x: &Tensor, sizes: &[usize]) -> Result<Tensor> {
     require!(
         sizes.len() <= x.rank() && sizes.len() == resize.factors.len() && !x.is_empty(),
@@ -66,7 +100,17 @@ pub fn resize(resize: &Resize, x: &Tensor, sizes: &[usize]) -> Result<Tensor> {
             (_, Some(factor)) => (1.0 / factor) as f32,
             (_, None) => input as f32 / output as f32,
         };
-        let taps: Vec<_> = (0..output).map(|index| taps(resize, ratio, index, input)).collect();
+        if input == output && factor.is_none_or(|factor| factor == 1.0) {
+            continue;
+        }
+        let factor = factor.unwrap_or(output as f64 / input as f64);
+        let of = |index| {
+            resize.filter.map_or_else(
+                || taps(resize, ratio, index, input),
+                |filter| filter_taps(resize, filter, factor, index, [input, output]),
+            )
+        };
+        let taps: Vec<_> = (0..output).map(of).collect();
         result = if resize.interpolation == Interpolation::Nearest {
             gather(&result, axis, &[Tensor::vector(taps.iter().map(|taps| taps[0].0 as i64).collect())])?
         } else {

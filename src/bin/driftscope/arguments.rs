@@ -27,18 +27,58 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Compare a model in float with each stage of each target, layer by layer
+    /// Compare a model with each stage of each target, a second artifact or a dump, layer by layer
     #[command(after_help = format!("{TARGETS}\n\nExample:\n  driftscope diff model.pt2 --inputs photos/ --target tosa:8a8w --target htp:fp16"))]
     Diff(Diff),
     /// Run a model, and write its outputs as .npy files
     #[command(after_help = format!("{TARGETS}\n\nExample:\n  driftscope run model.pt2 --inputs photo.npy --target tosa:8a8w --out results/"))]
     Run(Run),
+    /// Show a model's signature, state, operators, encodings and delegates, and what cannot be run
+    #[command(after_help = "Example:\n  driftscope inspect model.pte --instruction 0:16")]
+    Inspect(Inspect),
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
+    pub artifact: PathBuf,
+    /// Show one instruction of a .pte, as the runtime's errors name it
+    #[arg(long, value_name = "CHAIN:INDEX")]
+    pub instruction: Option<String>,
+    #[command(flatten)]
+    pub program: Program,
+    /// Write it as JSON; with `-`, print the JSON alone
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Program {
+    /// The method of a .pte [default: forward, or the only one]
+    #[arg(long, value_name = "NAME")]
+    method: Option<String>,
+    /// An ETRecord that gives a .pte its node names and source lines
+    #[arg(long, value_name = "FILE")]
+    etrecord: Option<PathBuf>,
+}
+
+impl From<Program> for Setup {
+    fn from(program: Program) -> Self {
+        let mut setup = Self::default();
+        Program { method: setup.method, etrecord: setup.etrecord } = program;
+        setup
+    }
 }
 
 #[derive(Args)]
 pub struct Diff {
-    /// The model: a .pt2 file from torch.export.save
+    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
     pub baseline: PathBuf,
+    /// A second artifact, or a dump of another runtime's tensors
+    pub candidate: Option<PathBuf>,
+    /// A TOML file of node pairs that overrule the alignment
+    #[arg(long, value_name = "FILE", requires = "candidate")]
+    pub mapping: Option<PathBuf>,
     /// BACKEND:SCHEME; may be repeated
     #[arg(long = "target", value_name = "T")]
     pub targets: Vec<String>,
@@ -60,7 +100,7 @@ pub struct Diff {
 
 #[derive(Args)]
 pub struct Run {
-    /// The model: a .pt2 file from torch.export.save
+    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
     pub artifact: PathBuf,
     /// BACKEND:SCHEME [default: run the model as it is written]
     #[arg(long, value_name = "T")]
@@ -92,18 +132,15 @@ pub struct Shared {
     /// The architecture for htp targets, in place of a chip
     #[arg(long, value_name = "vNN")]
     arch: Option<String>,
+    #[command(flatten)]
+    program: Program,
 }
 
 impl From<Shared> for Setup {
     fn from(shared: Shared) -> Self {
-        let mut setup = Self::default();
-        Shared {
-            inputs: setup.inputs,
-            calibrate: setup.calibration,
-            recipe: setup.recipe,
-            soc: setup.soc,
-            arch: setup.arch,
-        } = shared;
+        let Shared { inputs, calibrate, recipe, soc, arch, program } = shared;
+        let mut setup = Self::from(program);
+        (setup.inputs, setup.calibration, setup.recipe, setup.soc, setup.arch) = (inputs, calibrate, recipe, soc, arch);
         setup
     }
 }

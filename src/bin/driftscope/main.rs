@@ -25,6 +25,7 @@ fn main() -> ExitCode {
         pool.install(|| match command {
             Command::Diff(arguments) => diff(arguments),
             Command::Run(arguments) => run(arguments),
+            Command::Inspect(arguments) => inspect(arguments),
         })
     });
     match outcome {
@@ -59,14 +60,9 @@ fn diff(arguments: arguments::Diff) -> Outcome {
     let mut options = DiffOptions::new(arguments.baseline);
     (options.targets, options.setup, options.diagnose) =
         (arguments.targets, arguments.shared.into(), !arguments.no_diagnose);
+    (options.candidate, options.mapping) = (arguments.candidate, arguments.mapping);
     let report = driftscope::diff(&options, &Bars::new())?;
-    match arguments.json.as_deref() {
-        Some(path) if path == Path::new("-") => print(|out| write_json(&report, out))?,
-        json => {
-            print(|out| out.write_all(terminal(&report, arguments.all).as_bytes()))?;
-            json.map(|path| write_atomically(path, |out| write_json(&report, out))).transpose()?;
-        }
-    }
+    publish(&terminal(&report, arguments.all), arguments.json.as_deref(), |out| write_json(&report, out))?;
     arguments.table.map(|path| write_atomically(&path, |out| write_csv(&report, out))).transpose()?;
     Ok(report.has_errors())
 }
@@ -78,4 +74,26 @@ fn run(arguments: arguments::Run) -> Outcome {
     summary.warnings.iter().for_each(|warning| tell("warning", warning));
     print(|out| summary.outputs.iter().try_for_each(|path| writeln!(out, "{}", plain(&path.to_string_lossy()))))?;
     Ok(false)
+}
+
+fn inspect(arguments: arguments::Inspect) -> Outcome {
+    let inspection =
+        driftscope::inspect(&arguments.artifact, &arguments.program.into(), arguments.instruction.as_deref())?;
+    publish(&plain(&inspection.to_string()), arguments.json.as_deref(), |out| {
+        writeln!(out, "{:#}", serde_json::json!(inspection))
+    })?;
+    Ok(false)
+}
+
+/// Prints the text and writes the JSON, or with `-` prints the JSON alone.
+fn publish(
+    text: &str,
+    json: Option<&Path>,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    if json == Some(Path::new("-")) {
+        return Ok(print(write)?);
+    }
+    print(|out| out.write_all(text.as_bytes()))?;
+    Ok(json.map_or(Ok(()), |path| write_atomically(path, write))?)
 }

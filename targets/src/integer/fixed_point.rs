@@ -49,6 +49,7 @@ impl Emitter<'_> {
             axis_from_end,
             output_zero_point: out.zero_point(0),
             dtype: out.dtype,
+            rounds_twice: false,
             range: range.unwrap_or((out.min.into(), out.max.into())),
         };
         self.b.add(Op::Rescale(Arc::new(rescale)), &[x])

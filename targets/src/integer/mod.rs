@@ -60,7 +60,7 @@ pub fn lower(graph: &Graph, arithmetic: Option<Vendor>, keeps_float: &dyn Fn(&Or
                 codes.map(|codes| labelled(rw, codes, encoding))
             }
             op if op.only_moves_data() && node.dtype.is_float() && !matches!(op, Op::Identity) => {
-                moved_as_codes(rw, value, &operands)
+                moved_as_codes(rw, value, op, &operands)
             }
             _ => None,
         };
@@ -80,7 +80,11 @@ fn labelled(b: &mut Builder, codes: ValueId, encoding: &Arc<Encoding>) -> ValueI
 
 /// Moves codes in place of the reals, where all the moved operands have one encoding. An embedding table then need
 /// never be dequantized whole.
-fn moved_as_codes(rw: &mut Rewriter, old: ValueId, operands: &[ValueId]) -> Option<ValueId> {
+fn moved_as_codes(rw: &mut Rewriter, old: ValueId, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
+    if let (Op::Permute(order), Some(codes)) = (op, Codes::behind(rw, operands[0])) {
+        let (encoding, moved) = (codes.encoding.permuted(order)?, rw.copy_with(old, &[codes.value]));
+        return Some(rw.add(Op::Dequantize(Arc::new(encoding)), &[moved]));
+    }
     let (mut shared, mut inputs) = (None::<Arc<Encoding>>, operands.to_vec());
     for input in inputs.iter_mut().filter(|input| rw[**input].dtype.is_float()) {
         let codes = Codes::per_tensor(rw, *input)?;

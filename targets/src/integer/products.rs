@@ -83,6 +83,7 @@ impl Emitter<'_> {
             granularity: Granularity::Axis(channel_axis?),
             scales: channel_scales,
             zero_points: vec![0],
+            divides: false,
         };
         Some(Codes { value: self.b.cast(whole, dtype), encoding: Arc::new(encoding) })
     }

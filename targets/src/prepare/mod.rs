@@ -36,7 +36,12 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
     if let Some(vendor) = target.vendor() {
         let folded = fold::batch_norms(&graph);
         pass(&mut graph, "a batch norm is folded into the weights here", folded);
-        if vendor == Vendor::Qualcomm && recipe.options.recompose_norms.unwrap_or(true) {
+        if vendor == Vendor::Qualcomm
+            && recipe
+                .options
+                .recompose_norms
+                .unwrap_or_else(|| graph.nodes().any(|(_, node)| node.origin.op.starts_with("aten.")))
+        {
             let recomposed = fold::rms_norms(&graph);
             pass(&mut graph, "it is inside an RMS norm, which the target runs as one operator", recomposed);
         }

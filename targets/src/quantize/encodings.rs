@@ -125,7 +125,15 @@ pub fn bias_encoding(input_scale: f64, weight: &Encoding) -> Option<Encoding> {
         Granularity::Blocks(_) => return None,
     };
     let scales = weight.scales.iter().map(|scale| f64::from((input_scale * scale) as f32)).collect();
-    Some(Encoding { dtype: DType::I32, min: i32::MIN, max: i32::MAX, granularity, scales, zero_points: vec![0] })
+    Some(Encoding {
+        dtype: DType::I32,
+        min: i32::MIN,
+        max: i32::MAX,
+        granularity,
+        scales,
+        zero_points: vec![0],
+        divides: false,
+    })
 }
 
 /// An int32 that spans the bias's own range, as Qualcomm's quantizer gives to layers with one weight scale.

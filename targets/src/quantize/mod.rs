@@ -102,7 +102,11 @@ impl Plan {
             let (format, quantized) = (own.activation(vendor), roles.quantized[value.index()]);
             for (at, &input) in node.inputs.iter().enumerate() {
                 let stored = node.op.has_weights() && at > 0 && program.is_fixed(input);
-                let encoding = match &graph[graph.skip_identities(input)].op {
+                let mut sources = std::iter::successors(Some(input), |&step| graph[step].inputs.first().copied());
+                let encoding = match &graph
+                    [sources.find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_))).unwrap_or(input)]
+                .op
+                {
                     _ if !quantized || !graph[input].dtype.is_float() || roles.fused[input.index()] => None,
                     // The artifact has quantized this weight itself.
                     Op::Dequantize(_) if stored => None,

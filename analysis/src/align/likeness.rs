@@ -1,0 +1,101 @@
+//! Whether two tensors hold the same values, judged on a sample of their elements.
+
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Encoding, Tensor};
+
+use super::Layout;
+use crate::metrics::{MASK_LEVEL, decibels};
+pub use crate::report::Scale;
+
+/// Elements that choose the layout, and elements that give the score.
+const GLANCE: usize = 192;
+const LOOK: usize = 4096;
+/// Above this, differences are float rounding and say nothing.
+const EXACT_DB: f64 = 100.0;
+
+#[derive(Clone, Debug)]
+pub struct Likeness {
+    /// The baseline's variance over the mean squared difference.
+    pub db: f64,
+    pub layout: Layout,
+    /// Where the candidate is codes whose scale it does not know.
+    pub encoding: Option<(Arc<Encoding>, Scale)>,
+}
+
+/// Pairs of baseline and candidate values, without masks and values that are not finite.
+fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize) -> Vec<(f64, f64)> {
+    let length = baseline.len();
+    let positions = (0..count.min(length))
+        .map(|index| if length <= count { index } else { (index.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 20) % length });
+    let at = |tensor: &Tensor, place: usize| {
+        let mut value = [0f64];
+        tensor.convert_into(place, &mut value);
+        value[0]
+    };
+    let all = layout
+        .places(candidate.shape(), baseline.shape(), positions)
+        .into_iter()
+        .map(|(own, other)| (at(baseline, other), at(candidate, own)));
+    // A mask that either side has replaced is a mask still, and must not drown the rest.
+    let tamed =
+        |value: f64| if value <= 1e3 * f64::from(MASK_LEVEL) && baseline.dtype().is_float() { f64::NAN } else { value };
+    all.map(|(a, b)| (tamed(a), tamed(b))).filter(|(a, b)| a.is_finite() && b.is_finite()).collect()
+}
+
+fn score(pairs: &[(f64, f64)], real: impl Fn(f64) -> f64) -> f64 {
+    let mean = pairs.iter().map(|(a, _)| a).sum::<f64>() / pairs.len() as f64;
+    let spread: f64 = pairs.iter().map(|(a, _)| (a - mean).powi(2) + 1e-4 * a * a).sum();
+    let db = decibels(spread, pairs.iter().map(|&(a, b)| (a - real(b)).powi(2)).sum());
+    if pairs.is_empty() || db.is_nan() { f64::NEG_INFINITY } else { db.min(EXACT_DB) }
+}
+
+/// The scale and zero point of least squared error. Codes at the type's ends may be clipped, and are left out.
+fn fitted(pairs: &[(f64, f64)], dtype: DType) -> Option<Encoding> {
+    let (min, max) = dtype.integer_range()?;
+    let inner: Vec<(f64, f64)> =
+        pairs.iter().copied().filter(|&(_, code)| code > min as f64 && code < max as f64).collect();
+    let pairs = [&inner[..], pairs]
+        .into_iter()
+        .find(|pairs| pairs.len() >= 6 && pairs.iter().any(|pair| pair.1 != pairs[0].1))?;
+    let mean = |term: &dyn Fn(f64, f64) -> f64| {
+        pairs.iter().map(|&(real, code)| term(real, code)).sum::<f64>() / pairs.len() as f64
+    };
+    let (real_mean, code_mean) = (mean(&|real, _| real), mean(&|_, code| code));
+    let slope =
+        mean(&|real, code| (real - real_mean) * (code - code_mean)) / mean(&|_, code| (code - code_mean).powi(2));
+    let zero_point = (code_mean - real_mean / slope).round().clamp(min as f64, max as f64);
+    let scale = mean(&|real, code| real * (code - zero_point)) / mean(&|_, code| (code - zero_point).powi(2));
+    (slope > 0.0 && scale > 0.0)
+        .then(|| Encoding::per_tensor(dtype, (min as i32, max as i32), scale, zero_point as i32))
+}
+
+impl Likeness {
+    /// For tensors with as many elements. `known` is the baseline's encoding, which the candidate's codes may share.
+    pub fn of(baseline: &Tensor, candidate: &Tensor, known: Option<&Arc<Encoding>>) -> Self {
+        Self::among(baseline, candidate, known, Layout::options(candidate.shape(), baseline.shape()))
+    }
+
+    pub fn among(baseline: &Tensor, candidate: &Tensor, known: Option<&Arc<Encoding>>, layouts: Vec<Layout>) -> Self {
+        let dtype = candidate.dtype();
+        let is_codes = baseline.dtype().is_float() && !dtype.is_float() && dtype != DType::Bool;
+        let known = known.filter(|encoding| encoding.is_per_tensor() && encoding.dtype == dtype);
+        let judge = |layout: &Layout, count: usize| {
+            let pairs = sampled(baseline, candidate, layout, count);
+            let encoding = match known {
+                _ if !is_codes => {
+                    return Self { db: score(&pairs, |value| value), layout: layout.clone(), encoding: None };
+                }
+                Some(known) => Some((known.clone(), Scale::Baseline)),
+                None => fitted(&pairs, dtype).map(|encoding| (Arc::new(encoding), Scale::Fitted)),
+            };
+            let db = encoding.as_ref().map_or(f64::NEG_INFINITY, |(encoding, _)| {
+                score(&pairs, |code| (code - f64::from(encoding.zero_point(0))) * encoding.scale())
+            });
+            Self { db, layout: layout.clone(), encoding }
+        };
+        let glances = layouts.iter().filter(|_| layouts.len() > 1).map(|layout| judge(layout, GLANCE));
+        let best = glances.reduce(|best, next| if next.db > best.db + 1.0 { next } else { best });
+        judge(best.as_ref().map_or(layouts.first().unwrap_or(&Layout::Same), |best| &best.layout), LOOK)
+    }
+}

@@ -1,0 +1,100 @@
+//! Which tensors of two graphs correspond.
+
+mod feed;
+mod layout;
+mod likeness;
+mod search;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
+use driftscope_reference::{dequantize, quantize};
+pub use feed::Feed;
+pub use layout::Layout;
+pub use likeness::{Likeness, Scale};
+pub use search::by_value;
+
+use crate::report::{Found, Side, Unaligned};
+
+#[derive(Clone, Debug)]
+pub struct Pair {
+    pub baseline: ValueId,
+    pub candidate: ValueId,
+    /// What the candidate's codes stand for, where the baseline has reals.
+    pub encoding: Option<Arc<Encoding>>,
+    pub scale: Scale,
+    pub layout: Layout,
+    pub found: Found,
+}
+
+/// A value's reals, if it is codes.
+pub fn real(graph: &Graph, value: ValueId, tensor: Tensor) -> Tensor {
+    graph[value].encoding.as_ref().and_then(|encoding| dequantize(&tensor, encoding).ok()).unwrap_or(tensor)
+}
+
+impl Pair {
+    /// The candidate's tensor in the terms of the baseline's, which has `shape`.
+    pub fn comparable(&self, candidate: Tensor, shape: &[usize]) -> Tensor {
+        let reals =
+            self.encoding.as_ref().and_then(|encoding| dequantize(&candidate, encoding).ok()).unwrap_or(candidate);
+        self.layout.apply(&reals, shape).unwrap_or(reals)
+    }
+
+    /// The baseline's tensor in the terms of the candidate's, which has `shape` and `dtype`.
+    pub fn substitute(&self, baseline: &Tensor, shape: &[usize], dtype: DType) -> Option<Tensor> {
+        let reals = self.layout.inverse().apply(baseline, shape)?;
+        Some(self.encoding.as_ref().and_then(|encoding| quantize(&reals, encoding).ok()).unwrap_or(reals).cast(dtype))
+    }
+}
+
+#[derive(Default)]
+pub struct Alignment {
+    /// In the candidate's order.
+    pub pairs: Vec<Pair>,
+    /// Each with the baseline's name for it.
+    pub outputs: Vec<(String, Pair)>,
+    pub unaligned: Vec<Unaligned>,
+    pub feed: Feed,
+}
+
+impl Alignment {
+    /// For a lowering of the baseline, which hands each name on. `dropped` says why some are gone.
+    pub fn by_name(baseline: &Graph, candidate: &Graph, dropped: &HashMap<String, String>) -> Self {
+        let (names, kept) = (baseline.by_name(), candidate.by_name());
+        let pair = |own: ValueId, other: ValueId| {
+            let encoding = candidate[other]
+                .encoding
+                .clone()
+                .filter(|_| baseline[own].dtype.is_float() || baseline[own].encoding.is_some());
+            Pair {
+                baseline: own,
+                candidate: other,
+                encoding,
+                scale: Scale::Stored,
+                layout: Layout::Same,
+                found: Found::Lowering,
+            }
+        };
+        let pairs = candidate
+            .nodes()
+            .filter_map(|(value, node)| Some(pair(*names.get(node.name.as_deref()?)?, value)))
+            .collect();
+        let outputs = baseline
+            .outputs
+            .iter()
+            .zip(&candidate.outputs)
+            .map(|(own, other)| (own.name.clone(), pair(own.value, other.value)))
+            .collect();
+        let gone =
+            baseline.nodes().filter_map(|(_, node)| node.name.as_deref()).filter(|name| !kept.contains_key(name));
+        let reason =
+            |name: &str| dropped.get(name).map_or("the target computes it as part of a later operator", String::as_str);
+        Self {
+            pairs,
+            outputs,
+            unaligned: gone.map(|name| Unaligned::new(name, Side::Baseline, reason(name))).collect(),
+            feed: Feed::default(),
+        }
+    }
+}

@@ -1,0 +1,636 @@
+//! Aligns two artifacts by topology and by value, on one sample. Names only break ties.
+//!
+//! The candidate is walked in order. Each of its tensors is compared with the baseline's tensors that follow from what
+//! its own sources were paired with. Once paired it is replaced by the baseline's, so that no error accumulates. A
+//! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use driftscope_reference::{Program, Run};
+
+use super::{Alignment, Feed, Layout, Likeness, Pair, Scale, real};
+use crate::report::{Found, Side, Unaligned};
+use crate::{AnalysisError, Result};
+
+/// The least likeness of a pair, and the least of one that shows no fault.
+const WEAK_DB: f64 = 6.0;
+const STRONG_DB: f64 = 20.0;
+/// How many operators one side may spell out for one of the other's.
+const REACH: usize = 20;
+const LOST_AFTER: usize = 64;
+/// How far a guess is followed, and how many are made.
+const LOOK_AHEAD: usize = 80;
+const GUESSES: usize = 300;
+
+#[derive(Clone)]
+struct Link {
+    pair: Pair,
+    db: f64,
+    shape: Vec<usize>,
+    /// Whether the two sides compute on the way here, and do not only move elements.
+    computes: bool,
+    /// The same values as a pair that exists already.
+    is_echo: bool,
+}
+
+struct Search<'a> {
+    baseline: &'a Graph,
+    consumers: Vec<Vec<ValueId>>,
+    /// The baseline's reals.
+    truth: HashMap<ValueId, Tensor>,
+    candidate: &'a Program,
+    inputs: HashMap<ValueId, Tensor>,
+    links: BTreeMap<ValueId, Link>,
+    /// By the baseline's value.
+    partners: HashMap<ValueId, ValueId>,
+    /// The user's pairs, by the candidate's value.
+    dictated: HashMap<ValueId, ValueId>,
+    /// Recent values of the candidate, before they are replaced.
+    computed: BTreeMap<ValueId, Tensor>,
+}
+
+fn rearranges(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Identity
+            | Op::Reshape
+            | Op::Permute(_)
+            | Op::Quantize(_)
+            | Op::Dequantize(_)
+            | Op::Cast(_)
+            | Op::RoundTo(_)
+    )
+}
+
+fn computes(op: &Op) -> bool {
+    !rearranges(op) && !op.only_moves_data() || matches!(op, Op::Where | Op::Scatter { .. } | Op::Pad(_))
+}
+
+/// The nodes from `end` back to where `stops` holds, and the nodes that it holds for. Sizes lead nowhere.
+fn region(graph: &Graph, end: ValueId, stops: impl Fn(ValueId) -> bool) -> (Vec<ValueId>, Vec<ValueId>) {
+    let (mut inside, mut border, mut seen, mut at) = (vec![end], Vec::new(), HashSet::new(), 0);
+    while let Some(&next) = inside.get(at).filter(|_| at < 8 * LOST_AFTER) {
+        for &input in graph[next]
+            .inputs
+            .iter()
+            .filter(|&&input| !matches!(graph[input].op, Op::Size { .. }) && seen.insert(input))
+        {
+            if stops(input) { border.push(input) } else { inside.push(input) }
+        }
+        at += 1;
+    }
+    (inside, border)
+}
+
+impl Search<'_> {
+    fn graph(&self) -> &Graph {
+        self.candidate.graph()
+    }
+
+    fn pair_of(&self, value: ValueId) -> Option<&Link> {
+        self.links.get(&value).filter(|link| !link.is_echo)
+    }
+
+    /// The candidate's value from replaced operands, except those in `restored`.
+    fn own(&mut self, value: ValueId, restored: &[ValueId]) -> Option<Tensor> {
+        if let Some(known) = self.inputs.get(&value).or(self.computed.get(&value).filter(|_| restored.is_empty())) {
+            return Some(known.clone());
+        }
+        let candidate = self.candidate;
+        if candidate.is_fixed(value) || candidate.operands(value).is_empty() {
+            return candidate.fixed_value(value).ok();
+        }
+        let mut operands = Vec::new();
+        for &operand in candidate.operands(value) {
+            operands.push(match self.pair_of(operand) {
+                // The baseline's reals go in unquantized, in case the encoding is the fault.
+                Some(link)
+                    if !restored.contains(&operand)
+                        && matches!(self.graph()[value].op, Op::Dequantize(_))
+                        && link.pair.encoding.is_some() =>
+                {
+                    return Some(
+                        link.pair
+                            .layout
+                            .inverse()
+                            .apply(&self.truth[&link.pair.baseline], &link.shape)?
+                            .cast(DType::F32),
+                    );
+                }
+                Some(link) if !restored.contains(&operand) => {
+                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[operand].dtype)?
+                }
+                Some(_) => self.own(operand, &[])?,
+                None => {
+                    self.own(operand, if restored.iter().all(|&restored| operand < restored) { &[] } else { restored })?
+                }
+            });
+        }
+        let tensor = candidate.compute(value, &operands).ok()?;
+        if restored.is_empty() {
+            self.computed.insert(value, tensor.clone());
+        }
+        Some(tensor)
+    }
+
+    /// The baseline's tensors that follow from `anchor` with no pair between, each with whether it is computed from it.
+    fn following(&self, anchor: ValueId) -> BTreeMap<ValueId, bool> {
+        let mut sources = std::iter::successors(Some(anchor), |&value| self.baseline[value].inputs.first().copied());
+        let root = sources.find(|&value| !rearranges(&self.baseline[value].op)).unwrap_or(anchor);
+        let (mut depths, mut pending) = (BTreeMap::from([(root, 0)]), BTreeSet::from([root]));
+        while let Some(value) = pending.pop_first() {
+            let depth = depths[&value];
+            for &reader in self.consumers[value.index()]
+                .iter()
+                .filter(|_| depth == 0 || (depth < REACH && !self.partners.contains_key(&value)))
+            {
+                let own = depths.entry(reader).or_insert(0);
+                *own = (depth + usize::from(computes(&self.baseline[reader].op))).max(*own);
+                pending.extend((!matches!(self.baseline[reader].op, Op::Size { .. })).then_some(reader));
+            }
+        }
+        depths
+            .into_iter()
+            .filter(|(value, _)| self.truth.contains_key(value) && self.baseline[*value].name.is_some())
+            .map(|(value, depth)| (value, depth > 0))
+            .collect()
+    }
+
+    /// What a value of the candidate may be paired with, whether it computes, and the links that it follows from.
+    fn options(&self, value: ValueId) -> Option<(Vec<ValueId>, bool, Vec<ValueId>)> {
+        let graph = self.graph();
+        let (inside, mut anchors) =
+            region(graph, value, |input| self.links.contains_key(&input) || self.candidate.is_fixed(input));
+        anchors.retain(|anchor| self.links.contains_key(anchor));
+        anchors.extend(self.links.contains_key(&value).then_some(value));
+        (inside.iter().filter(|&&inner| graph[inner].name.is_some()).count() <= LOST_AFTER).then_some(())?;
+        let is_computed = inside.iter().any(|&inner| computes(&graph[inner].op) && !graph[inner].inputs.is_empty());
+        let each: Vec<_> = anchors.iter().map(|anchor| self.following(self.links[anchor].pair.baseline)).collect();
+        let mut all: BTreeMap<ValueId, (usize, bool)> = BTreeMap::new();
+        each.iter().flatten().for_each(|(&option, &computed)| {
+            _ = all
+                .entry(option)
+                .and_modify(|(count, any)| (*count, *any) = (*count + 1, *any || computed))
+                .or_insert((1, computed))
+        });
+        let most = all.values().map(|(count, _)| *count).max()?;
+        let fitting = all.into_iter().filter(|&(_, (count, computed))| count == most && computed == is_computed);
+        Some((fitting.map(|(option, _)| option).collect(), is_computed, anchors))
+    }
+
+    fn link(
+        &self,
+        value: ValueId,
+        tensor: &Tensor,
+        option: ValueId,
+        computes: bool,
+        layouts: Option<Vec<Layout>>,
+    ) -> Option<Link> {
+        let (truth, stored) = (self.truth.get(&option)?, self.graph()[value].encoding.clone());
+        let reals = real(self.graph(), value, tensor.clone());
+        // Wide integers are accumulators or indices, never a quantized tensor.
+        let comparable = reals.dtype().is_float() == truth.dtype().is_float()
+            || (truth.dtype().is_float() && tensor.dtype().size() <= 2);
+        (comparable && truth.len() == tensor.len() && !truth.is_empty()).then_some(())?;
+        let layouts = layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape()));
+        let Likeness { db, layout, encoding } =
+            Likeness::among(truth, &reals, self.baseline[option].encoding.as_ref(), layouts);
+        let (encoding, scale) = encoding.map_or((stored, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
+        (encoding.is_some() || reals.dtype().is_float() == truth.dtype().is_float()).then_some(())?;
+        let pair = Pair { baseline: option, candidate: value, encoding, scale, layout, found: Found::Values };
+        Some(Link { pair, db, shape: tensor.shape().to_vec(), computes, is_echo: self.partners.contains_key(&option) })
+    }
+
+    fn is_plain(&self, link: &Link) -> bool {
+        link.pair.layout == Layout::Same && link.shape == self.truth[&link.pair.baseline].shape()
+    }
+
+    /// The likeness, with a little for each sign that two tensors of the same values are the very same node.
+    fn merit(&self, link: &Link) -> f64 {
+        let (own, other) = (&self.baseline[link.pair.baseline], &self.graph()[link.pair.candidate]);
+        let mut sources = std::iter::successors(Some(own), |node| {
+            node.inputs.first().map(|&input| &self.baseline[input]).filter(|node| node.name.is_none())
+        });
+        let is_head = link.computes && sources.any(|node| !rearranges(&node.op));
+        let signs = [
+            (is_head, 0.8),
+            (self.is_plain(link), 0.3),
+            (!link.is_echo, 0.2),
+            (link.pair.layout == Layout::Same, 0.1),
+            (own.name == other.name, 0.05),
+        ];
+        link.db + signs.into_iter().filter(|(holds, _)| *holds).map(|(_, worth)| worth).sum::<f64>()
+    }
+
+    fn insert(&mut self, link: Link) {
+        if !link.is_echo {
+            self.partners.insert(link.pair.baseline, link.pair.candidate);
+        }
+        self.links.insert(link.pair.candidate, link);
+    }
+
+    fn visit(&mut self, value: ValueId) -> Option<()> {
+        if let Some(&option) = self.dictated.get(&value) {
+            let tensor = self.own(value, &[])?;
+            let link = self.link(value, &tensor, option, true, None)?;
+            self.insert(Link {
+                pair: Pair { found: Found::Mapping, ..link.pair.clone() },
+                is_echo: false,
+                db: f64::INFINITY,
+                ..link
+            });
+            return Some(());
+        }
+        let ((mut options, is_computed, anchors), node) = (self.options(value)?, &self.candidate.graph()[value]);
+        options.retain(|option| !self.dictated.values().any(|taken| taken == option));
+        let tensor = self.own(value, &[])?;
+        // Values that an encoding ruins are still right just before it.
+        let unquantized = matches!(node.op, Op::Quantize(_)).then(|| self.own(node.inputs[0], &[])).flatten();
+        let judge = |option: ValueId| {
+            let link = self.link(value, &tensor, option, is_computed, None)?;
+            let before = unquantized
+                .as_ref()
+                .map(|reals| Likeness::of(&self.truth[&option], reals, None))
+                .filter(|before| before.db > link.db);
+            Some(before.map_or(link.clone(), |before| Link {
+                db: before.db,
+                pair: Pair { layout: before.layout, ..link.pair.clone() },
+                ..link
+            }))
+        };
+        let passable = options
+            .into_iter()
+            .filter_map(judge)
+            .filter(|link| link.db >= if link.is_echo && is_computed { 2.0 * STRONG_DB } else { WEAK_DB });
+        let mut best = passable.reduce(|best, next| if self.merit(&next) > self.merit(&best) { next } else { best });
+
+        // An earlier step of a spelled-out operator may have taken this node's partner.
+        for anchor in anchors.into_iter().filter(|_| is_computed) {
+            let Some(earlier) = self
+                .pair_of(anchor)
+                .filter(|link| {
+                    link.computes
+                        && link.pair.found == Found::Values
+                        && link.db < 90.0
+                        && link.shape.iter().product::<usize>() == tensor.len()
+                })
+                .cloned()
+            else {
+                continue;
+            };
+            let rival = self
+                .own(value, &[anchor])
+                .and_then(|loose| Some((self.link(value, &loose, earlier.pair.baseline, true, None)?, loose)));
+            if let Some((rival, loose)) = rival.filter(|(rival, _)| {
+                rival.db > earlier.db + 1.0 && best.as_ref().is_none_or(|best| rival.db > best.db + 3.0)
+            }) {
+                self.links.retain(|_, link| link.pair.baseline != earlier.pair.baseline);
+                self.computed.retain(|&cached, _| cached <= anchor);
+                self.computed.insert(value, loose);
+                best = Some(Link { is_echo: false, ..rival });
+            }
+        }
+        let mut best = best?;
+        let holder = self.partners.get(&best.pair.baseline).copied();
+        if let Some(holder) = holder.filter(|holder| {
+            best.is_echo
+                && self.is_plain(&best)
+                && self.links.get(holder).is_some_and(|link| !link.computes && !self.is_plain(link))
+        }) {
+            (self.links.get_mut(&holder)?.is_echo, best.is_echo) = (true, false);
+        }
+        self.insert(best);
+        Some(())
+    }
+
+    fn is_eligible(&self, value: ValueId) -> bool {
+        self.graph()[value].name.is_some() && !self.candidate.is_fixed(value)
+    }
+
+    fn scan(&mut self, after: Option<ValueId>, count: usize) {
+        let values: Vec<ValueId> = self
+            .graph()
+            .nodes()
+            .map(|(value, _)| value)
+            .filter(|&value| Some(value) > after && self.is_eligible(value))
+            .take(count)
+            .collect();
+        for value in values {
+            self.visit(value);
+            while self.computed.len() > 4 * LOST_AFTER {
+                self.computed.pop_first();
+            }
+        }
+    }
+
+    fn restore(&mut self, links: BTreeMap<ValueId, Link>, after: ValueId) {
+        self.partners =
+            links.values().filter(|link| !link.is_echo).map(|link| (link.pair.baseline, link.pair.candidate)).collect();
+        self.links = links;
+        self.computed.retain(|&cached, _| cached <= after);
+    }
+
+    /// Pairs unmatched nodes before a poor pair or an unmatched output, where that brings later nodes back in step.
+    fn get_back_in_step(&mut self) {
+        let (mut tried, mut guesses) = (HashSet::new(), 0);
+        while guesses < GUESSES {
+            let poor = self
+                .links
+                .values()
+                .filter(|link| link.db < STRONG_DB && link.pair.found == Found::Values)
+                .map(|link| link.pair.candidate);
+            let mut before: BTreeSet<ValueId> =
+                poor.chain(self.graph().results().filter(|result| !self.links.contains_key(result))).collect();
+            for (value, node) in self.graph().nodes().rev() {
+                if before.contains(&value) {
+                    before.extend(node.inputs.iter().filter(|input| !self.links.contains_key(input)));
+                }
+            }
+            let Some(value) = before
+                .into_iter()
+                .find(|&value| self.is_eligible(value) && !self.links.contains_key(&value) && tried.insert(value))
+            else {
+                return;
+            };
+            let (saved, upstream) = (
+                self.links.clone(),
+                self.links
+                    .iter()
+                    .filter(|(own, _)| **own < value || self.inputs.contains_key(own))
+                    .map(|(own, link)| (*own, link.clone()))
+                    .collect::<BTreeMap<_, _>>(),
+            );
+            self.restore(upstream.clone(), value);
+            let (options, is_computed, _) = self.options(value).unwrap_or_default();
+            let tensor = self.own(value, &[]);
+            let each_layout = |&option: &ValueId| {
+                let (tensor, truth) = (tensor.as_ref()?, &self.truth[&option]);
+                let links = Layout::options(tensor.shape(), truth.shape())
+                    .into_iter()
+                    .take(6)
+                    .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
+                Some(links.filter(|link| !link.is_echo).collect::<Vec<_>>())
+            };
+            let proposals: Vec<Link> =
+                options.iter().filter_map(each_layout).filter(|links| !links.is_empty()).take(4).flatten().collect();
+            let helped = proposals.into_iter().any(|link| {
+                guesses += 1;
+                self.restore(upstream.clone(), value);
+                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
+                self.scan(Some(value), LOOK_AHEAD);
+                let is_better = |(own, link): (&ValueId, &Link)| {
+                    link.computes && link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + 10.0)
+                };
+                self.links.range(value..).skip(1).any(is_better)
+            });
+            if helped {
+                let last = self.links.keys().rfind(|own| !self.inputs.contains_key(own)).copied();
+                self.scan(last, usize::MAX);
+            } else {
+                self.restore(saved, value);
+            }
+        }
+    }
+
+    /// Reshaped tensors of the baseline whose elements the candidate has only in another shape or order.
+    fn reshaped_pairs(&mut self) -> Vec<Pair> {
+        let mut holders: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
+        let root = |value| {
+            std::iter::successors(Some(value), |&value| self.baseline[value].inputs.first().copied())
+                .find(|&value| !rearranges(&self.baseline[value].op))
+        };
+        self.links.values().for_each(|link| {
+            holders.entry(root(link.pair.baseline).unwrap_or(link.pair.baseline)).or_default().push(link.pair.candidate)
+        });
+        let free = self.baseline.nodes().filter(|(value, node)| {
+            node.name.is_some() && self.truth.contains_key(value) && !self.partners.contains_key(value)
+        });
+        let wanted: Vec<(ValueId, Vec<ValueId>)> =
+            free.filter_map(|(value, _)| Some((value, holders.get(&root(value)?)?.clone()))).collect();
+        let best = |(option, holders): (ValueId, Vec<ValueId>)| {
+            let judge = |holder: ValueId| {
+                let link = &self.links[&holder];
+                let tensor =
+                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[holder].dtype)?;
+                self.link(holder, &tensor, option, false, None)
+                    .filter(|found| found.db >= STRONG_DB && self.graph()[holder].name.is_some())
+            };
+            holders
+                .into_iter()
+                .filter_map(judge)
+                .max_by(|a, b| self.merit(a).total_cmp(&self.merit(b)))
+                .map(|link| link.pair)
+        };
+        wanted.into_iter().filter_map(best).collect()
+    }
+
+    /// The stored operands of each pair's operators.
+    fn constant_pairs(&self, baseline: &Program) -> Result<Vec<Pair>> {
+        let stored = |program: &Program, end: ValueId, is_paired: &dyn Fn(ValueId) -> bool| {
+            let graph = program.graph();
+            let (inside, border) = region(graph, end, |input| is_paired(input) || program.is_fixed(input));
+            let named = |value: ValueId| {
+                std::iter::successors(Some(value), |&value| {
+                    graph[value].inputs.first().copied().filter(|_| rearranges(&graph[value].op))
+                })
+                .find(|&value| graph[value].name.is_some())
+            };
+            let values: Vec<ValueId> = border
+                .into_iter()
+                .filter(|&value| program.is_fixed(value))
+                .filter_map(named)
+                .filter(|&value| graph[value].dtype.is_float() || graph[value].encoding.is_some())
+                .collect();
+            (values, inside.iter().filter(|&&inner| matches!(graph[inner].op, Op::BatchNorm { .. })).count())
+        };
+        let (mut pairs, mut taken) = (Vec::new(), HashSet::new());
+        for link in self.links.values().filter(|link| !link.is_echo) {
+            let (own, norms) = stored(baseline, link.pair.baseline, &|value| self.partners.contains_key(&value));
+            let (others, other_norms) =
+                stored(self.candidate, link.pair.candidate, &|value| self.links.contains_key(&value));
+            for value in
+                own.into_iter().filter(|&value| norms == other_norms && !others.is_empty() && taken.insert(value))
+            {
+                let (truth, mut found) = (real(self.baseline, value, baseline.fixed_value(value)?), Vec::new());
+                for &other in others.iter().filter(|&&other| {
+                    self.graph()[other].shape().is_none_or(|shape| shape.iter().product::<usize>() == truth.len())
+                }) {
+                    let tensor = real(self.graph(), other, self.candidate.fixed_value(other)?);
+                    // Where the result is wrong, a transposed weight may be why, so it must not be explained away.
+                    let layouts = if link.db < WEAK_DB && tensor.shape() == truth.shape() {
+                        vec![Layout::Same]
+                    } else {
+                        Layout::options(tensor.shape(), truth.shape())
+                    };
+                    found.extend(
+                        (tensor.len() == truth.len() && truth.len() > 1)
+                            .then(|| (other, Likeness::among(&truth, &tensor, None, layouts))),
+                    );
+                }
+                let is_sole = found.len() == 1 && link.db < STRONG_DB;
+                let best = found
+                    .into_iter()
+                    .max_by(|a, b| a.1.db.total_cmp(&b.1.db))
+                    .filter(|(_, likeness)| is_sole || likeness.db >= WEAK_DB);
+                pairs.extend(best.map(|(other, Likeness { db, layout, .. })| {
+                    let found = if db >= WEAK_DB { Found::Values } else { Found::Topology };
+                    Pair {
+                        baseline: value,
+                        candidate: other,
+                        encoding: self.graph()[other].encoding.clone(),
+                        scale: Scale::Stored,
+                        layout,
+                        found,
+                    }
+                }));
+            }
+        }
+        Ok(pairs)
+    }
+
+    /// By name, or else in order among those of the same size.
+    fn output_pairs(&mut self) -> Vec<(String, Pair)> {
+        let (baseline, mut free) = (self.baseline, self.candidate.graph().outputs.clone());
+        let mut pair = |output: &driftscope_graph::Output| {
+            free.sort_by_key(|other| other.name != output.name);
+            let (at, tensor) = (0..free.len()).find_map(|at| {
+                Some((
+                    at,
+                    self.own(free[at].value, &[]).filter(|tensor| tensor.len() == self.truth[&output.value].len())?,
+                ))
+            })?;
+            let (value, truth) = (free.remove(at).value, &self.truth[&output.value]);
+            let codes = baseline[output.value]
+                .inputs
+                .first()
+                .filter(|_| matches!(baseline[output.value].op, Op::Dequantize(_)));
+            let option = codes.copied().filter(|codes| self.truth.contains_key(codes)).unwrap_or(output.value);
+            let link =
+                self.link(value, &tensor, option, true, (tensor.shape() == truth.shape()).then(|| vec![Layout::Same]))?;
+            if !self.links.contains_key(&value) && !self.partners.contains_key(&option) && self.is_eligible(value) {
+                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
+            }
+            Some((output.name.clone(), Pair { baseline: output.value, ..link.pair }))
+        };
+        baseline.outputs.iter().filter_map(&mut pair).collect()
+    }
+}
+
+fn unaligned(program: &Program, side: Side, paired: &HashSet<ValueId>) -> Vec<Unaligned> {
+    let left = program.graph().nodes().filter(|(value, node)| node.name.is_some() && !paired.contains(value));
+    let reason = |value: ValueId, node: &driftscope_graph::Node| match () {
+        _ if program.is_fixed(value) => {
+            "it is a constant that the other side has folded, packed or stored without its scale"
+        }
+        _ if !node.dtype.is_float() && node.dtype.size() > 2 => {
+            "it is an accumulator or an index that the other side does not have"
+        }
+        _ if !computes(&node.op) => "it only moves elements, and the other side has no such step",
+        _ => "no tensor near it on the other side has its values: it is fused or spelled out there, or wrong",
+    };
+    left.map(|(value, node)| Unaligned::new(node.label(), side, reason(value, node))).collect()
+}
+
+/// `mapping` has the user's pairs of a baseline's and a candidate's node. One with no candidate is left unpaired.
+pub fn by_value(
+    baseline: &Program,
+    candidate: &Program,
+    sample: &[Tensor],
+    mapping: &BTreeMap<String, Option<String>>,
+) -> Result<Alignment> {
+    let (graph, feed) = (baseline.graph(), Feed::new(baseline.graph(), candidate.graph(), sample)?);
+    let find = |graph: &Graph, name: &str, side: &str| {
+        let names = graph.by_name();
+        let missing = || {
+            format!(
+                "the mapping names `{name}`, which the {side} does not have{}",
+                driftscope_graph::did_you_mean(name, names.keys().copied())
+            )
+        };
+        names.get(name).copied().ok_or_else(|| AnalysisError::Mismatch(missing()))
+    };
+    let (mut dictated, mut barred) = (HashMap::new(), HashSet::new());
+    for (own, other) in mapping {
+        match (find(graph, own, "baseline")?, other) {
+            (own, Some(other)) => _ = dictated.insert(find(candidate.graph(), other, "candidate")?, own),
+            (own, None) => _ = barred.insert(own),
+        }
+    }
+    let is_wanted = |(value, node): &(ValueId, &driftscope_graph::Node)| {
+        (node.name.is_some() || matches!(node.op, Op::Input)) && !baseline.is_fixed(*value)
+    };
+    let wanted: BTreeSet<ValueId> = graph
+        .nodes()
+        .filter(is_wanted)
+        .map(|(value, _)| value)
+        .chain(graph.outputs.iter().map(|output| output.value))
+        .collect();
+    let mut run = Run::new(baseline, sample);
+    wanted.iter().for_each(|&value| run.watch(value));
+    let truth =
+        wanted.into_iter().map(|value| Ok((value, real(graph, value, run.take(value)?)))).collect::<Result<_>>()?;
+    let inputs = candidate.graph().inputs.iter().map(|input| input.value).zip(feed.apply(sample)).collect();
+    let (links, partners, computed) = Default::default();
+    let mut search = Search {
+        baseline: graph,
+        consumers: graph.consumers(),
+        truth,
+        candidate,
+        inputs,
+        links,
+        partners,
+        dictated,
+        computed,
+    };
+    for (input, fed) in candidate.graph().inputs.iter().zip(&feed.0) {
+        let (encoding, scale) =
+            fed.encoding.clone().map_or((None, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
+        let pair = Pair {
+            baseline: graph.inputs[fed.source].value,
+            candidate: input.value,
+            encoding,
+            scale,
+            layout: fed.layout.inverse(),
+            found: Found::Topology,
+        };
+        search.insert(Link {
+            pair,
+            db: f64::INFINITY,
+            shape: search.inputs[&input.value].shape().to_vec(),
+            computes: false,
+            is_echo: true,
+        });
+    }
+    search.scan(None, usize::MAX);
+    search.get_back_in_step();
+    if let Some((&value, _)) = search.dictated.iter().find(|(value, _)| search.pair_of(**value).is_none()) {
+        return Err(AnalysisError::Mismatch(format!(
+            "the mapping pairs `{}` with a tensor of another size or kind",
+            candidate.graph()[value].label()
+        )));
+    }
+    if !search.links.values().any(|link| link.computes)
+        && candidate
+            .graph()
+            .nodes()
+            .any(|(value, node)| computes(&node.op) && !node.inputs.is_empty() && !candidate.is_fixed(value))
+        && search.links.len() + 2 < candidate.graph().by_name().len() / 2
+    {
+        return Err(AnalysisError::Mismatch("nothing aligns: no tensor of the candidate has the values of one of the baseline's. Check that they are the same model with the same weights, or pair nodes with --mapping".to_owned()));
+    }
+    let outputs = search.output_pairs();
+    let mut pairs: Vec<Pair> =
+        search.links.values().filter(|link| !link.is_echo).map(|link| link.pair.clone()).collect();
+    pairs.extend(search.constant_pairs(baseline)?);
+    pairs.extend(search.reshaped_pairs());
+    pairs.retain(|pair| !barred.contains(&pair.baseline));
+    pairs.sort_by_key(|pair| pair.candidate);
+    let mut left = unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());
+    left.extend(unaligned(candidate, Side::Candidate, &pairs.iter().map(|pair| pair.candidate).collect()));
+    let lone = graph.outputs.iter().filter(|output| outputs.iter().all(|(name, _)| *name != output.name));
+    left.extend(
+        lone.map(|output| Unaligned::new(&output.name, Side::Baseline, "the candidate has no output of its size")),
+    );
+    Ok(Alignment { pairs, outputs, unaligned: left, feed })
+}

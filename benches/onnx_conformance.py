@@ -1,0 +1,79 @@
+"""Runs the operator tests that the onnx package ships: python -m benches.onnx_conformance DRIFTSCOPE
+
+Exits 1 if any test gives a wrong answer, or fewer than 95% of those for the core operators and types pass.
+"""
+
+import collections
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+CORE = """Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast CastLike Ceil Clip Concat Constant
+ConstantOfShape Conv ConvInteger ConvTranspose Cos CumSum DepthToSpace DequantizeLinear Div DynamicQuantizeLinear Einsum
+Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool Greater GreaterOrEqual
+GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Less
+LessOrEqual Log LogSoftmax MatMul MatMulInteger Max MaxPool Min Mod Mul Neg Not Or PRelu Pad Pow QLinearConv
+QLinearMatMul QuantizeLinear RMSNormalization Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd
+ReduceSum Relu Reshape Resize Round ScatterElements ScatterND Shape Sigmoid Sign Sin Slice Softmax Softplus Split Sqrt
+Squeeze Sub Tanh Tile TopK Transpose Trilu Unsqueeze Where Xor"""
+CORE_TYPES = "FLOAT16 FLOAT INT8 INT16 INT32 INT64 UINT8 UINT16 BOOL"
+# The suite's own tolerances.
+RELATIVE, ABSOLUTE = 1e-3, 1e-7
+
+
+def arrays(folder: Path, kind: str, count: int) -> list[np.ndarray]:
+    return [numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{index}.pb")) for index in range(count)]
+
+
+def agrees(expected: np.ndarray, got: np.ndarray) -> bool:
+    if expected.dtype.kind == "V":  # NumPy has no bfloat16 or 4-bit integers, which come in wider types.
+        expected = expected.astype(got.dtype)
+    if (expected.shape, expected.dtype) != (got.shape, got.dtype):
+        return False
+    if expected.dtype.kind != "f":
+        return np.array_equal(expected, got)
+    return np.allclose(got.astype("f8"), expected.astype("f8"), RELATIVE, ABSOLUTE, equal_nan=True)
+
+
+def outcome(driftscope: str, test: Path, graph: onnx.GraphProto) -> tuple[str, str]:
+    data, command = test / "test_data_set_0", [driftscope, "run", str(test / "model.onnx")]
+    with tempfile.TemporaryDirectory() as scratch:
+        if all(value.type.HasField("tensor_type") for value in graph.input):
+            for index, array in enumerate(arrays(data, "input", len(graph.input))):
+                widened = "f4" if "float" in array.dtype.name else "i1"
+                np.save(f"{scratch}/{index}.npy", array.astype(widened) if array.dtype.kind == "V" else array)
+                command += ["--inputs", f"{graph.input[index].name}={scratch}/{index}.npy"]
+        result = subprocess.run([*command, "--out", scratch], capture_output=True, text=True)
+        if result.returncode != 0:
+            return "refused" if result.returncode == 2 else "wrong", " ".join(result.stderr.split()[2:])
+        got = [np.load(path) for path in result.stdout.split()]
+    expected = arrays(data, "output", len(graph.output))
+    return "passed" if all(agrees(*pair) for pair in zip(expected, got, strict=True)) else "wrong", ""
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    types = {onnx.TensorProto.DataType.Value(name) for name in CORE_TYPES.split()}
+    counts: dict[str, collections.Counter[str]] = {"core": collections.Counter(), "other": collections.Counter()}
+    for test in sorted((Path(onnx.__file__).parent / "backend/test/data/node").iterdir()):
+        graph = onnx.load(test / "model.onnx").graph
+        has_core_types = all(value.type.tensor_type.elem_type in types for value in (*graph.input, *graph.output))
+        group = "core" if has_core_types and all(node.op_type in CORE.split() for node in graph.node) else "other"
+        verdict, message = outcome(sys.argv[1], test, graph)
+        counts[group][verdict] += 1
+        if verdict == "wrong" or (verdict, group) == ("refused", "core"):
+            print(f"{test.name} ({group}): {verdict} {message}")
+    for group, count in counts.items():
+        print(f"{group}: {count['passed']} passed, {count['refused']} refused, {count['wrong']} wrong")
+    passes = counts["core"]["passed"] >= 0.95 * counts["core"].total()
+    return 0 if passes and not any(count["wrong"] for count in counts.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+//! Reads ONNX models.
+//!
+//! Each family of operators has a table from names to functions that add nodes. Shapes are inferred, not taken from
+//! the file, whose own are often stale.
+
+mod call;
+mod elementwise;
+mod import;
+mod indexing;
+mod layers;
+mod layout;
+mod proto;
+mod quantized;
+mod reduce;
+mod sequence;
+mod stored;
+mod window;
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+
+use driftscope_graph::{Builder, Dims, Origin, Symbol, ValueId};
+use prost::Message;
+
+use self::call::{Call, Context};
+use self::import::{Importer, Scope};
+use self::stored::{Store, element_type};
+use crate::bytes::Bytes;
+use crate::contents::{Contents, Imported, Port};
+use crate::error::Result;
+use crate::fold::Folder;
+
+type One = fn(&mut Builder, &Call) -> Result<ValueId>;
+type Many = fn(&mut Builder, &Call) -> Result<Vec<ValueId>>;
+
+/// The newest opset whose changes to the operators were looked at.
+const NEWEST_OPSET: i64 = 26;
+
+fn one(op: &str) -> Option<One> {
+    let tables = [
+        elementwise::one,
+        indexing::one,
+        layers::one,
+        layout::one,
+        quantized::one,
+        reduce::one,
+        sequence::one,
+        window::one,
+    ];
+    tables.iter().find_map(|find| find(op))
+}
+
+fn many(op: &str) -> Option<Many> {
+    [layers::many, layout::many, quantized::many, reduce::many, sequence::many, window::many]
+        .iter()
+        .find_map(|find| find(op))
+}
+
+fn emit(b: &mut Builder, call: &Call) -> Result<Vec<ValueId>> {
+    match (one(call.op), many(call.op)) {
+        (Some(emit), _) => Ok(vec![emit(b, call)?]),
+        (_, Some(emit)) => emit(b, call),
+        _ => refuse!("the operator is not supported"),
+    }
+}
+
+/// ONNX has no signature, but every writer starts with the small number of its IR version.
+pub fn may_be(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x08, 1..32, ..])
+}
+
+fn tensor_type(value: &proto::Value) -> Option<&proto::TensorType> {
+    value.kind.as_ref()?.tensor.as_ref()
+}
+
+fn dims(value: &proto::Value) -> Option<Dims> {
+    Some(
+        tensor_type(value)?
+            .shape
+            .as_ref()?
+            .dimensions
+            .iter()
+            .map(|dimension| dimension.size?.try_into().ok())
+            .collect(),
+    )
+}
+
+fn port(value: &proto::Value) -> Port {
+    Port::new(
+        &value.name,
+        tensor_type(value).and_then(|kind| Some(element_type(kind.element.into()).ok()?.0)),
+        dims(value),
+    )
+}
+
+fn add_input(importer: &mut Importer, scope: &mut Scope, input: &proto::Value) -> Result<()> {
+    let kind = tensor_type(input).ok_or_else(|| problem!("only tensors are supported, not sequences or maps"))?;
+    let ((dtype, bits), b) = (element_type(kind.element.into())?, &mut importer.builder);
+    // Exporters give one name to axes that need not agree, so each axis gets a symbol of its own.
+    let symbol = |(axis, dimension): (usize, &proto::Dimension)| {
+        (!dimension.symbol.is_empty()).then(|| Symbol {
+            name: format!("{} ({}:{axis})", dimension.symbol, input.name),
+            min: 0,
+            max: None,
+        })
+    };
+    b.origin = Arc::new(Origin { name: input.name.clone(), op: "input".to_owned(), ..Origin::default() });
+    let value = b.input(
+        &input.name,
+        dtype,
+        dims(input),
+        kind.shape.iter().flat_map(|shape| shape.dimensions.iter().enumerate().map(symbol)).collect(),
+    );
+    importer.context.narrow.borrow_mut().extend(bits.map(|bits| (value, bits)));
+    importer.bind(scope, &input.name, &input.name, value);
+    Ok(())
+}
+
+pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Contents) -> Result<Imported> {
+    let model = proto::Model::decode(prost::bytes::Bytes::from_owner(bytes.clone()))
+        .map_err(|error| problem!("this ONNX file is truncated or damaged ({error})"))?;
+    let opset =
+        model.opsets.iter().find(|opset| ["", "ai.onnx"].contains(&opset.domain.as_str())).map(|opset| opset.version);
+    let (Some(source), Some(opset)) = (&model.graph, opset) else {
+        refuse!("this ONNX file is truncated: it has no graph or no opset")
+    };
+    let stored: std::collections::HashSet<&str> =
+        source.initializers.iter().map(|tensor| tensor.name.as_str()).collect();
+    let inputs: Vec<&proto::Value> =
+        source.inputs.iter().filter(|input| !stored.contains(input.name.as_str())).collect();
+    contents.format = format!("ONNX, opset {opset}");
+    (contents.inputs, contents.outputs) =
+        (inputs.iter().copied().map(port).collect(), source.outputs.iter().map(port).collect());
+    source.nodes.iter().for_each(|node| contents.count(&import::qualified(node)));
+    require!(
+        (7..=NEWEST_OPSET).contains(&opset),
+        "opset {opset} is not supported: convert the model to one from 7 to {NEWEST_OPSET}"
+    );
+    import::check_support(&model, source)?;
+
+    let context =
+        Context { opset, store: Store::new(bytes, path), folder: RefCell::new(folder), narrow: RefCell::default() };
+    let (mut importer, mut scope) = (Importer::new(&context, &model.functions), Scope::default());
+    for input in inputs {
+        add_input(&mut importer, &mut scope, input)
+            .map_err(|problem| problem.within(format_args!("input `{}`", input.name)))?;
+    }
+    match importer.graph(&mut scope, source) {
+        Ok(values) => {
+            source.outputs.iter().zip(values).for_each(|(output, value)| importer.builder.output(&output.name, value))
+        }
+        Err(_) if context.folder.borrow().wants_sample => {}
+        Err(problem) => return Err(problem),
+    }
+    Ok(Imported { aliases: importer.aliases, ..Imported::new(importer.builder.finish()) })
+}

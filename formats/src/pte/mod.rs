@@ -1,0 +1,305 @@
+//! Reads ExecuTorch's `.pte` programs. A node is named `chain:index`, as the runtime's errors name it.
+
+mod describe;
+mod schema;
+mod signatures;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+pub use describe::{Instruction, instruction};
+use driftscope_graph::op::ConstantKind;
+use driftscope_graph::{Builder, DType, Op, Origin, Size, Symbol, Tensor, ValueId};
+pub(crate) use schema::scalar_type;
+
+use self::schema::{Action, Method, Step, Value};
+use crate::archive::Archive;
+use crate::artifact::Reading;
+use crate::aten::{Aliasing, Arg, Call, Declared, Operator};
+use crate::bytes::Bytes;
+use crate::contents::{Contents, Imported, Unsupported, place};
+use crate::error::Result;
+use crate::pt2::etrecord;
+use crate::tosa;
+
+/// Where a value lives. A static view has no instruction: it is another tensor planned at the same address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Place {
+    Planned(u32, u64),
+    Own(usize),
+}
+
+impl Method<'_> {
+    fn place(&self, index: usize) -> Place {
+        let planned = self.tensor(index).filter(|tensor| !tensor.sizes.contains(&0)).and_then(|tensor| tensor.address);
+        planned.map_or(Place::Own(index), |(arena, offset)| Place::Planned(arena, offset))
+    }
+
+    /// The values that a kernel with `count` arguments writes. After them comes what it returns, which repeats them.
+    fn results(&self, step: &Step, count: usize) -> Vec<usize> {
+        let rest = step.arguments.get(count..).unwrap_or_default();
+        let items = |&index: &usize| {
+            if let Value::List(items) = &self.values[index] {
+                items.iter().map(|&item| item as usize).collect()
+            } else {
+                vec![index]
+            }
+        };
+        rest[..rest.len() - usize::from(rest.len() > 1)]
+            .iter()
+            .flat_map(items)
+            .filter(|&index| index < self.values.len())
+            .collect()
+    }
+}
+
+struct Importer<'a> {
+    method: &'a Method<'a>,
+    external: HashMap<String, Bytes>,
+    builder: Builder,
+    /// What each place holds, and as which value it was written.
+    memory: HashMap<Place, (ValueId, usize)>,
+    /// Planned tensors that are read before they are written, with their initial values.
+    buffers: Vec<(usize, ValueId)>,
+    aliases: HashMap<String, String>,
+}
+
+impl Importer<'_> {
+    fn write(&mut self, index: usize, value: ValueId) {
+        self.memory.insert(self.method.place(index), (value, index));
+    }
+
+    fn tensor(&mut self, index: usize) -> Result<ValueId> {
+        let (b, Some(tensor)) = (&mut self.builder, self.method.tensor(index)) else {
+            refuse!("value {index} is not a tensor")
+        };
+        let is_constant = tensor.has_data() && tensor.address.is_none();
+        if let Some(&(value, written)) = self.memory.get(&self.method.place(index)) {
+            let is_view =
+                written != index && self.method.tensor(written).is_some_and(|written| written.sizes != tensor.sizes);
+            return Ok(if is_view {
+                b.reshape(value, &tensor.sizes.iter().map(|&size| Size::from(size)).collect::<Vec<_>>())
+            } else {
+                value
+            });
+        }
+        // The runtime leaves a buffer with no data uninitialised. Zeros are what its user means.
+        let data = if tensor.has_data() {
+            self.method.data(tensor, &self.external)?
+        } else {
+            Tensor::scalar(0u8).cast(scalar_type(tensor.element)?).expanded(&tensor.sizes)?
+        };
+        let (name, op) =
+            (tensor.name.clone().unwrap_or(format!("value_{index}")), if is_constant { "constant" } else { "buffer" });
+        let reader = std::mem::replace(
+            &mut b.origin,
+            Arc::new(Origin { name: name.clone(), op: op.to_owned(), ..Origin::default() }),
+        );
+        let value = b.add(Op::Constant(data, ConstantKind::Stored), &[]);
+        b.name(value, name);
+        b.origin = reader;
+        self.buffers.extend((!is_constant).then_some((index, value)));
+        self.write(index, value);
+        Ok(value)
+    }
+
+    fn argument(&mut self, index: usize, within_list: bool) -> Result<Arg> {
+        Ok(match (self.method.values.get(index), self.memory.get(&Place::Own(index))) {
+            (Some(Value::Tensor(_)), _) => Arg::Tensor(self.tensor(index)?),
+            (_, Some(&(value, _))) => Arg::Symbolic(value),
+            (Some(&Value::Int(value)), _) => Arg::Int(value),
+            (Some(&Value::Bool(value)), _) => Arg::Bool(value),
+            (Some(&Value::Float(value)), _) => Arg::Float(value),
+            (Some(Value::Text(text)), _) => Arg::Text(text.clone()),
+            (Some(Value::Floats(values)), _) => Arg::List(values.iter().copied().map(Arg::Float).collect()),
+            (Some(Value::Bools(values)), _) => Arg::List(values.iter().map(|&value| Arg::Bool(value != 0)).collect()),
+            (Some(Value::List(items)), _) if !within_list => {
+                Arg::List(items.iter().map(|&item| self.argument(item as usize, true)).collect::<Result<_>>()?)
+            }
+            _ => Arg::None,
+        })
+    }
+
+    fn declared(&self, index: usize) -> Result<Option<Declared>> {
+        let (dtype, dims) = match &self.method.values[index] {
+            Value::Tensor(tensor) => (scalar_type(tensor.element)?, tensor.dims()),
+            Value::Int(_) => (DType::I64, Vec::new()),
+            Value::Float(_) => (DType::F64, Vec::new()),
+            Value::Bool(_) => (DType::Bool, Vec::new()),
+            _ => return Ok(None),
+        };
+        Ok(Some(Declared { dtype, dims, complex: false }))
+    }
+
+    /// Names the results of a step, and stores them.
+    fn finish(&mut self, step: &Step, results: &[usize], values: &[ValueId]) {
+        for (position, (&index, &value)) in results.iter().zip(values).enumerate() {
+            let suffix = if position == 0 { String::new() } else { format!("#{position}") };
+            let name = format!("{}{suffix}", self.builder.origin.name);
+            let value =
+                if self.method.tensor(index).is_some() { self.builder.name(value, name.as_str()) } else { value };
+            self.aliases.insert(format!("{}{suffix}", step.name), name);
+            self.write(index, value);
+        }
+    }
+
+    fn kernel(&mut self, step: &Step, kernel: &str) -> Result<()> {
+        let Some((operator, names)) = operator(kernel) else { refuse!("the operator is not supported") };
+        let mut arguments = Vec::new();
+        for (&name, &index) in names.iter().zip(&step.arguments) {
+            arguments.push((
+                name.to_owned(),
+                match (name, self.argument(index, false)?) {
+                    ("memory_format", _) => Arg::None,
+                    ("dtype" | "out_dtype", Arg::Int(code)) => Arg::DType(scalar_type(code)?),
+                    (_, other) => other,
+                },
+            ));
+        }
+        let (results, aliasing) = (self.method.results(step, names.len()), operator.aliasing);
+        let declared = results.iter().map(|&index| self.declared(index)).collect::<Result<_>>()?;
+        let values = Call::new(operator, arguments, declared).emit(&mut self.builder)?;
+        self.finish(step, &results, &values);
+        let written: Vec<(&str, ValueId)> = match aliasing {
+            Aliasing::Writes(written) => written.iter().copied().zip(values[1..].iter().copied()).collect(),
+            Aliasing::InPlace => results
+                .first()
+                .and_then(|&index| self.tensor(index).ok())
+                .map(|value| ("self", value))
+                .into_iter()
+                .collect(),
+            _ => Vec::new(),
+        };
+        for (name, value) in written {
+            names
+                .iter()
+                .zip(&step.arguments)
+                .filter(|(own, _)| **own == name)
+                .for_each(|(_, &index)| self.write(index, value));
+        }
+        Ok(())
+    }
+
+    /// A delegate's arguments are its inputs and then its outputs.
+    fn delegate(&mut self, step: &Step, data: &Bytes) -> Result<()> {
+        let Some((inputs, results)) = step.arguments.split_at_checked(tosa::input_count(data)?) else {
+            refuse!("it has too few arguments")
+        };
+        let inputs = inputs.iter().map(|&index| self.tensor(index)).collect::<Result<Vec<_>>>()?;
+        let (origin, prefix) = (
+            self.builder.origin.clone(),
+            if self.method.backends.len() > 1 { format!("{}/", step.name) } else { String::new() },
+        );
+        let values = tosa::import_delegate(&mut self.builder, data, &inputs, &prefix)?;
+        require!(values.len() == results.len(), "its TOSA graph has {} outputs, not {}", values.len(), results.len());
+        self.builder.origin = origin;
+        self.finish(step, results, &values);
+        Ok(())
+    }
+
+    fn input(&mut self, position: usize, index: usize) -> Result<()> {
+        let (Some(Declared { dtype, dims, .. }), name) = (self.declared(index)?, format!("input_{position}")) else {
+            return Ok(());
+        };
+        let bounds = self.method.tensor(index).map_or(&[][..], |tensor| &tensor.sizes).iter().zip(&dims).enumerate();
+        let symbols = bounds
+            .map(|(axis, (&max, size))| {
+                size.is_none().then(|| Symbol { name: format!("size_{position}_{axis}"), min: 0, max: Some(max) })
+            })
+            .collect();
+        self.builder.origin = Arc::new(Origin { name: name.clone(), op: "input".to_owned(), ..Origin::default() });
+        let value = self.builder.input(&name, dtype, Some(dims), symbols);
+        self.builder.name(value, name);
+        self.write(index, value);
+        Ok(())
+    }
+}
+
+fn operator(kernel: &str) -> Option<(Operator, Vec<&'static str>)> {
+    signatures::find(kernel).and_then(|(target, names)| Some((Operator::find(&target)?, names)))
+}
+
+type Origins = HashMap<usize, (Origin, bool)>;
+
+fn recorded_origins(reading: &Reading, method: &Method) -> Result<Origins> {
+    let Some(path) = &reading.etrecord else { return Ok(Origins::new()) };
+    Bytes::open(path)
+        .and_then(|bytes| etrecord::instruction_origins(&Archive::new(bytes)?, &method.names[0]))
+        .map_err(|problem| problem.within(path.display()))
+}
+
+fn origin(method: &Method, position: usize, recorded: &Origins) -> Origin {
+    let step = &method.steps[position];
+    let op = match &step.action {
+        Action::Kernel(kernel) => kernel.clone(),
+        Action::Delegate(index) => format!("delegate.{}", method.backends[*index].id),
+        Action::Jump => "executorch.jump".to_owned(),
+        Action::Move | Action::Free => "executorch.move".to_owned(),
+    };
+    match recorded.get(&position) {
+        Some((origin, true)) => Origin { op, ..origin.clone() },
+        Some((origin, false)) => Origin { name: format!("{}/{}", origin.name, step.name), op, ..origin.clone() },
+        None => Origin { name: step.name.clone(), op, ..Origin::default() },
+    }
+}
+
+pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Contents) -> Result<Imported> {
+    let method = Method::read(bytes, reading.method.as_deref())?;
+    let (recorded, mut unsupported) = (recorded_origins(reading, &method)?, Unsupported::default());
+    describe::summarise(&method, contents);
+    describe::check_delegates(&contents.delegates)?;
+    for (position, step) in method.steps.iter().enumerate() {
+        if matches!(&step.action, Action::Kernel(kernel) if operator(kernel).is_none())
+            || matches!(step.action, Action::Jump)
+        {
+            unsupported.add(&origin(&method, position, &recorded).op, || origin(&method, position, &recorded));
+        }
+    }
+    unsupported.check("Give the .pt2 or the ETRecord that this file was made from.")?;
+
+    let external = if method.has_external_data() { schema::external_data(path)? } else { HashMap::new() };
+    let mut importer = Importer {
+        method: &method,
+        external,
+        builder: Builder::default(),
+        memory: HashMap::new(),
+        buffers: Vec::new(),
+        aliases: HashMap::new(),
+    };
+    method.inputs.iter().enumerate().try_for_each(|(position, &index)| importer.input(position, index))?;
+    for (position, step) in method.steps.iter().enumerate() {
+        let origin = Arc::new(origin(&method, position, &recorded));
+        importer.builder.origin = origin.clone();
+        match &step.action {
+            Action::Kernel(kernel) => importer.kernel(step, kernel),
+            Action::Delegate(index) => importer.delegate(step, &method.backends[*index].data),
+            Action::Move => importer.tensor(step.arguments[0]).map(|value| importer.write(step.arguments[1], value)),
+            Action::Jump | Action::Free => Ok(()),
+        }
+        .map_err(|problem| problem.within(place(&origin)))?;
+    }
+    // A program that mutates buffers may return their new values before its own outputs.
+    let is_buffer = |importer: &Importer, index: usize| {
+        importer.buffers.iter().any(|&(buffer, _)| method.place(buffer) == method.place(index))
+    };
+    let outputs: Vec<usize> = method.outputs.iter().copied().skip_while(|&index| is_buffer(&importer, index)).collect();
+    for (position, index) in outputs.into_iter().enumerate() {
+        let value = match importer.argument(index, true)? {
+            Arg::Tensor(value) | Arg::Symbolic(value) => value,
+            Arg::Int(number) => importer.builder.literal(Tensor::scalar(number)),
+            other => {
+                let Some(number) = other.number() else { continue };
+                importer.builder.scalar(DType::F64, number)
+            }
+        };
+        importer.builder.output(&format!("output_{position}"), value);
+    }
+    for (index, initial) in importer.buffers.clone() {
+        let last = importer.tensor(index)?;
+        if last != initial {
+            importer.builder.state(initial, last);
+        }
+    }
+    Ok(Imported { aliases: importer.aliases, ..Imported::new(importer.builder.finish()) })
+}

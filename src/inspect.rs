@@ -1,0 +1,131 @@
+//! `driftscope inspect`
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write};
+use std::path::Path;
+
+use driftscope_formats::{Artifact, Contents, Instruction, Port, Reading};
+use driftscope_graph::{Granularity, Op};
+use serde::Serialize;
+
+use crate::{Error, Setup};
+
+/// What an artifact holds. It displays as text, and serializes as the command's JSON.
+#[derive(Clone, Debug, Serialize)]
+pub struct Inspection {
+    schema: u32,
+    #[serde(flatten)]
+    contents: Contents,
+    /// Mutable buffers.
+    state: Vec<Port>,
+    /// How many tensors have each kind of encoding.
+    encodings: BTreeMap<String, usize>,
+    cannot_run: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    instruction: Option<Instruction>,
+}
+
+/// Describes an artifact, or one instruction of a `.pte`, named `chain:index`.
+pub fn inspect(path: &Path, setup: &Setup, instruction: Option<&str>) -> Result<Inspection, Error> {
+    let reading: Reading = setup.reading();
+    let (contents, artifact) = Artifact::examine(path, &reading);
+    let instruction =
+        instruction.map(|name| driftscope_formats::instruction(path, &reading, name)).transpose().map_err(Error::of)?;
+    let mut inspection = Inspection {
+        schema: 1,
+        contents,
+        state: Vec::new(),
+        encodings: BTreeMap::new(),
+        cannot_run: None,
+        instruction,
+    };
+    let graph = match artifact {
+        Ok(artifact) => artifact.graph,
+        Err(error) if inspection.contents.operators.is_empty() => return Err(Error::of(error)),
+        Err(error) => return Ok(Inspection { cannot_run: Some(error.problem), ..inspection }),
+    };
+    inspection.state = graph
+        .states
+        .iter()
+        .map(|state| &graph[state.read])
+        .map(|node| Port::new(node.label(), Some(node.dtype), node.dims.clone()))
+        .collect();
+    for ((_, node), is_fixed) in graph.nodes().zip(graph.fixed_values()) {
+        let Op::Dequantize(encoding) = &node.op else { continue };
+        let grouping = match encoding.granularity {
+            Granularity::Axis(_) if !encoding.is_per_tensor() => "by channel",
+            Granularity::Blocks(_) if !encoding.is_per_tensor() => "in blocks",
+            _ => "by tensor",
+        };
+        *inspection
+            .encodings
+            .entry(format!(
+                "{}, {} bits, {grouping}",
+                if is_fixed { "constants" } else { "activations" },
+                encoding.bits()
+            ))
+            .or_default() += 1;
+    }
+    Ok(inspection)
+}
+
+fn describe(instruction: &Instruction, out: &mut impl Write) -> fmt::Result {
+    writeln!(out, "instruction {}: {}", instruction.instruction, instruction.op)?;
+    if let Some(source) = &instruction.source {
+        writeln!(out, "  node {} in {}, at {source}", instruction.node, instruction.module)?;
+    }
+    for operand in &instruction.operands {
+        writeln!(
+            out,
+            "  {} = {}{}",
+            operand.name,
+            operand.value,
+            operand.from.as_ref().map_or(String::new(), |from| format!(", from {from}"))
+        )?;
+    }
+    instruction.results.iter().try_for_each(|result| writeln!(out, "  gives {result}"))?;
+    instruction.remarks.iter().try_for_each(|remark| writeln!(out, "{remark}"))
+}
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(instruction) = &self.instruction {
+            return describe(instruction, f);
+        }
+        let contents = &self.contents;
+        let ports = |ports: &[Port]| ports.iter().map(|port| format!("{}: {port}", port.name)).collect::<Vec<_>>();
+        let counts = |counts: &BTreeMap<String, usize>| {
+            let mut sorted = Vec::from_iter(counts);
+            sorted.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+            sorted.into_iter().map(|(name, count)| format!("{count:>5}  {name}")).collect::<Vec<_>>()
+        };
+        let delegates = contents.delegates.iter().flat_map(|delegate| {
+            let heading = format!(
+                "{} at {}, which {} run here",
+                delegate.backend,
+                delegate.instruction,
+                if delegate.runnable { "can" } else { "cannot" }
+            );
+            let settings = delegate.settings.iter().map(|(key, value)| format!("  {key}: {value}"));
+            [heading]
+                .into_iter()
+                .chain(settings)
+                .chain(delegate.boundary.iter().map(|tensor| format!("  boundary: {tensor}")))
+        });
+        let sections = [
+            ("methods (the first is shown)", contents.methods.clone()),
+            ("inputs", ports(&contents.inputs)),
+            ("outputs", ports(&contents.outputs)),
+            ("state", ports(&self.state)),
+            ("operators", counts(&contents.operators)),
+            ("encodings", counts(&self.encodings)),
+            ("delegates", delegates.collect()),
+            ("cannot be run", self.cannot_run.iter().flat_map(|problem| problem.lines()).map(str::to_owned).collect()),
+        ];
+        writeln!(f, "{}", contents.format)?;
+        sections
+            .iter()
+            .filter(|(_, lines)| !lines.is_empty())
+            .try_for_each(|(title, lines)| writeln!(f, "\n{title}\n  {}", lines.join("\n  ")))
+    }
+}

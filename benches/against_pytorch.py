@@ -14,10 +14,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benches.workloads import exported
+from benches.workloads import converted, exported
 
 MODELS = ["resnet18", "smollm2", "minilm", "distilgpt2", "t5", "dinov2", "detr", "whisper", "wav2vec2"]
 TARGETS = ["float:fp16", "tosa:8a8w", "tosa:16a8w", "htp:16a8w", "htp:16a4w-block"]
+PAIRS = [
+    ("resnet18", "exported.pt2", "int8.pt2"),
+    ("resnet18", "int8.pt2", "graph.tosa"),
+    ("resnet18", "exported.pt2", "tosa.pte"),
+    ("resnet18", "exported.pt2", "8a8w.onnx"),
+    ("smollm2", "exported.pt2", "decomposed.pt2"),
+    ("smollm2", "exported.pt2", "model.onnx"),
+]
 LEAST_SQNR_DB = 80
 MOST_MEGABYTES = 2000
 ROUNDS = 5
@@ -37,7 +45,8 @@ def sqnr_db(expected: np.ndarray, got: np.ndarray) -> float:
 
 def worst_output_db(driftscope: str, artifact: Path) -> float:
     with tempfile.TemporaryDirectory() as out:
-        subprocess.run([driftscope, "run", artifact, "--out", out], check=True, capture_output=True)
+        inputs = [] if artifact.suffix == ".pt2" else ["--inputs", str(artifact.with_name("inputs.npz"))]
+        subprocess.run([driftscope, "run", artifact, *inputs, "--out", out], check=True, capture_output=True)
         expected = sorted(artifact.parent.glob("expected_*.npy"))
         return min(sqnr_db(np.load(path), np.load(Path(out, f"output_{at}.npy"))) for at, path in enumerate(expected))
 
@@ -79,11 +88,17 @@ def main() -> int:
     folders, executables, met = {name: exported(name, Path(sys.argv[1])) for name in MODELS}, built(), []
     driftscope = executables["driftscope"]
 
-    print("| model | as exported, dB | decomposed, dB |\n|---|---|---|")
+    print("| model | as exported | decomposed | ONNX | `.pte` |\n|---|---|---|---|---|")
     for name, folder in folders.items():
-        figures = [worst_output_db(driftscope, folder / f"{form}.pt2") for form in ("exported", "decomposed")]
-        print(f"| {name} | {figures[0]:.0f} | {figures[1]:.0f} |")
-        met.append(min(figures) >= LEAST_SQNR_DB)
+        files = [
+            folder / "exported.pt2",
+            folder / "decomposed.pt2",
+            converted(folder, "onnx"),
+            converted(folder, "pte"),
+        ]
+        figures = [worst_output_db(driftscope, file) if file else None for file in files]
+        print(f"| {name} |", " | ".join("no export" if db is None else f"{db:.0f}" for db in figures), "|")
+        met.append(all(db is None or db >= LEAST_SQNR_DB for db in figures))
 
     print("\n| warm float pass | driftscope, ms | PyTorch, ms | ratio |\n|---|---|---|---|")
     for name in MODELS[:2]:
@@ -106,6 +121,19 @@ def main() -> int:
             f"| `{target}` | {logits['sqnr_db']:.1f} | {logits['kl']:.3f} | {first} | {seconds:.0f} | {megabytes:.0f} |"
         )
         met.append(megabytes < MOST_MEGABYTES)
+    print("\n| two artifacts | exit status | aligned tensors | output, dB | seconds |\n|---|---|---|---|---|")
+    for name, baseline, candidate in PAIRS:
+        output, seconds, _ = measured(
+            [driftscope, "diff", folders[name] / baseline, folders[name] / candidate, "--json", "-"]
+        )
+        report = json.loads(output)
+        (comparison,), status = (
+            report["comparisons"],
+            int(any(each["severity"] == "error" for each in report["findings"])),
+        )
+        aligned, db = len(comparison["tensors"]), float(comparison["outputs"][0]["sqnr_db"])
+        print(f"| {name}: `{baseline}`, `{candidate}` | {status} | {aligned} | {db:.1f} | {seconds:.1f} |")
+        met.append(status == 0 and aligned >= 28 and seconds < 60)
     return 0 if all(met) else 1
 
 

@@ -9,9 +9,7 @@ use serde_json::Value;
 
 fn row<'a>(report: &'a Value, node: &str) -> &'a Value {
     let rows = report["comparisons"][0]["tensors"].as_array().unwrap();
-    rows.iter()
-        .find(|row| row["node"] == node)
-        .unwrap_or_else(|| panic!("`{node}` is not aligned: {:#}", report["comparisons"][0]["unaligned"]))
+    rows.iter().find(|row| row["node"] == node).unwrap_or_else(|| panic!("`{node}` is not aligned"))
 }
 
 #[test]

@@ -42,7 +42,7 @@ pub fn diff_artifacts(
         let alignment = by_value(&baseline.program, &program, &sample, mapping)?;
         let feed = alignment.feed.clone();
         if feed.0.iter().any(|fed| matches!(fed.encoding, Some((_, Scale::Fitted)))) {
-            notes.push(format!("{label} holds no scale for its input, so one was guessed from the first sample. The quantized .pt2 or the .pte has the real one."));
+            notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
         }
         job.progress.start(&format!("comparing {label}"), Some(job.inputs.count()));
         let measurement = measure(&baseline, &program, alignment, job.inputs, job.progress)?;

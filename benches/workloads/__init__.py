@@ -15,3 +15,13 @@ def exported(name: str, data: Path) -> Path:
         subprocess.run([sys.executable, "-m", "benches.workloads", name, folder], check=True, stdout=sys.stderr)
         (folder / "complete").touch()
     return folder
+
+
+def converted(folder: Path, form: str) -> Path | None:
+    """A workload as `onnx` or `pte`, unless PyTorch's exporter fails on it."""
+    path, failure = folder / f"model.{form}", folder / f"{form}-failed"
+    if not path.exists() and not failure.exists():
+        subprocess.run([sys.executable, "-m", "benches.workloads", form, folder], stdout=sys.stderr)
+        if not path.exists():
+            failure.touch()
+    return path if path.exists() else None

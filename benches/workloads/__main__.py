@@ -1,9 +1,9 @@
-"""Exports one workload: python -m benches.workloads NAME OUT_DIR"""
+"""Exports one workload, or converts it if NAME is onnx or pte: python -m benches.workloads NAME OUT_DIR"""
 
 import sys
 from pathlib import Path
 
-from benches.workloads import pretrained, resnet18, small_transformers, smollm2
+from benches.workloads import conversion, pretrained, resnet18, small_transformers, smollm2
 
 EXPORTERS = {"resnet18": resnet18.export, "smollm2": smollm2.export, "small": small_transformers.export}
 
@@ -12,5 +12,7 @@ if len(sys.argv) != 3:
 name, out = sys.argv[1], Path(sys.argv[2]).resolve()
 if name in EXPORTERS:
     EXPORTERS[name](out)
+elif name in ("onnx", "pte"):
+    conversion.export(name, out)
 else:
     pretrained.export(name, out)

@@ -2,19 +2,17 @@
 
 exported.pt2, decomposed.pt2   in float, before and after `run_decompositions()`
 int8.pt2, graph.tosa           after PT2E with Arm's quantizer, and lowered
-portable.pte, tosa.pte         lowered to portable kernels, and to a TOSA delegate
+tosa.pte                       the same as a TOSA delegate
 float.onnx, 8a8w.onnx, 16a8w.onnx
 samples/                       eight crops of the two photographs that scikit-learn ships
 expected_0.npy                 PyTorch's logits for the first; in.npy and out.npy are the TOSA reference model's
 """
 
-import copy
 from pathlib import Path
 
 import numpy as np
 import timm
 import torch
-from executorch.exir import to_edge_transform_and_lower
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize
 from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 from sklearn.datasets import load_sample_images
@@ -63,7 +61,6 @@ def export(out: Path) -> None:
     program = torch.export.export(model, (tensors[0],))
     torch.export.save(program, out / "exported.pt2")
     torch.export.save(program.run_decompositions(), out / "decomposed.pt2")
-    to_edge_transform_and_lower(copy.deepcopy(program)).to_executorch().save(str(out / "portable.pte"))
     quantized = arm_flow.quantize(program, tensors, "8a8w")
     torch.export.save(quantized, out / "int8.pt2")
     arm_flow.lower(quantized, "8a8w", out)

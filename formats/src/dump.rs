@@ -207,7 +207,8 @@ fn read_events(events: &[Table], buffer: &Bytes) -> Result<BTreeMap<String, Dump
                 scalar_type(tensor.scalar::<i8>(0)?.into())?,
                 sizes(2)?.into_iter().map(|stride| stride as isize).collect(),
             );
-            let offset = usize::try_from(tensor.scalar::<i64>(3)?)
+            // An empty tensor has no place in the buffer.
+            let offset = usize::try_from(if sizes(1)?.contains(&0) { 0 } else { tensor.scalar::<i64>(3)? })
                 .map_err(|_| problem!("the debug buffer was too small for `{name}`; run again with a larger one"))?;
             let length = driftscope_graph::element_count(&sizes(1)?)? * dtype.size();
             let elements =

@@ -71,7 +71,7 @@ impl Feed {
                     ));
                 }
                 (false, _) => None,
-                (_, Some(Op::Quantize(encoding))) if encoding.dtype == node.dtype => {
+                (_, Some(Op::Quantize(encoding))) if encoding.bits() as usize == 8 * node.dtype.size() => {
                     Some((encoding.clone(), Scale::Baseline))
                 }
                 _ => Some((

@@ -13,6 +13,7 @@ const GLANCE: usize = 192;
 const LOOK: usize = 4096;
 /// Above this, differences are float rounding and say nothing.
 const EXACT_DB: f64 = 100.0;
+const ADJACENT_DB: f64 = 10.0;
 
 #[derive(Clone, Debug)]
 pub struct Likeness {
@@ -79,10 +80,17 @@ impl Likeness {
     pub fn among(baseline: &Tensor, candidate: &Tensor, known: Option<&Arc<Encoding>>, layouts: Vec<Layout>) -> Self {
         let dtype = candidate.dtype();
         let is_codes = baseline.dtype().is_float() && !dtype.is_float() && dtype != DType::Bool;
-        let known = known.filter(|encoding| encoding.is_per_tensor() && encoding.dtype == dtype);
+        let fits = |encoding: &Encoding| {
+            dtype.integer_range().is_some_and(|(min, max)| {
+                min <= encoding.min.into() && max >= encoding.max.into() && encoding.bits() as usize == 8 * dtype.size()
+            })
+        };
+        let known = known
+            .filter(|encoding| encoding.is_per_tensor() && fits(encoding))
+            .map(|encoding| Arc::new(Encoding { dtype, ..(**encoding).clone() }));
         let judge = |layout: &Layout, count: usize| {
             let pairs = sampled(baseline, candidate, layout, count);
-            let encoding = match known {
+            let encoding = match &known {
                 _ if !is_codes => {
                     return Self { db: score(&pairs, |value| value), layout: layout.clone(), encoding: None };
                 }
@@ -92,7 +100,17 @@ impl Likeness {
             let db = encoding.as_ref().map_or(f64::NEG_INFINITY, |(encoding, _)| {
                 score(&pairs, |code| (code - f64::from(encoding.zero_point(0))) * encoding.scale())
             });
-            Self { db, layout: layout.clone(), encoding }
+            // Codes within one step of the baseline's are a match, even where the tensor spans only a step or two.
+            let is_adjacent = |known: &Arc<Encoding>| {
+                pairs
+                    .iter()
+                    .all(|(real, code)| (real / known.scale() + f64::from(known.zero_point(0)) - code).abs() < 1.5)
+            };
+            Self {
+                db: if known.as_ref().is_some_and(is_adjacent) { db.max(ADJACENT_DB) } else { db },
+                layout: layout.clone(),
+                encoding,
+            }
         };
         let glances = layouts.iter().filter(|_| layouts.len() > 1).map(|layout| judge(layout, GLANCE));
         let best = glances.reduce(|best, next| if next.db > best.db + 1.0 { next } else { best });

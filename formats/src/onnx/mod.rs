@@ -133,11 +133,18 @@ pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Cont
     (contents.inputs, contents.outputs) =
         (inputs.iter().copied().map(port).collect(), source.outputs.iter().map(port).collect());
     source.nodes.iter().for_each(|node| contents.count(&import::qualified(node)));
+    // These meant something else before opset 7. Other old forms have attributes that are refused.
+    let has_changed = |node: &proto::Node| {
+        ["BatchNormalization", "Cast", "Concat", "Dropout", "PRelu", "Split", "Tile"].contains(&node.op.as_str())
+    };
     require!(
-        (7..=NEWEST_OPSET).contains(&opset),
+        opset <= NEWEST_OPSET && (opset >= 7 || !source.nodes.iter().any(has_changed)),
         "opset {opset} is not supported: convert the model to one from 7 to {NEWEST_OPSET}"
     );
     import::check_support(&model, source)?;
+    if let Some(output) = source.outputs.iter().find(|output| output.kind.is_some() && tensor_type(output).is_none()) {
+        refuse!("output `{}` is not a tensor; sequences and maps are not supported", output.name);
+    }
 
     let context =
         Context { opset, store: Store::new(bytes, path), folder: RefCell::new(folder), narrow: RefCell::default() };

@@ -55,6 +55,15 @@ pub fn exempted(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
         };
         exact.push(removed || (follows && node.op.only_moves_data()));
         let mut operands = rw.moved_inputs(value);
+        // ONNX Runtime deletes a ReLU or ReLU6 that the encoding's range stands in for.
+        if let (Op::Quantize(encoding), true) = (&node.op, removed)
+            && encoding.divides
+            && encoding.is_per_tensor()
+            && let (0.0, high) = encoding.range(0)
+        {
+            let max = if (high - 6.0).abs() < 1e-3 { 6.0 } else { f64::INFINITY };
+            operands[0] = rw.unary(driftscope_graph::op::Unary::Clamp { min: 0.0, max }, operands[0]);
+        }
         let result = if removed {
             rw.cast(operands.swap_remove(0), driftscope_graph::DType::F32)
         } else {

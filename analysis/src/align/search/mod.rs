@@ -4,9 +4,12 @@
 //! its own sources were paired with. Once paired it is replaced by the baseline's, so that no error accumulates. A
 //! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+mod remainder;
 
-use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
 
 use super::{Alignment, Feed, Layout, Likeness, Pair, Scale, real};
@@ -34,9 +37,13 @@ struct Link {
     is_echo: bool,
 }
 
+/// A tensor of the baseline, and whether it follows from all the same sources. One side may merge or repeat steps.
+type Choice = (ValueId, bool);
+
 struct Search<'a> {
     baseline: &'a Graph,
     consumers: Vec<Vec<ValueId>>,
+    varies: Vec<bool>,
     /// The baseline's reals.
     truth: HashMap<ValueId, Tensor>,
     candidate: &'a Program,
@@ -158,7 +165,7 @@ impl Search<'_> {
     }
 
     /// What a value of the candidate may be paired with, whether it computes, and the links that it follows from.
-    fn options(&self, value: ValueId) -> Option<(Vec<ValueId>, bool, Vec<ValueId>)> {
+    fn options(&self, value: ValueId) -> Option<(Vec<Choice>, bool, Vec<ValueId>)> {
         let graph = self.graph();
         let (inside, mut anchors) =
             region(graph, value, |input| self.links.contains_key(&input) || self.candidate.is_fixed(input));
@@ -175,8 +182,8 @@ impl Search<'_> {
                 .or_insert((1, computed))
         });
         let most = all.values().map(|(count, _)| *count).max()?;
-        let fitting = all.into_iter().filter(|&(_, (count, computed))| count == most && computed == is_computed);
-        Some((fitting.map(|(option, _)| option).collect(), is_computed, anchors))
+        let fitting = all.into_iter().filter(|&(_, (_, computed))| computed == is_computed);
+        Some((fitting.map(|(option, (count, _))| (option, count == most)).collect(), is_computed, anchors))
     }
 
     fn link(
@@ -200,6 +207,85 @@ impl Search<'_> {
         (encoding.is_some() || reals.dtype().is_float() == truth.dtype().is_float()).then_some(())?;
         let pair = Pair { baseline: option, candidate: value, encoding, scale, layout, found: Found::Values };
         Some(Link { pair, db, shape: tensor.shape().to_vec(), computes, is_echo: self.partners.contains_key(&option) })
+    }
+
+    /// The nodes that each side computes for a link, back to the pairs before it.
+    fn regions(&self, link: &Link) -> [Vec<&Node>; 2] {
+        let (own, _) = region(self.baseline, link.pair.baseline, |input| {
+            self.partners.contains_key(&input) || !self.varies[input.index()]
+        });
+        let (other, _) = region(self.graph(), link.pair.candidate, |input| {
+            self.links.contains_key(&input) || self.candidate.is_fixed(input)
+        });
+        [
+            own.into_iter().map(|value| &self.baseline[value]).collect(),
+            other.into_iter().map(|value| &self.graph()[value]).collect(),
+        ]
+    }
+
+    /// A residual stream looks alike from layer to layer, so a pair must also take as many matrix products to reach.
+    fn is_plausible(&self, link: &Link) -> bool {
+        let products = |node: &&Node| match node.op {
+            Op::Attention { .. } => 2,
+            _ => usize::from(node.op.has_weights() || matches!(node.op, Op::MatMul | Op::IntProduct(_))),
+        };
+        let [own, other] = self.regions(link).map(|nodes| nodes.iter().map(products).sum::<usize>());
+        own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { 3.0 * STRONG_DB }
+    }
+
+    /// Whether both sides are one operator away from pairs.
+    fn is_next(&self, link: &Link) -> bool {
+        self.regions(link)
+            .iter()
+            .all(|nodes| nodes.iter().skip(1).all(|node| node.name.is_none() || !computes(&node.op)))
+    }
+
+    /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
+    fn fit_inputs(&mut self, feed: &mut Feed, sample: &[Tensor]) {
+        for at in
+            (0..feed.0.len()).filter(|&at| matches!(feed.0[at].encoding, Some((_, Scale::Fitted)))).collect::<Vec<_>>()
+        {
+            for (steps, octave) in [(-2..16, 4.0), (-8..9, 40.0), (-4..5, 300.0)] {
+                let trial = |step: i32| {
+                    let mut trial = feed.clone();
+                    trial.0[at].encoding.iter_mut().for_each(|(encoding, _)| {
+                        Arc::make_mut(encoding).scales[0] *= 2f64.powf(f64::from(step) / octave)
+                    });
+                    self.start(&trial, sample);
+                    self.scan(None, REACH);
+                    (self.links.values().filter(|link| link.computes).take(2).map(|link| link.db).sum::<f64>(), trial)
+                };
+                if let Some((_, best)) = steps.map(trial).max_by(|a, b| a.0.total_cmp(&b.0)) {
+                    *feed = best;
+                }
+            }
+        }
+    }
+
+    /// Forgets all pairs but those of the inputs.
+    fn start(&mut self, feed: &Feed, sample: &[Tensor]) {
+        let inputs = &self.candidate.graph().inputs;
+        (self.links, self.partners, self.computed) = Default::default();
+        self.inputs = inputs.iter().map(|input| input.value).zip(feed.apply(sample)).collect();
+        for (input, fed) in inputs.iter().zip(&feed.0) {
+            let (encoding, scale) =
+                fed.encoding.clone().map_or((None, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
+            let pair = Pair {
+                baseline: self.baseline.inputs[fed.source].value,
+                candidate: input.value,
+                encoding,
+                scale,
+                layout: fed.layout.inverse(),
+                found: Found::Topology,
+            };
+            self.insert(Link {
+                pair,
+                db: f64::INFINITY,
+                shape: self.inputs[&input.value].shape().to_vec(),
+                computes: false,
+                is_echo: true,
+            });
+        }
     }
 
     fn is_plain(&self, link: &Link) -> bool {
@@ -243,27 +329,42 @@ impl Search<'_> {
             return Some(());
         }
         let ((mut options, is_computed, anchors), node) = (self.options(value)?, &self.candidate.graph()[value]);
-        options.retain(|option| !self.dictated.values().any(|taken| taken == option));
+        options.retain(|(option, _)| !self.dictated.values().any(|taken| taken == option));
         let tensor = self.own(value, &[])?;
-        // Values that an encoding ruins are still right just before it.
-        let unquantized = matches!(node.op, Op::Quantize(_)).then(|| self.own(node.inputs[0], &[])).flatten();
-        let judge = |option: ValueId| {
-            let link = self.link(value, &tensor, option, is_computed, None)?;
-            let before = unquantized
-                .as_ref()
-                .map(|reals| Likeness::of(&self.truth[&option], reals, None))
-                .filter(|before| before.db > link.db);
-            Some(before.map_or(link.clone(), |before| Link {
-                db: before.db,
-                pair: Pair { layout: before.layout, ..link.pair.clone() },
-                ..link
-            }))
+        let best_of = |search: &Self, links: Vec<Link>| {
+            let passable = links.into_iter().filter(|link| {
+                link.db >= if link.is_echo && is_computed { 2.0 * STRONG_DB } else { WEAK_DB }
+                    && search.is_plausible(link)
+            });
+            passable.reduce(|best, next| if search.merit(&next) > search.merit(&best) { next } else { best })
         };
-        let passable = options
+        let links: Vec<Link> = options
             .into_iter()
-            .filter_map(judge)
-            .filter(|link| link.db >= if link.is_echo && is_computed { 2.0 * STRONG_DB } else { WEAK_DB });
-        let mut best = passable.reduce(|best, next| if self.merit(&next) > self.merit(&best) { next } else { best });
+            .filter_map(|(option, is_near)| {
+                self.link(value, &tensor, option, is_computed, None)
+                    .filter(|link| is_near || link.db >= 1.5 * STRONG_DB)
+            })
+            .collect();
+        let mut best = best_of(self, links.clone());
+        // Values that an encoding ruins are still right just before it.
+        if let Some(reals) =
+            (best.is_none() && matches!(node.op, Op::Quantize(_))).then(|| self.own(node.inputs[0], &[])).flatten()
+        {
+            let rescored = |link: &Link| {
+                let Likeness { db, layout, .. } = Likeness::of(&self.truth[&link.pair.baseline], &reals, None);
+                Link { db, pair: Pair { layout, ..link.pair.clone() }, ..link.clone() }
+            };
+            best = best_of(self, links.iter().map(rescored).collect());
+        }
+        // With nothing else to go by, the same node of the same line in the same place is its own partner.
+        let is_twin = |link: &&Link| {
+            !link.is_echo && self.baseline[link.pair.baseline].origin == node.origin && self.is_next(link)
+        };
+        let twin = links
+            .iter()
+            .find(is_twin)
+            .map(|link| Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
+        best = best.or(twin);
 
         // An earlier step of a spelled-out operator may have taken this node's partner.
         for anchor in anchors.into_iter().filter(|_| is_computed) {
@@ -271,7 +372,7 @@ impl Search<'_> {
                 .pair_of(anchor)
                 .filter(|link| {
                     link.computes
-                        && link.pair.found == Found::Values
+                        && link.pair.found != Found::Mapping
                         && link.db < 90.0
                         && link.shape.iter().product::<usize>() == tensor.len()
                 })
@@ -283,7 +384,7 @@ impl Search<'_> {
                 .own(value, &[anchor])
                 .and_then(|loose| Some((self.link(value, &loose, earlier.pair.baseline, true, None)?, loose)));
             if let Some((rival, loose)) = rival.filter(|(rival, _)| {
-                rival.db > earlier.db + 1.0 && best.as_ref().is_none_or(|best| rival.db > best.db + 3.0)
+                rival.db > (earlier.db + 1.0).max(WEAK_DB) && best.as_ref().is_none_or(|best| rival.db > best.db + 3.0)
             }) {
                 self.links.retain(|_, link| link.pair.baseline != earlier.pair.baseline);
                 self.computed.retain(|&cached, _| cached <= anchor);
@@ -364,16 +465,22 @@ impl Search<'_> {
             self.restore(upstream.clone(), value);
             let (options, is_computed, _) = self.options(value).unwrap_or_default();
             let tensor = self.own(value, &[]);
-            let each_layout = |&option: &ValueId| {
+            let each_layout = |&(option, _): &Choice| {
                 let (tensor, truth) = (tensor.as_ref()?, &self.truth[&option]);
                 let links = Layout::options(tensor.shape(), truth.shape())
                     .into_iter()
                     .take(6)
                     .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
-                Some(links.filter(|link| !link.is_echo).collect::<Vec<_>>())
+                Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
             };
-            let proposals: Vec<Link> =
-                options.iter().filter_map(each_layout).filter(|links| !links.is_empty()).take(4).flatten().collect();
+            let proposals: Vec<Link> = options
+                .iter()
+                .filter(|(_, is_near)| *is_near)
+                .filter_map(each_layout)
+                .filter(|links| !links.is_empty())
+                .take(4)
+                .flatten()
+                .collect();
             let helped = proposals.into_iter().any(|link| {
                 guesses += 1;
                 self.restore(upstream.clone(), value);
@@ -392,144 +499,6 @@ impl Search<'_> {
             }
         }
     }
-
-    /// Reshaped tensors of the baseline whose elements the candidate has only in another shape or order.
-    fn reshaped_pairs(&mut self) -> Vec<Pair> {
-        let mut holders: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
-        let root = |value| {
-            std::iter::successors(Some(value), |&value| self.baseline[value].inputs.first().copied())
-                .find(|&value| !rearranges(&self.baseline[value].op))
-        };
-        self.links.values().for_each(|link| {
-            holders.entry(root(link.pair.baseline).unwrap_or(link.pair.baseline)).or_default().push(link.pair.candidate)
-        });
-        let free = self.baseline.nodes().filter(|(value, node)| {
-            node.name.is_some() && self.truth.contains_key(value) && !self.partners.contains_key(value)
-        });
-        let wanted: Vec<(ValueId, Vec<ValueId>)> =
-            free.filter_map(|(value, _)| Some((value, holders.get(&root(value)?)?.clone()))).collect();
-        let best = |(option, holders): (ValueId, Vec<ValueId>)| {
-            let judge = |holder: ValueId| {
-                let link = &self.links[&holder];
-                let tensor =
-                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[holder].dtype)?;
-                self.link(holder, &tensor, option, false, None)
-                    .filter(|found| found.db >= STRONG_DB && self.graph()[holder].name.is_some())
-            };
-            holders
-                .into_iter()
-                .filter_map(judge)
-                .max_by(|a, b| self.merit(a).total_cmp(&self.merit(b)))
-                .map(|link| link.pair)
-        };
-        wanted.into_iter().filter_map(best).collect()
-    }
-
-    /// The stored operands of each pair's operators.
-    fn constant_pairs(&self, baseline: &Program) -> Result<Vec<Pair>> {
-        let stored = |program: &Program, end: ValueId, is_paired: &dyn Fn(ValueId) -> bool| {
-            let graph = program.graph();
-            let (inside, border) = region(graph, end, |input| is_paired(input) || program.is_fixed(input));
-            let named = |value: ValueId| {
-                std::iter::successors(Some(value), |&value| {
-                    graph[value].inputs.first().copied().filter(|_| rearranges(&graph[value].op))
-                })
-                .find(|&value| graph[value].name.is_some())
-            };
-            let values: Vec<ValueId> = border
-                .into_iter()
-                .filter(|&value| program.is_fixed(value))
-                .filter_map(named)
-                .filter(|&value| graph[value].dtype.is_float() || graph[value].encoding.is_some())
-                .collect();
-            (values, inside.iter().filter(|&&inner| matches!(graph[inner].op, Op::BatchNorm { .. })).count())
-        };
-        let (mut pairs, mut taken) = (Vec::new(), HashSet::new());
-        for link in self.links.values().filter(|link| !link.is_echo) {
-            let (own, norms) = stored(baseline, link.pair.baseline, &|value| self.partners.contains_key(&value));
-            let (others, other_norms) =
-                stored(self.candidate, link.pair.candidate, &|value| self.links.contains_key(&value));
-            for value in
-                own.into_iter().filter(|&value| norms == other_norms && !others.is_empty() && taken.insert(value))
-            {
-                let (truth, mut found) = (real(self.baseline, value, baseline.fixed_value(value)?), Vec::new());
-                for &other in others.iter().filter(|&&other| {
-                    self.graph()[other].shape().is_none_or(|shape| shape.iter().product::<usize>() == truth.len())
-                }) {
-                    let tensor = real(self.graph(), other, self.candidate.fixed_value(other)?);
-                    // Where the result is wrong, a transposed weight may be why, so it must not be explained away.
-                    let layouts = if link.db < WEAK_DB && tensor.shape() == truth.shape() {
-                        vec![Layout::Same]
-                    } else {
-                        Layout::options(tensor.shape(), truth.shape())
-                    };
-                    found.extend(
-                        (tensor.len() == truth.len() && truth.len() > 1)
-                            .then(|| (other, Likeness::among(&truth, &tensor, None, layouts))),
-                    );
-                }
-                let is_sole = found.len() == 1 && link.db < STRONG_DB;
-                let best = found
-                    .into_iter()
-                    .max_by(|a, b| a.1.db.total_cmp(&b.1.db))
-                    .filter(|(_, likeness)| is_sole || likeness.db >= WEAK_DB);
-                pairs.extend(best.map(|(other, Likeness { db, layout, .. })| {
-                    let found = if db >= WEAK_DB { Found::Values } else { Found::Topology };
-                    Pair {
-                        baseline: value,
-                        candidate: other,
-                        encoding: self.graph()[other].encoding.clone(),
-                        scale: Scale::Stored,
-                        layout,
-                        found,
-                    }
-                }));
-            }
-        }
-        Ok(pairs)
-    }
-
-    /// By name, or else in order among those of the same size.
-    fn output_pairs(&mut self) -> Vec<(String, Pair)> {
-        let (baseline, mut free) = (self.baseline, self.candidate.graph().outputs.clone());
-        let mut pair = |output: &driftscope_graph::Output| {
-            free.sort_by_key(|other| other.name != output.name);
-            let (at, tensor) = (0..free.len()).find_map(|at| {
-                Some((
-                    at,
-                    self.own(free[at].value, &[]).filter(|tensor| tensor.len() == self.truth[&output.value].len())?,
-                ))
-            })?;
-            let (value, truth) = (free.remove(at).value, &self.truth[&output.value]);
-            let codes = baseline[output.value]
-                .inputs
-                .first()
-                .filter(|_| matches!(baseline[output.value].op, Op::Dequantize(_)));
-            let option = codes.copied().filter(|codes| self.truth.contains_key(codes)).unwrap_or(output.value);
-            let link =
-                self.link(value, &tensor, option, true, (tensor.shape() == truth.shape()).then(|| vec![Layout::Same]))?;
-            if !self.links.contains_key(&value) && !self.partners.contains_key(&option) && self.is_eligible(value) {
-                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
-            }
-            Some((output.name.clone(), Pair { baseline: output.value, ..link.pair }))
-        };
-        baseline.outputs.iter().filter_map(&mut pair).collect()
-    }
-}
-
-fn unaligned(program: &Program, side: Side, paired: &HashSet<ValueId>) -> Vec<Unaligned> {
-    let left = program.graph().nodes().filter(|(value, node)| node.name.is_some() && !paired.contains(value));
-    let reason = |value: ValueId, node: &driftscope_graph::Node| match () {
-        _ if program.is_fixed(value) => {
-            "it is a constant that the other side has folded, packed or stored without its scale"
-        }
-        _ if !node.dtype.is_float() && node.dtype.size() > 2 => {
-            "it is an accumulator or an index that the other side does not have"
-        }
-        _ if !computes(&node.op) => "it only moves elements, and the other side has no such step",
-        _ => "no tensor near it on the other side has its values: it is fused or spelled out there, or wrong",
-    };
-    left.map(|(value, node)| Unaligned::new(node.label(), side, reason(value, node))).collect()
 }
 
 /// `mapping` has the user's pairs of a baseline's and a candidate's node. One with no candidate is left unpaired.
@@ -539,7 +508,7 @@ pub fn by_value(
     sample: &[Tensor],
     mapping: &BTreeMap<String, Option<String>>,
 ) -> Result<Alignment> {
-    let (graph, feed) = (baseline.graph(), Feed::new(baseline.graph(), candidate.graph(), sample)?);
+    let (graph, mut feed) = (baseline.graph(), Feed::new(baseline.graph(), candidate.graph(), sample)?);
     let find = |graph: &Graph, name: &str, side: &str| {
         let names = graph.by_name();
         let missing = || {
@@ -557,7 +526,7 @@ pub fn by_value(
             (own, None) => _ = barred.insert(own),
         }
     }
-    let is_wanted = |(value, node): &(ValueId, &driftscope_graph::Node)| {
+    let is_wanted = |(value, node): &(ValueId, &Node)| {
         (node.name.is_some() || matches!(node.op, Op::Input)) && !baseline.is_fixed(*value)
     };
     let wanted: BTreeSet<ValueId> = graph
@@ -570,11 +539,12 @@ pub fn by_value(
     wanted.iter().for_each(|&value| run.watch(value));
     let truth =
         wanted.into_iter().map(|value| Ok((value, real(graph, value, run.take(value)?)))).collect::<Result<_>>()?;
-    let inputs = candidate.graph().inputs.iter().map(|input| input.value).zip(feed.apply(sample)).collect();
-    let (links, partners, computed) = Default::default();
+    let ((inputs, links, partners, computed), varies) =
+        (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
     let mut search = Search {
         baseline: graph,
         consumers: graph.consumers(),
+        varies,
         truth,
         candidate,
         inputs,
@@ -583,25 +553,8 @@ pub fn by_value(
         dictated,
         computed,
     };
-    for (input, fed) in candidate.graph().inputs.iter().zip(&feed.0) {
-        let (encoding, scale) =
-            fed.encoding.clone().map_or((None, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
-        let pair = Pair {
-            baseline: graph.inputs[fed.source].value,
-            candidate: input.value,
-            encoding,
-            scale,
-            layout: fed.layout.inverse(),
-            found: Found::Topology,
-        };
-        search.insert(Link {
-            pair,
-            db: f64::INFINITY,
-            shape: search.inputs[&input.value].shape().to_vec(),
-            computes: false,
-            is_echo: true,
-        });
-    }
+    search.fit_inputs(&mut feed, sample);
+    search.start(&feed, sample);
     search.scan(None, usize::MAX);
     search.get_back_in_step();
     if let Some((&value, _)) = search.dictated.iter().find(|(value, _)| search.pair_of(**value).is_none()) {
@@ -610,13 +563,9 @@ pub fn by_value(
             candidate.graph()[value].label()
         )));
     }
-    if !search.links.values().any(|link| link.computes)
-        && candidate
-            .graph()
-            .nodes()
-            .any(|(value, node)| computes(&node.op) && !node.inputs.is_empty() && !candidate.is_fixed(value))
-        && search.links.len() + 2 < candidate.graph().by_name().len() / 2
-    {
+    let operators =
+        candidate.graph().nodes().filter(|&(value, node)| search.is_eligible(value) && !node.inputs.is_empty());
+    if operators.count() > 2 && !search.links.values().any(|link| link.computes) {
         return Err(AnalysisError::Mismatch("nothing aligns: no tensor of the candidate has the values of one of the baseline's. Check that they are the same model with the same weights, or pair nodes with --mapping".to_owned()));
     }
     let outputs = search.output_pairs();
@@ -626,8 +575,8 @@ pub fn by_value(
     pairs.extend(search.reshaped_pairs());
     pairs.retain(|pair| !barred.contains(&pair.baseline));
     pairs.sort_by_key(|pair| pair.candidate);
-    let mut left = unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());
-    left.extend(unaligned(candidate, Side::Candidate, &pairs.iter().map(|pair| pair.candidate).collect()));
+    let mut left = remainder::unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());
+    left.extend(remainder::unaligned(candidate, Side::Candidate, &pairs.iter().map(|pair| pair.candidate).collect()));
     let lone = graph.outputs.iter().filter(|output| outputs.iter().all(|(name, _)| *name != output.name));
     left.extend(
         lone.map(|output| Unaligned::new(&output.name, Side::Baseline, "the candidate has no output of its size")),

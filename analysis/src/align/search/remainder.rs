@@ -1,0 +1,165 @@
+//! What is left once the activations are paired: repeats, constants and outputs, and the reasons for the rest.
+
+use std::collections::{HashMap, HashSet};
+
+use driftscope_graph::{Graph, Node, Op, ValueId};
+use driftscope_reference::Program;
+
+use super::{Link, STRONG_DB, Search, WEAK_DB, computes, rearranges, region};
+use crate::Result;
+use crate::align::{Layout, Likeness, Pair, Scale, real};
+use crate::report::{Found, Side, Unaligned};
+
+/// For each value, the first that has the same elements in any order.
+fn equal_values(graph: &Graph) -> Vec<ValueId> {
+    let (mut classes, mut firsts) = (Vec::<ValueId>::new(), HashMap::new());
+    for (value, node) in graph.nodes() {
+        let operands: Vec<ValueId> = node.inputs.iter().map(|input| classes[input.index()]).collect();
+        classes.push(match node.scalar() {
+            _ if rearranges(&node.op) => operands[0],
+            None if operands.is_empty() => value,
+            scalar => *firsts.entry((format!("{:?} {scalar:?}", node.op), operands)).or_insert(value),
+        });
+    }
+    classes
+}
+
+impl Search<'_> {
+    /// Tensors that the baseline reshapes or computes twice, and the candidate has only once.
+    pub(super) fn reshaped_pairs(&mut self) -> Vec<Pair> {
+        let mut holders: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
+        let classes = equal_values(self.baseline);
+        let root = |value: ValueId| classes[value.index()];
+        self.links
+            .values()
+            .for_each(|link| holders.entry(root(link.pair.baseline)).or_default().push(link.pair.candidate));
+        let free = self.baseline.nodes().filter(|(value, node)| {
+            node.name.is_some() && self.truth.contains_key(value) && !self.partners.contains_key(value)
+        });
+        let wanted: Vec<(ValueId, Vec<ValueId>)> =
+            free.filter_map(|(value, _)| Some((value, holders.get(&root(value))?.clone()))).collect();
+        let best = |(option, holders): (ValueId, Vec<ValueId>)| {
+            let judge = |holder: ValueId| {
+                let link = &self.links[&holder];
+                let tensor =
+                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[holder].dtype)?;
+                self.link(holder, &tensor, option, false, None)
+                    .filter(|found| found.db >= STRONG_DB && self.graph()[holder].name.is_some())
+            };
+            holders
+                .into_iter()
+                .filter_map(judge)
+                .max_by(|a, b| self.merit(a).total_cmp(&self.merit(b)))
+                .map(|link| link.pair)
+        };
+        wanted.into_iter().filter_map(best).collect()
+    }
+
+    /// The stored operands of each pair's operators.
+    pub(super) fn constant_pairs(&self, baseline: &Program) -> Result<Vec<Pair>> {
+        let stored = |program: &Program, end: ValueId, is_paired: &dyn Fn(ValueId) -> bool| {
+            let graph = program.graph();
+            let (inside, border) = region(graph, end, |input| is_paired(input) || program.is_fixed(input));
+            let named = |value: ValueId| {
+                std::iter::successors(Some(value), |&value| {
+                    graph[value].inputs.first().copied().filter(|_| rearranges(&graph[value].op))
+                })
+                .find(|&value| graph[value].name.is_some())
+            };
+            let values: Vec<ValueId> = border
+                .into_iter()
+                .filter(|&value| program.is_fixed(value))
+                .filter_map(named)
+                .filter(|&value| graph[value].dtype.is_float() || graph[value].encoding.is_some())
+                .collect();
+            (values, inside.iter().filter(|&&inner| matches!(graph[inner].op, Op::BatchNorm { .. })).count())
+        };
+        let (mut pairs, mut taken) = (Vec::new(), HashSet::new());
+        for link in self.links.values().filter(|link| !link.is_echo) {
+            let (own, norms) = stored(baseline, link.pair.baseline, &|value| self.partners.contains_key(&value));
+            let (others, other_norms) =
+                stored(self.candidate, link.pair.candidate, &|value| self.links.contains_key(&value));
+            for value in
+                own.into_iter().filter(|&value| norms == other_norms && !others.is_empty() && taken.insert(value))
+            {
+                let (truth, mut found) = (real(self.baseline, value, baseline.fixed_value(value)?), Vec::new());
+                for &other in others.iter().filter(|&&other| {
+                    self.graph()[other].shape().is_none_or(|shape| shape.iter().product::<usize>() == truth.len())
+                }) {
+                    let tensor = real(self.graph(), other, self.candidate.fixed_value(other)?);
+                    // Where the result is wrong, a transposed weight may be why, so it must not be explained away.
+                    let layouts = if link.db < WEAK_DB && tensor.shape() == truth.shape() {
+                        vec![Layout::Same]
+                    } else {
+                        Layout::options(tensor.shape(), truth.shape())
+                    };
+                    found.extend(
+                        (tensor.len() == truth.len() && truth.len() > 1)
+                            .then(|| (other, Likeness::among(&truth, &tensor, None, layouts))),
+                    );
+                }
+                let is_sole = found.len() == 1 && link.db < STRONG_DB;
+                let best = found
+                    .into_iter()
+                    .max_by(|a, b| a.1.db.total_cmp(&b.1.db))
+                    .filter(|(_, likeness)| is_sole || likeness.db >= WEAK_DB);
+                pairs.extend(best.map(|(other, Likeness { db, layout, .. })| {
+                    let found = if db >= WEAK_DB { Found::Values } else { Found::Topology };
+                    Pair {
+                        baseline: value,
+                        candidate: other,
+                        encoding: self.graph()[other].encoding.clone(),
+                        scale: Scale::Stored,
+                        layout,
+                        found,
+                    }
+                }));
+            }
+        }
+        Ok(pairs)
+    }
+
+    /// By name, or else in order among those of the same size.
+    pub(super) fn output_pairs(&mut self) -> Vec<(String, Pair)> {
+        let (baseline, mut free) = (self.baseline, self.candidate.graph().outputs.clone());
+        let mut pair = |output: &driftscope_graph::Output| {
+            free.sort_by_key(|other| other.name != output.name);
+            let (at, tensor) = (0..free.len()).find_map(|at| {
+                Some((
+                    at,
+                    self.own(free[at].value, &[]).filter(|tensor| tensor.len() == self.truth[&output.value].len())?,
+                ))
+            })?;
+            let (value, truth) = (free.remove(at).value, &self.truth[&output.value]);
+            let codes = baseline[output.value]
+                .inputs
+                .first()
+                .filter(|_| matches!(baseline[output.value].op, Op::Dequantize(_)));
+            let option = codes.copied().filter(|codes| self.truth.contains_key(codes)).unwrap_or(output.value);
+            let link =
+                self.link(value, &tensor, option, true, (tensor.shape() == truth.shape()).then(|| vec![Layout::Same]))?;
+            if !self.links.contains_key(&value) && !self.partners.contains_key(&option) && self.is_eligible(value) {
+                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
+            }
+            Some((output.name.clone(), Pair { baseline: output.value, ..link.pair }))
+        };
+        baseline.outputs.iter().filter_map(&mut pair).collect()
+    }
+}
+
+pub fn unaligned(program: &Program, side: Side, paired: &HashSet<ValueId>) -> Vec<Unaligned> {
+    let left = program.graph().nodes().filter(|(value, node)| node.name.is_some() && !paired.contains(value));
+    let reason = |value: ValueId, node: &Node| match () {
+        _ if program.is_fixed(value) => {
+            "it is a constant that the other side has folded, packed or stored without its scale"
+        }
+        _ if !node.dtype.is_float() && node.dtype.size() > 2 && node.encoding.is_none() => {
+            "it is an accumulator or an index that the other side does not have"
+        }
+        _ if !computes(&node.op) && node.encoding.is_none() => {
+            "it only moves elements, and the other side has no such step"
+        }
+        _ => "no tensor near it on the other side has its values: it is fused or spelled out there, or wrong",
+    };
+    left.map(|(value, node)| Unaligned::new(node.label(), side, reason(value, node))).collect()
+}

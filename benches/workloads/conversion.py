@@ -1,0 +1,19 @@
+"""The ONNX and .pte forms of an exported workload."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from executorch.exir import EdgeCompileConfig, to_edge
+from torch.utils._pytree import tree_leaves
+
+
+def export(form: str, folder: Path) -> None:
+    """Writes model.onnx or model.pte beside exported.pt2, and the example inputs in order as inputs.npz."""
+    program = torch.export.load(folder / "exported.pt2")
+    np.savez(folder / "inputs.npz", *(each.contiguous().numpy() for each in tree_leaves(program.example_inputs)))
+    if form == "onnx":
+        torch.onnx.export(program, (), folder / "model.onnx")
+    else:
+        edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+        edge.to_executorch().save(str(folder / "model.pte"))

@@ -1,6 +1,7 @@
-"""The .tosa reader and the alignment, against Arm's own tools: python -m benches.against_arm DRIFTSCOPE DATA_DIR
+"""The .tosa reader, the alignment and the `tosa` target against Arm's tools: python -m benches.against_arm BIN DATA_DIR
 
-Exits 1 if a tensor differs from the reference model's, a pair is wrong, or under 90% of the activations are paired.
+Prints the table of docs/targets.md. Exits 1 if a tensor differs from the reference model's, a pair is wrong, under 90%
+of the activations are paired, or our lowering differs from Arm's: at all at 8a8w, and by over 1 dB at 16a8w.
 """
 
 import json
@@ -15,13 +16,14 @@ import executorch.backends.arm.tosa
 import numpy as np
 import torch
 
+from benches.measuring import output, sqnr_db
 from benches.workloads import exported
 from fixtures import arm_flow
 
 SCHEMA = Path(executorch.backends.arm.tosa.__file__).parent / "schemas/tosa_1.0.fbs"
 TOOLS = Path(sys.executable).parent
-# Operators whose result has the elements of their operand.
-REARRANGING = "view reshape unsafe_view permute transpose flatten expand clone dropout squeeze unsqueeze"
+# Operators whose result has the elements of their operand. Arm's passes move them, and their labels go astray.
+REARRANGING = "view reshape unsafe_view permute transpose flatten expand clone dropout squeeze unsqueeze repeat_interleave"
 
 
 def as_json(graph: Path, scratch: Path) -> Any:
@@ -86,14 +88,25 @@ def judged_pairs(driftscope: str, folder: Path, scratch: Path) -> tuple[int, int
         trace = json.loads(operator.get("location", {}).get("text") or "{}").get("torch_info", {}).get("node_trace", [])
         eldest = [each["name"] for each in trace if isinstance(each, dict) and each["parent_graph_id"] == -1]
         own = {classes[name] for name in eldest if name in classes}
-        passes_on = operator.get("op") in ("RESHAPE", "TRANSPOSE") or (operator.get("op") == "RESCALE" and not own)
-        return own | sources(operator["inputs"][0]) if passes_on else own
+        if operator.get("op") in ("RESHAPE", "TRANSPOSE", "TILE") or (operator.get("op") == "RESCALE" and not own):
+            return sources(operator["inputs"][0])
+        return own
 
     judged = [(row, sources(row["candidate_node"])) for row in rows if sources(row["candidate_node"])]
     wrong = [
         f"{row['node']} with {row['candidate_node']} of {own}" for row, own in judged if classes[row["node"]] not in own
     ]
     return len(activations & {row["node"] for row in rows}), len(activations), len(judged), wrong
+
+
+def agreement(driftscope: str, folder: Path) -> tuple[str, bool]:
+    """A row's cells for one scheme: our lowering of Arm's quantized model, and then our own quantizer before it."""
+    exact, fake, theirs = (np.load(folder / f"{stage}.npy") for stage in ("float", "fakequant", "tosa"))
+    scheme, ours = folder.name.rpartition("-")[2], output(driftscope, folder / "quantized.pt2", "--target=tosa")
+    own = output(driftscope, folder / "float.pt2", f"--target=tosa:{scheme}", f"--calibrate={folder / 'calibration'}")
+    figures = [sqnr_db(exact, each) for each in (fake, theirs, ours, own)]
+    is_met = np.array_equal(ours, theirs) if scheme == "8a8w" else abs(figures[1] - figures[2]) <= 1
+    return f"{np.mean(ours == theirs):.0%} | " + " / ".join(f"{db:.1f}" for db in figures), bool(is_met)
 
 
 def main() -> int:
@@ -113,6 +126,17 @@ def main() -> int:
                     sep="\n  ",
                 )
                 met.append(paired >= 0.9 * activations and not wrong)
+    arm = np.load(data / "resnet18/out.npy")
+    ours = output(driftscope, data / "resnet18/int8.pt2", "--target=tosa")
+    step = np.ptp(ours) / np.ptp(arm.astype(int))
+    met.append(np.array_equal(np.rint((ours - ours.min()) / step), arm.astype(int) - arm.min()))
+    print("resnet18: our lowering of int8.pt2", "equals Arm's" if met[-1] else "differs from Arm's")
+    print("\n| stack | 8a8w: equal | dB | 16a8w: equal | dB |\n|---|---|---|---|---|")
+    for folder in sorted(exported("stacks", data).glob("*-8a8w")) + sorted((data / "small").glob("*-8a8w")):
+        name = folder.name.removesuffix("-8a8w")
+        cells = [agreement(driftscope, folder.with_name(f"{name}-{scheme}")) for scheme in arm_flow.SCHEMES]
+        print(f"| {name} |", " | ".join(text for text, _ in cells), "|")
+        met += [is_met for _, is_met in cells]
     return 0 if all(met) else 1
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benches.measuring import sqnr_db
 from benches.workloads import converted, exported
 
 MODELS = ["resnet18", "smollm2", "minilm", "distilgpt2", "t5", "dinov2", "detr", "whisper", "wav2vec2"]
@@ -36,11 +37,6 @@ def built() -> dict[str, str]:
     command = ["cargo", "build", "--release", "--bins", "--bench", "float_pass", "--message-format=json"]
     messages = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
     return {each["target"]["name"]: each["executable"] for each in messages if each.get("executable")}
-
-
-def sqnr_db(expected: np.ndarray, got: np.ndarray) -> float:
-    expected = expected.astype("f8")
-    return float(10 * np.log10(np.square(expected).sum() / np.square(expected - got).sum()))
 
 
 def worst_output_db(driftscope: str, artifact: Path) -> float:

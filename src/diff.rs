@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
 use driftscope_analysis::{
-    AnalysisError, DumpSource, DumpedTensor, Job, Progress, SampleSource, diff_artifacts, diff_dump, dumped_names,
+    AnalysisError, DumpSource, DumpedTensor, Job, Outcome, Progress, Purpose, Repro, SampleSource, Thresholds,
+    diff_artifacts, diff_dump, dumped_names,
 };
 use driftscope_formats::{Artifact, Dump, Dumped, Samples};
+use driftscope_targets::{Backend, parse_versioned};
 
-use crate::Error;
-use crate::setup::{Setup, Source, failure};
+use crate::setup::{Setup, Source, failure, file_name, read_text};
+use crate::{Error, simulator};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -23,6 +25,7 @@ pub struct DiffOptions {
     pub setup: Setup,
     /// A TOML file of pairs that overrule the alignment.
     pub mapping: Option<PathBuf>,
+    pub thresholds: Thresholds,
     /// Whether to run experiments that weigh the findings and try their fixes.
     pub diagnose: bool,
 }
@@ -35,6 +38,7 @@ impl DiffOptions {
             targets: Vec::new(),
             setup: Setup::default(),
             mapping: None,
+            thresholds: Thresholds::default(),
             diagnose: true,
         }
     }
@@ -73,39 +77,37 @@ impl Dumps {
     }
 }
 
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
-}
-
 /// By the baseline's node: the candidate's, or none.
 fn read_mapping(path: &Path) -> Result<BTreeMap<String, Option<String>>, Error> {
     #[derive(serde::Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Mapping {
-        version: u32,
         #[serde(default)]
         pairs: BTreeMap<String, String>,
         #[serde(default)]
         unpaired: Vec<String>,
     }
-    let text = std::fs::read_to_string(path).map_err(|error| Error::in_file(path, error))?;
-    match toml::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| Error::in_file(path, error))? {
-        Mapping { version: 1, pairs, unpaired } => Ok(pairs
-            .into_iter()
-            .map(|(own, other)| (own, Some(other)))
-            .chain(unpaired.into_iter().map(|own| (own, None)))
-            .collect()),
-        Mapping { version, .. } => Err(Error::in_file(
-            path,
-            format!("this is a mapping of version {version}, and this driftscope reads version 1"),
-        )),
-    }
+    let Mapping { pairs, unpaired } =
+        parse_versioned(&read_text(path)?, "a mapping").map_err(|error| Error::in_file(path, error))?;
+    Ok(pairs
+        .into_iter()
+        .map(|(own, other)| (own, Some(other)))
+        .chain(unpaired.into_iter().map(|own| (own, None)))
+        .collect())
 }
 
 /// Compares an artifact with each stage of each target, with a second artifact, or with a dump.
 pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Error> {
+    Ok(compare(options, Purpose::Diff, progress)?.0)
+}
+
+pub(crate) fn compare(
+    options: &DiffOptions,
+    purpose: Purpose,
+    progress: &dyn Progress,
+) -> Result<(Report, Vec<Repro>), Error> {
     let setup = &options.setup;
-    let targets = options.targets.iter().map(|name| setup.target(name)).collect::<Result<Vec<_>, _>>()?;
+    let targets = setup.targets(&options.targets)?;
     // A dump has no graph to run, so the model is the baseline on whichever side it is given.
     let (path, other) = match options.candidate.as_deref() {
         Some(model) if Dump::is_at(&options.baseline) && !Dump::is_at(model) => (model, Some(&*options.baseline)),
@@ -151,6 +153,8 @@ pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Er
         stored.map_or_else(|| Source::find(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
         setup.calibration(&artifact)?,
     );
+    let (simulated, targets): (Vec<_>, Vec<_>) =
+        targets.into_iter().partition(|target| target.backend == Backend::Simulator);
     let job = Job {
         name: &file_name(path),
         graph: &artifact.graph,
@@ -158,17 +162,23 @@ pub fn diff(options: &DiffOptions, progress: &dyn Progress) -> Result<Report, Er
         recipe: &recipe,
         inputs: &inputs,
         calibration: calibration.as_ref().map(|samples| samples as &dyn SampleSource),
+        thresholds: options.thresholds,
         diagnose: options.diagnose,
+        purpose,
         progress,
     };
     let mut aliases = artifact.aliases.clone();
     aliases.extend(mapping.iter().filter_map(|(own, other)| Some((other.clone()?, own.clone()))));
+    let mut outcome = Outcome::default();
     let result = match (other.map(file_name), &dump, &candidate) {
-        (Some(name), Some(dump), _) => diff_dump(&job, &name, dump, &aliases),
-        (Some(name), _, Some(candidate)) => diff_artifacts(&job, &name, &candidate.graph, &mapping),
-        _ => driftscope_analysis::diff(&job),
+        (Some(name), Some(dump), _) => diff_dump(&job, &name, None, dump, &aliases, &mut outcome),
+        (Some(name), _, Some(candidate)) => diff_artifacts(&job, &name, &candidate.graph, &mapping, &mut outcome),
+        _ => driftscope_analysis::diff(&job, &mut outcome),
     };
-    let mut report = result.map_err(|error| failure(other.unwrap_or(path), error))?;
-    report.notes.extend(inputs.notes());
-    Ok(report)
+    result.map_err(|error| failure(other.unwrap_or(path), error))?;
+    for target in simulated {
+        simulator::diff(&job, &artifact, candidate.as_ref(), target, &mut outcome)?;
+    }
+    outcome.notes.extend(inputs.notes());
+    Ok((outcome.report(&job), outcome.repros))
 }

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
-use std::path::Path;
+use std::path::PathBuf;
 
-use driftscope_formats::{Artifact, Contents, Instruction, Port, Reading};
-use driftscope_graph::{Granularity, Op};
+use driftscope_analysis::refusals;
+use driftscope_analysis::report::{Finding, Severity};
+use driftscope_formats::{Artifact, Contents, Instruction, Port};
+use driftscope_graph::{Granularity, Graph, Op};
+use driftscope_targets::{Flow, Recipe, Target, TargetError};
 use serde::Serialize;
 
 use crate::{Error, Setup};
@@ -23,11 +26,52 @@ pub struct Inspection {
     cannot_run: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     instruction: Option<Instruction>,
+    /// What the targets' chips refuse or leave to the CPU.
+    findings: Vec<Finding>,
+    /// The targets that were checked, each with its chip.
+    targets: Vec<String>,
 }
 
-/// Describes an artifact, or one instruction of a `.pte`, named `chain:index`.
-pub fn inspect(path: &Path, setup: &Setup, instruction: Option<&str>) -> Result<Inspection, Error> {
-    let reading: Reading = setup.reading();
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct InspectOptions {
+    pub artifact: PathBuf,
+    /// Each `BACKEND:SCHEME`. With none, a chip in `setup` is checked against the artifact's own encodings.
+    pub targets: Vec<String>,
+    pub setup: Setup,
+    /// One instruction of a `.pte` to describe, named `chain:index`.
+    pub instruction: Option<String>,
+}
+
+impl InspectOptions {
+    pub fn new(artifact: impl Into<PathBuf>) -> Self {
+        Self { artifact: artifact.into(), targets: Vec::new(), setup: Setup::default(), instruction: None }
+    }
+}
+
+impl Inspection {
+    /// Whether a chip would refuse the artifact.
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+    }
+
+    /// The rules depend on widths and not on ranges, so nothing is calibrated.
+    fn check(&mut self, graph: &Graph, target: Target, recipe: &Recipe) -> Result<(), TargetError> {
+        let lowered = Flow::new(graph, target, recipe)?.lower()?;
+        self.findings.extend(refusals(&lowered, target).into_iter().map(|(finding, _)| finding));
+        self.findings.sort_by_key(|finding| finding.severity);
+        self.targets.push(target.chip().map_or(target.to_string(), |chip| format!("{target} on {chip}")));
+        Ok(())
+    }
+}
+
+/// Describes an artifact, and what its targets' chips would make of it.
+pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
+    let InspectOptions { artifact: path, setup, .. } = options;
+    let implied =
+        setup.chip()?.filter(|_| options.targets.is_empty()).map(|chip| vec![chip.backend().name().to_owned()]);
+    let (targets, reading) = (setup.targets(implied.as_ref().unwrap_or(&options.targets))?, setup.reading());
+    let instruction = options.instruction.as_deref();
     let (contents, artifact) = Artifact::examine(path, &reading);
     let instruction =
         instruction.map(|name| driftscope_formats::instruction(path, &reading, name)).transpose().map_err(Error::of)?;
@@ -38,12 +82,19 @@ pub fn inspect(path: &Path, setup: &Setup, instruction: Option<&str>) -> Result<
         encodings: BTreeMap::new(),
         cannot_run: None,
         instruction,
+        findings: Vec::new(),
+        targets: Vec::new(),
     };
     let graph = match artifact {
         Ok(artifact) => artifact.graph,
-        Err(error) if inspection.contents.operators.is_empty() => return Err(Error::of(error)),
+        Err(error) if inspection.contents.operators.is_empty() || !targets.is_empty() => return Err(Error::of(error)),
         Err(error) => return Ok(Inspection { cannot_run: Some(error.problem), ..inspection }),
     };
+    let recipe = setup.recipe(&graph)?;
+    targets
+        .into_iter()
+        .try_for_each(|target| inspection.check(&graph, target, &recipe))
+        .map_err(|error| Error::in_file(path, error))?;
     inspection.state = graph
         .states
         .iter()
@@ -126,6 +177,10 @@ impl fmt::Display for Inspection {
         sections
             .iter()
             .filter(|(_, lines)| !lines.is_empty())
-            .try_for_each(|(title, lines)| writeln!(f, "\n{title}\n  {}", lines.join("\n  ")))
+            .try_for_each(|(title, lines)| writeln!(f, "\n{title}\n  {}", lines.join("\n  ")))?;
+        let verdict =
+            if self.findings.is_empty() { "no node breaks a known rule" } else { "some nodes break its rules" };
+        (!self.targets.is_empty()).then(|| writeln!(f, "\n{}: {verdict}", self.targets.join(", "))).transpose()?;
+        self.findings.iter().try_for_each(|finding| write!(f, "\n{}", driftscope_reports::finding_with_nodes(finding)))
     }
 }

@@ -1,6 +1,6 @@
 //! A differential accuracy debugger for neural networks on edge accelerators.
 //!
-//! [`diff`], [`run`] and [`inspect`] do what the commands of the same names do.
+//! Each command is a function of the same name.
 //!
 //! ```
 //! let mut options = driftscope::DiffOptions::new("fixtures/models/llama-outlier.pt2");
@@ -10,14 +10,23 @@
 //! # Ok::<(), driftscope::Error>(())
 //! ```
 
+mod bisect;
+mod catalogue;
 mod diff;
+mod fixes;
+mod gate;
 mod inspect;
 mod run;
 mod setup;
+mod simulator;
 
+pub use bisect::bisect;
+pub use catalogue::{Catalogue, targets};
 pub use diff::{DiffOptions, diff};
-pub use driftscope_analysis::{Number, Progress, report};
-pub use inspect::{Inspection, inspect};
+pub use driftscope_analysis::{Number, Progress, Thresholds, report};
+pub use fixes::recipe_with_fixes;
+pub use gate::{GateOptions, gate};
+pub use inspect::{InspectOptions, Inspection, inspect};
 pub use run::{RunOptions, RunSummary, run};
 pub use setup::Setup;
 

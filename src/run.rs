@@ -6,10 +6,11 @@ use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
 use driftscope_formats::RunWriter;
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
-use driftscope_targets::{Flow, Lowered};
+use driftscope_targets::{Backend, Flow, Lowered};
 
 use crate::Error;
 use crate::setup::{Setup, Source, failure};
+use crate::simulator::Simulation;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -40,11 +41,27 @@ pub struct RunSummary {
 /// Runs an artifact, and writes its outputs as `output_N.npy`. Each of several samples gets a folder of its own.
 pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, Error> {
     let RunOptions { artifact: path, setup, .. } = options;
-    let target = options.target.as_deref().map(|name| setup.target(name)).transpose()?;
+    let target = setup.targets(options.target.as_slice())?.pop();
     let artifact = setup.open(path)?;
     let (recipe, inputs, calibration) =
         (setup.recipe(&artifact.graph)?, Source::find(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
+    let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
+    let writer = |index: usize| {
+        RunWriter::new(&match (names.len(), names[..index].contains(&names[index])) {
+            (1, _) => options.out.clone(),
+            (_, false) => options.out.join(&names[index]),
+            (_, true) => options.out.join(format!("{}~{index}", names[index])),
+        })
+    };
+    if let Some(target) = target.filter(|target| target.backend == Backend::Simulator) {
+        let simulation = Simulation::run(&artifact, target, &inputs, options.all, progress)?;
+        for index in 0..inputs.count() {
+            summary.outputs.extend(simulation.write(index, writer(index))?);
+        }
+        summary.warnings.extend(simulation.notes);
+        return Ok(summary);
+    }
     let program = Program::new(match target {
         None if setup.recipe.is_some() => {
             return Err(Error::of("a recipe needs a target to apply to: give one with --target"));
@@ -54,10 +71,10 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
             let flow = calibrated(&artifact.graph, target, &recipe, calibration.as_ref().unwrap_or(&inputs), progress)
                 .map_err(|error| failure(path, error))?;
             let lowered = flow.lower().map_err(|error| failure(path, error))?;
-            if let Some(refusal) = lowered.refused.first() {
+            if let Some(refusal) = lowered.refused.iter().find(|refusal| refusal.is_fatal()) {
                 return Err(Error::in_file(
                     path,
-                    format!("node `{}`: {}. {}", refusal.nodes[0].name, refusal.reason, refusal.remedy),
+                    format!("node `{}`: {}. {}", refusal.nodes[0].name, refusal.reason(), refusal.rule.remedy),
                 ));
             }
             let graph = lowered.graph();
@@ -66,15 +83,9 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         }
     });
     progress.start("running", Some(inputs.count()));
-    let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
-    for (index, name) in names.iter().enumerate() {
-        let folder = match (names.len(), names[..index].contains(name)) {
-            (1, _) => options.out.clone(),
-            (_, false) => options.out.join(name),
-            (_, true) => options.out.join(format!("{name}~{index}")),
-        };
+    for index in 0..inputs.count() {
         let sample = inputs.load(index).map_err(Error::of)?;
-        summary.outputs.extend(run_sample(options, &artifact.graph, &program, &sample, RunWriter::new(&folder))?);
+        summary.outputs.extend(run_sample(options, &artifact.graph, &program, &sample, writer(index))?);
         progress.advance();
     }
     let overflows = program.overflows().into_iter();
@@ -103,6 +114,12 @@ fn warnings(flow: &Flow, lowered: &Lowered, graph: &Graph, has_calibration: bool
             path.join(" > ")
         ));
     }
+    warnings.extend(
+        lowered
+            .refused
+            .iter()
+            .map(|refusal| format!("Node `{}` would be left on the CPU: {}.", refusal.nodes[0].name, refusal.reason())),
+    );
     if let [first, rest @ ..] = &lowered.left_in_float(graph)[..] {
         warnings.push(format!(
             "Node `{}` ({}) and {} more stay in float; `diff` lists them.",

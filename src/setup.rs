@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use driftscope_analysis::{AnalysisError, SampleSource};
 use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_graph::{Graph, Tensor};
-use driftscope_targets::{Chip, Recipe, Target};
+use driftscope_targets::{Backend, Chip, Recipe, Sdk, Target};
 
 use crate::Error;
 
@@ -22,6 +22,8 @@ pub struct Setup {
     pub soc: Option<String>,
     /// An architecture, such as `v73`, in place of a chip.
     pub arch: Option<String>,
+    /// The version of Qualcomm's SDK whose rules apply, such as `2.35`. Without one, the newest.
+    pub sdk: Option<String>,
     /// Which method of a `.pte` to read.
     pub method: Option<String>,
     /// An ETRecord that gives a `.pte` its names.
@@ -29,20 +31,31 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub(crate) fn target(&self, name: &str) -> Result<Target, Error> {
-        let chip = match (&self.soc, &self.arch) {
-            (Some(soc), _) => Chip::named(soc),
-            (_, Some(arch)) => Chip::with_architecture(arch),
-            _ => Ok(Chip::default()),
-        };
-        Ok(Target { chip: chip.map_err(Error::of)?, ..name.parse().map_err(Error::of)? })
+    pub(crate) fn chip(&self) -> Result<Option<Chip>, Error> {
+        let chip = self.soc.as_deref().map(Chip::named).or(self.arch.as_deref().map(Chip::with_architecture));
+        chip.transpose().map_err(Error::of)
+    }
+
+    pub(crate) fn targets(&self, names: &[String]) -> Result<Vec<Target>, Error> {
+        let (named_chip, sdk) =
+            (self.chip()?, self.sdk.as_deref().map_or(Ok(Sdk::NEWEST), str::parse).map_err(Error::of)?);
+        let target = |name: &String| Ok(Target { named_chip, sdk, ..name.parse().map_err(Error::of)? });
+        let targets = names.iter().map(target).collect::<Result<Vec<_>, Error>>()?;
+        let mut on_chips =
+            targets.iter().filter(|target| !matches!(target.backend, Backend::Float | Backend::FakeQuant)).peekable();
+        match named_chip.zip(on_chips.peek().copied()) {
+            Some((chip, first))
+                if on_chips.all(|target| target.chip().is_none_or(|own| own.backend() != chip.backend())) =>
+            {
+                Err(Error::of(format!("{chip} is a chip of the {} target, not of {first}", chip.backend().name())))
+            }
+            _ => Ok(targets),
+        }
     }
 
     pub(crate) fn recipe(&self, graph: &Graph) -> Result<Recipe, Error> {
         let Some(path) = &self.recipe else { return Ok(Recipe::default()) };
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| Error::in_file(path, format!("expected a recipe in TOML, saved as UTF-8: {error}")))?;
-        Recipe::parse(&text)
+        Recipe::parse(&read_text(path)?)
             .and_then(|recipe| recipe.check(graph).map(|()| recipe))
             .map_err(|error| Error::in_file(path, error))
     }
@@ -109,4 +122,14 @@ pub(crate) fn failure(artifact: &Path, error: impl Into<AnalysisError>) -> Error
         AnalysisError::Sample(cause) => Error::of(cause),
         other => Error::in_file(artifact, other),
     }
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    let bytes = std::fs::read(path).map_err(|error| Error::in_file(path, error))?;
+    String::from_utf8(bytes)
+        .map_err(|_| Error::in_file(path, "expected text saved as UTF-8; this is UTF-16, or no text"))
+}
+
+pub(crate) fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
 }

@@ -5,11 +5,15 @@ use driftscope_reference::Program;
 use driftscope_targets::{Backend, Flow, Recipe, Target, float_baseline};
 
 use crate::align::Alignment;
-use crate::diagnose::{self, Case};
-use crate::lockstep::{Baseline, measure};
-use crate::report::{Comparison, Finding, Report, SCHEMA};
-use crate::{Progress, Result, SampleSource};
+use crate::bisect::{Repro, bisect};
+use crate::diagnose::{self, Case, Ranked};
+use crate::hybrid::{Candidate, Hybrid};
+use crate::lockstep::{Baseline, Measurement, Stage, measure};
+use crate::quality::{Limits, Thresholds};
+use crate::report::{Bisection, Comparison, JointFix, Report, Role, SCHEMA};
+use crate::{Progress, Result, SampleSource, gate};
 
+#[derive(Clone, Copy)]
 pub struct Job<'a> {
     /// What to call the artifact.
     pub name: &'a str,
@@ -19,9 +23,78 @@ pub struct Job<'a> {
     pub inputs: &'a dyn SampleSource,
     /// Without these, the inputs calibrate.
     pub calibration: Option<&'a dyn SampleSource>,
+    pub thresholds: Thresholds,
     /// Whether to run experiments that weigh the findings and try their fixes.
     pub diagnose: bool,
+    pub purpose: Purpose,
     pub progress: &'a dyn Progress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Diff,
+    /// Also finds the fewest nodes that explain each failure.
+    Bisect,
+    /// Also takes each layer's fingerprint.
+    Gate,
+}
+
+/// A report as it grows, and what goes with it.
+#[derive(Default)]
+pub struct Outcome {
+    pub(crate) comparisons: Vec<Comparison>,
+    pub(crate) ranked: Vec<Ranked>,
+    pub(crate) fixes: Vec<JointFix>,
+    bisections: Vec<Bisection>,
+    pub notes: Vec<String>,
+    /// One for each bisection that found nodes.
+    pub repros: Vec<Repro>,
+}
+
+impl Outcome {
+    pub fn report(&self, job: &Job) -> Report {
+        let (mut ranked, mut notes) = (self.ranked.clone(), Vec::new());
+        ranked.sort_by(|(a, a_db), (b, b_db)| a.severity.cmp(&b.severity).then(a_db.total_cmp(b_db)));
+        self.notes.iter().for_each(|note| notes.extend((!notes.contains(note)).then(|| note.clone())));
+        Report {
+            schema: SCHEMA,
+            artifact: job.name.to_owned(),
+            samples: job.inputs.count(),
+            notes,
+            comparisons: self.comparisons.clone(),
+            findings: ranked.into_iter().map(|(finding, _)| finding).collect(),
+            fixes: self.fixes.clone(),
+            bisections: self.bisections.clone(),
+            gate: None,
+        }
+    }
+
+    /// Adds a candidate's last comparison, and does for it what the job's purpose asks.
+    pub(crate) fn conclude(&mut self, job: &Job, mut comparison: Comparison, subject: Subject) -> Result<()> {
+        let Subject { baseline, candidate, measurement, limits } = subject;
+        match job.purpose {
+            Purpose::Diff => {}
+            Purpose::Gate => gate::take_fingerprints(&mut comparison, baseline, &candidate, measurement),
+            Purpose::Bisect => {
+                job.progress.start(&format!("bisecting {}", comparison.candidate), None);
+                let hybrid = Hybrid::new(baseline, candidate, measurement, job.inputs, limits, job.progress)?;
+                let (bisection, repro) = bisect(&hybrid, &comparison.candidate, measurement)?;
+                self.bisections.push(bisection);
+                self.repros.extend(repro);
+            }
+        }
+        self.comparisons.push(comparison);
+        Ok(())
+    }
+}
+
+/// A candidate that has been measured.
+#[derive(Clone, Copy)]
+pub(crate) struct Subject<'a> {
+    pub baseline: &'a Baseline,
+    pub candidate: Candidate<'a>,
+    pub measurement: &'a Measurement,
+    pub limits: Limits,
 }
 
 /// The flow to a target, calibrated if it needs to be.
@@ -43,67 +116,77 @@ pub fn calibrated(
     Ok(flow)
 }
 
-pub fn diff(job: &Job) -> Result<Report> {
-    let baseline = Baseline::new("float:fp32", float_baseline(job.graph));
-    let (mut comparisons, mut ranked, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-    for &target in job.targets {
-        let flow = calibrated(job.graph, target, job.recipe, job.calibration.unwrap_or(job.inputs), job.progress)?;
-        if flow.needs_calibration() && job.calibration.is_none() {
-            notes.push(
-                "The inputs also calibrate, which flatters the result; --calibrate gives other samples.".to_owned(),
-            );
-        }
-        if flow.keeps_own_encodings() {
-            notes.push(
-                "The model keeps its own encodings. The baseline is its graph with the activations left in float."
-                    .to_owned(),
-            );
-        }
-        let lowered = flow.lower()?;
-        let stage = |label: &str, graph: Graph| {
-            job.progress.start(&format!("comparing {label}"), Some(job.inputs.count()));
-            let (alignment, program) =
-                (Alignment::by_name(baseline.graph(), &graph, &flow.dropped), Program::new(graph));
-            let measurement = measure(&baseline, &program, alignment, job.inputs, job.progress)?;
-            Result::Ok((
-                measurement.comparison(&baseline, label),
-                measurement,
-                program.overflows(),
-                program.into_graph(),
-            ))
-        };
-        if lowered.has_integer_stage() {
-            let (mut comparison, ..) =
-                stage(&Target { backend: Backend::FakeQuant, ..target }.to_string(), lowered.fake_quant())?;
-            comparison.target = Some(target.to_string());
-            comparisons.push(comparison);
-        }
-        let (comparison, measurement, overflows, graph) = stage(&target.to_string(), lowered.graph())?;
-        comparisons.push(comparison);
-        let case = Case {
-            job,
-            target,
-            baseline: &baseline,
-            flow: &flow,
-            lowered: &lowered,
-            graph: &graph,
-            measurement: &measurement,
-            overflows: &overflows,
-        };
-        ranked.extend(diagnose::findings(&case)?);
-    }
-    Ok(report(job, comparisons, ranked, notes))
+pub(crate) fn fake_quant_label(target: Target) -> String {
+    Target { backend: Backend::FakeQuant, ..target }.to_string()
 }
 
-/// `ranked` has each finding with the SQNR that its cause alone would leave.
-pub(crate) fn report(
-    job: &Job,
-    comparisons: Vec<Comparison>,
-    mut ranked: Vec<(Finding, f64)>,
-    mut notes: Vec<String>,
-) -> Report {
-    ranked.sort_by(|(a, a_db), (b, b_db)| a.severity.cmp(&b.severity).then(a_db.total_cmp(b_db)));
-    notes.dedup();
-    let findings = ranked.into_iter().map(|(finding, _)| finding).collect();
-    Report { schema: SCHEMA, artifact: job.name.to_owned(), samples: job.inputs.count(), notes, comparisons, findings }
+/// Compares the artifact in float with each stage of each of the job's targets.
+pub fn diff(job: &Job, outcome: &mut Outcome) -> Result<()> {
+    let baseline = Baseline::new("float:fp32", float_baseline(job.graph));
+    job.targets.iter().try_for_each(|&target| diff_target(job, &baseline, target, outcome))
+}
+
+fn diff_target(job: &Job, baseline: &Baseline, target: Target, outcome: &mut Outcome) -> Result<()> {
+    let flow = calibrated(job.graph, target, job.recipe, job.calibration.unwrap_or(job.inputs), job.progress)?;
+    let notes = [
+        (
+            flow.needs_calibration() && job.calibration.is_none(),
+            "The inputs also calibrate, which flatters the result; --calibrate gives other samples.",
+        ),
+        (
+            flow.keeps_own_encodings(),
+            "The model keeps its own encodings. The baseline is its graph with the activations left in float.",
+        ),
+    ];
+    outcome.notes.extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()));
+    let lowered = flow.lower()?;
+    let decomposed = flow.decomposed().map(|graph| Baseline::new("decomposed", graph.clone()));
+    let (fake_quant, program) =
+        (lowered.has_integer_stage().then(|| Program::new(lowered.fake_quant())), Program::new(lowered.graph()));
+    let earlier = [
+        decomposed.as_ref().map(|stage| (stage.label.clone(), Role::Decomposed, &stage.program)),
+        fake_quant.as_ref().map(|stage| (fake_quant_label(target), Role::Fakequant, stage)),
+    ];
+    let labelled: Vec<_> =
+        earlier.into_iter().flatten().chain([(target.to_string(), Role::Target, &program)]).collect();
+    let aligned = |program| Stage {
+        program,
+        alignment: Alignment::by_name(baseline.graph(), Program::graph(program), &flow.dropped),
+    };
+    let mut stages: Vec<Stage> = labelled.iter().map(|&(.., program)| aligned(program)).collect();
+    job.progress.start(&format!("comparing {target}"), Some(job.inputs.count()));
+    let measurements = measure(baseline, decomposed.as_ref(), &stages, job.inputs, job.progress)?;
+
+    let last = stages.len() - 1;
+    let comparison = |at: usize| Comparison {
+        target: (at < last).then(|| target.to_string()),
+        previous: at.checked_sub(1).map(|before| labelled[before].0.clone()),
+        ..measurements[at].comparison(baseline, decomposed.as_ref(), &labelled[at].0, labelled[at].1)
+    };
+    outcome.comparisons.extend((0..last).map(comparison));
+    let (comparison, alignment) = (comparison(last), stages.swap_remove(last).alignment);
+    drop(fake_quant);
+    let limits = job.thresholds.limits(target.float_type());
+    let subject = Subject {
+        baseline,
+        candidate: Candidate::Graph(&program, &alignment),
+        measurement: &measurements[last],
+        limits,
+    };
+    outcome.conclude(job, comparison, subject)?;
+    let case = Case {
+        job,
+        target,
+        baseline,
+        decomposed: decomposed.as_ref().zip(measurements.first()),
+        flow: &flow,
+        lowered: &lowered,
+        program: &program,
+        measurement: &measurements[last],
+        limits,
+    };
+    let (findings, fix) = diagnose::findings(&case)?;
+    outcome.ranked.extend(findings);
+    outcome.fixes.extend(fix);
+    Ok(())
 }

@@ -7,11 +7,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
-use driftscope_reference::{Run, quantize};
+use driftscope_reference::Run;
 
 use crate::align::{Layout, Likeness, Pair, Scale, real};
-use crate::lockstep::{Baseline, Measurement, OutputRow, Row};
+use crate::lockstep::{Baseline, Measurement, Row};
 use crate::metrics::{Context, Stats};
+use crate::quality::OutputRow;
 use crate::report::{Found, Side, Unaligned};
 use crate::{AnalysisError, Progress, Result, SampleSource};
 
@@ -45,8 +46,10 @@ pub fn dumped_names<'a>(
     let exact: BTreeMap<String, ValueId> =
         outputs.chain(aliased).chain(own.iter().map(|(name, value)| ((*name).to_owned(), *value))).collect();
     let plain: HashMap<String, ValueId> = exact.iter().map(|(name, value)| (plain_name(name), *value)).collect();
-    let mut found = BTreeMap::new();
-    names.for_each(|name| {
+    // A value that is there both as an output and under its own name is taken as the output.
+    let (mut found, (outputs, others)): (_, (Vec<_>, Vec<_>)) =
+        (BTreeMap::new(), names.partition(|name| name.starts_with("output_")));
+    outputs.into_iter().chain(others).for_each(|name| {
         exact
             .get(name)
             .or(plain.get(&plain_name(name)))
@@ -97,13 +100,22 @@ impl DumpedTensor {
     }
 }
 
+/// What the other runtime made of each dumped node in one sample: the node recomputed from the dump's inputs, and the
+/// dump's own tensor.
+#[derive(Default)]
+pub struct Replay {
+    pub sample: usize,
+    pub tensors: HashMap<ValueId, [Tensor; 2]>,
+}
+
+/// Also gives the replay of the sample with the worst output, or of the first if the dump has no output.
 pub fn measure_dump(
     baseline: &Baseline,
     aliases: &HashMap<String, String>,
     dump: &dyn DumpSource,
     samples: &dyn SampleSource,
     progress: &dyn Progress,
-) -> Result<Measurement> {
+) -> Result<(Measurement, Replay)> {
     let graph = baseline.graph();
     if dump.count() != samples.count() {
         return Err(AnalysisError::Mismatch(format!(
@@ -113,7 +125,9 @@ pub fn measure_dump(
         )));
     }
     let (mut rows, mut measurement) = (BTreeMap::<ValueId, (Row, DType)>::new(), Measurement::default());
+    let (mut replay, mut least_db) = (Replay::default(), f64::NAN);
     for sample in 0..dump.count() {
+        let (mut own, mut worst_db) = (Replay { sample, tensors: HashMap::new() }, f64::INFINITY);
         let (tensors, inputs) = (dump.load(sample)?, samples.load(sample)?);
         let (names, mut truth, mut steered) = (
             dumped_names(graph, aliases, tensors.keys()),
@@ -164,18 +178,16 @@ pub fn measure_dump(
                     .iter()
                     .position(|own| own.name == output.name)
                     .unwrap_or(measurement.outputs.len());
-                measurement.outputs.resize_with(measurement.outputs.len().max(at + 1), || OutputRow::new(&output.name));
-                measurement.outputs[at].add(baseline, value, &expected, &got);
+                measurement.outputs.resize_with(measurement.outputs.len().max(at + 1), || {
+                    OutputRow::new(&output.name, baseline, value)
+                });
+                worst_db = worst_db.min(measurement.outputs[at].add(&expected, &got));
             }
-            steered.replace(
-                value,
-                graph[value]
-                    .encoding
-                    .as_ref()
-                    .and_then(|encoding| quantize(&got, encoding).ok())
-                    .unwrap_or(got)
-                    .cast(graph[value].dtype),
-            );
+            steered.replace(value, baseline.encoded(value, got.clone()));
+            own.tensors.insert(value, [recomputed, got]);
+        }
+        if sample == 0 || worst_db < least_db {
+            (replay, least_db) = (own, worst_db);
         }
         let strangers = tensors.keys().filter(|name| sample == 0 && !names.values().any(|own| own == *name));
         let strangers = strangers.filter(|name| !name.starts_with("output_"));
@@ -196,5 +208,5 @@ pub fn measure_dump(
         .unaligned
         .extend(absent.map(|(_, node)| Unaligned::new(node.label(), Side::Baseline, "the dump does not have it")));
     measurement.rows = rows.into_values().map(|(row, _)| row).collect();
-    Ok(measurement)
+    Ok((measurement, replay))
 }

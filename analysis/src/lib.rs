@@ -1,21 +1,31 @@
 //! Compares graphs tensor by tensor and explains the differences. It returns data, and renders nothing.
 
 mod align;
+mod bisect;
+mod comparison;
 mod diagnose;
 mod diff;
 mod dump;
+mod gate;
+mod hybrid;
 mod lockstep;
 mod logits;
 mod metrics;
 mod number;
+mod quality;
 pub mod report;
 mod roles;
+mod slices;
 mod versus;
 
-pub use diff::{Job, calibrated, diff};
+pub use bisect::{Repro, ReproSide};
+pub use diagnose::refusals;
+pub use diff::{Job, Outcome, Purpose, calibrated, diff};
 use driftscope_graph::Tensor;
 pub use dump::{DumpSource, DumpedTensor, dumped_names};
+pub use gate::{GateBaseline, Tolerances};
 pub use number::{Number, figure};
+pub use quality::{Thresholds, compare_output};
 pub use versus::{diff_artifacts, diff_dump};
 
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +48,16 @@ pub trait SampleSource: Sync {
     fn count(&self) -> usize;
     /// In the order of the baseline's inputs.
     fn load(&self, index: usize) -> Result<Vec<Tensor>>;
+}
+
+impl SampleSource for Vec<Vec<Tensor>> {
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    fn load(&self, index: usize) -> Result<Vec<Tensor>> {
+        Ok(self[index].clone())
+    }
 }
 
 /// Hears of long work.

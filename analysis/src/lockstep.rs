@@ -3,15 +3,17 @@
 //! The candidate runs twice. One run is left alone, and shows the accumulated error. The other is handed the
 //! baseline's value after each pair, and so shows what each node adds.
 
-use driftscope_graph::{Encoding, Graph, Tensor, ValueId};
-use driftscope_reference::{Program, Run};
+use std::collections::HashMap;
 
-use crate::align::{Alignment, Layout, Likeness, Pair, Scale, real};
-use crate::logits::Agreement;
-use crate::metrics::{Context, Spread, Stats};
-use crate::report::{Channel, Comparison, EncodingSummary, Found, Output, Side, TensorRow, Unaligned, Values};
+use driftscope_graph::{Graph, Tensor, ValueId};
+use driftscope_reference::{Program, Run, quantize};
+
+use crate::align::{Alignment, Layout, Likeness, Pair, real};
+use crate::metrics::{Context, Stats};
+use crate::quality::OutputRow;
+use crate::report::{Found, Side, Unaligned};
 use crate::roles::Roles;
-use crate::{Number, Progress, Result, SampleSource};
+use crate::{Progress, Result, SampleSource};
 
 pub struct Baseline {
     pub label: String,
@@ -27,6 +29,17 @@ impl Baseline {
     pub fn graph(&self) -> &Graph {
         self.program.graph()
     }
+
+    /// Whether a pair's error counts as that of the nodes that read it.
+    pub fn is_weight(&self, pair: &Pair, candidate: &Program) -> bool {
+        candidate.is_fixed(pair.candidate) && (self.roles.is_weight(pair.baseline) || pair.found != Found::Lowering)
+    }
+
+    /// Reals as the baseline holds them at `value`.
+    pub fn encoded(&self, value: ValueId, reals: Tensor) -> Tensor {
+        let node = &self.graph()[value];
+        node.encoding.as_ref().and_then(|encoding| quantize(&reals, encoding).ok()).unwrap_or(reals).cast(node.dtype)
+    }
 }
 
 pub struct Row {
@@ -35,6 +48,7 @@ pub struct Row {
     pub shape: Vec<usize>,
     pub accumulated: Stats,
     pub local: Stats,
+    pub from_previous: Option<Stats>,
     /// An order of axes in which a wrong tensor would be right.
     pub misread: Option<Vec<usize>>,
     /// Set if the two sides' shapes ever differ, as they may where a shape depends on values.
@@ -50,6 +64,7 @@ impl Row {
             shape: Vec::new(),
             accumulated,
             local,
+            from_previous: None,
             misread: None,
             misshapen: false,
         }
@@ -80,194 +95,196 @@ impl Row {
     }
 }
 
-pub struct OutputRow {
-    pub name: String,
-    pub stats: Stats,
-    agreement: Agreement,
-}
-
-impl OutputRow {
-    pub fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), stats: Stats::default(), agreement: Agreement::default() }
-    }
-
-    /// Adds one sample, and gives its SQNR.
-    pub fn add(&mut self, baseline: &Baseline, value: ValueId, expected: &Tensor, got: &Tensor) -> f64 {
-        let (stats, axis) = (compare_output(expected, got), baseline.roles.channel_axis(value, expected.rank()));
-        self.stats.merge(&stats);
-        if let Some(axis) = axis.filter(|_| expected.dtype().is_float() && expected.shape() == got.shape()) {
-            self.agreement.add(expected, got, axis);
-        }
-        stats.sqnr_db()
-    }
-}
-
 #[derive(Default)]
 pub struct Measurement {
     pub rows: Vec<Row>,
+    /// Inside decompositions. Their baseline is the decomposed stage.
+    pub steps: Vec<Row>,
     pub outputs: Vec<OutputRow>,
     /// The worst output's SQNR in each sample.
-    pub sample_sqnr_db: Vec<f64>,
+    pub samples: Vec<f64>,
     pub unaligned: Vec<Unaligned>,
 }
 
-/// Outputs of different shapes have nothing in common.
-pub fn compare_output(baseline: &Tensor, candidate: &Tensor) -> Stats {
-    if baseline.shape() == candidate.shape() {
-        return Stats::of(baseline, candidate, Context::default());
+impl Measurement {
+    fn row(&mut self, is_step: bool, at: usize) -> &mut Row {
+        if is_step { &mut self.steps[at] } else { &mut self.rows[at] }
     }
-    let mut stats = Stats::default();
-    stats.spoiled = 1;
-    stats
+
+    /// The samples that experiments use: those with the worst outputs, and fewer for a larger model.
+    pub fn probes(&self) -> Vec<usize> {
+        const MOST_PROBES: usize = 8;
+        const MOST_ELEMENTS: usize = 1 << 25;
+        let elements: usize = self.rows.iter().map(|row| row.shape.iter().product::<usize>()).sum();
+        let mut order: Vec<usize> = (0..self.samples.len()).collect();
+        order.sort_by(|&a, &b| self.samples[a].total_cmp(&self.samples[b]));
+        order.truncate((MOST_ELEMENTS / elements.max(1)).clamp(1, MOST_PROBES));
+        order
+    }
 }
 
+/// A candidate, and how it pairs with the baseline.
+pub struct Stage<'a> {
+    pub program: &'a Program,
+    pub alignment: Alignment,
+}
+
+/// One stage's two runs on a sample.
+struct Runs<'a> {
+    free: Run<'a>,
+    steered: Run<'a>,
+}
+
+/// The rows that are compared at one moment: a stage and an index each. Steps come from `Measurement::steps`.
+struct Moment {
+    is_step: bool,
+    rows: Vec<(usize, usize)>,
+}
+
+/// In the first stage's order, which the later ones follow since they are made from it.
+fn schedule(measurements: &[Measurement]) -> Vec<Moment> {
+    let (mut moments, mut places) = (Vec::<Moment>::new(), HashMap::new());
+    for (stage, measurement) in measurements.iter().enumerate() {
+        let kinds = [(false, &measurement.rows), (true, &measurement.steps)].into_iter();
+        let mut all: Vec<_> =
+            kinds.flat_map(|(is_step, rows)| (0..).zip(rows).map(move |(at, row)| (is_step, at, row))).collect();
+        all.sort_by_key(|(.., row)| row.pair.candidate);
+        for (is_step, at, row) in all {
+            let fresh = moments.len();
+            let place = *places.entry((is_step, row.pair.baseline)).or_insert(fresh);
+            let place = if stage == 0 { fresh } else { place };
+            moments.resize_with(fresh.max(place + 1), || Moment { is_step, rows: Vec::new() });
+            moments[place].rows.push((stage, at));
+        }
+    }
+    moments
+}
+
+impl Row {
+    /// Compares the candidate's two runs with `expected`, steers one of them, and gives the other's tensor.
+    fn compare(&mut self, baseline: &Baseline, runs: &mut Runs, expected: &Tensor, manner: Manner) -> Result<Tensor> {
+        let pair = self.pair.clone();
+        let got = pair.comparable(runs.free.take(pair.candidate)?, expected.shape());
+        let alone = if manner.is_weight { None } else { Some(runs.steered.take(pair.candidate)?) };
+        let right = alone
+            .as_ref()
+            .filter(|_| manner.steers)
+            .and_then(|alone| pair.substitute(expected, alone.shape(), alone.dtype()));
+        right.into_iter().for_each(|tensor| runs.steered.replace(pair.candidate, tensor));
+        let alone = alone.map(|alone| pair.comparable(alone, expected.shape()));
+        self.misshapen |=
+            [Some(&got), alone.as_ref()].into_iter().flatten().any(|tensor| tensor.shape() != expected.shape());
+        if self.misshapen || !manner.counts {
+            return Ok(got);
+        }
+        let context = Context { feeds_softmax: baseline.roles.feeds_softmax(pair.baseline), ..Context::default() };
+        let accumulated = self.add(baseline, expected, &got);
+        let local = alone.as_ref().map_or(accumulated, |alone| Stats::of(expected, alone, context));
+        self.note_local(&local, expected, alone.as_ref().unwrap_or(&got));
+        if let Some(before) = manner.before.filter(|before| before.shape() == got.shape()) {
+            self.from_previous.get_or_insert_default().merge(&Stats::of(before, &got, context));
+        }
+        Ok(got)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Manner<'a> {
+    /// Weights are compared once and never substituted: their error is their layer's own.
+    is_weight: bool,
+    steers: bool,
+    counts: bool,
+    /// The previous stage's tensor.
+    before: Option<&'a Tensor>,
+}
+
+/// Measures each stage against the baseline and against the stage before it. If the first stage is `decomposed`, the
+/// steps inside decompositions are measured against that.
 pub fn measure(
     baseline: &Baseline,
-    candidate: &Program,
-    alignment: Alignment,
+    decomposed: Option<&Baseline>,
+    stages: &[Stage],
     samples: &dyn SampleSource,
     progress: &dyn Progress,
-) -> Result<Measurement> {
-    let mut rows: Vec<Row> =
-        alignment.pairs.iter().map(|pair| Row::new(pair, candidate.graph()[pair.candidate].label())).collect();
-    let (mut outputs, mut sample_sqnr_db): (Vec<_>, _) =
-        (alignment.outputs.iter().map(|(name, _)| OutputRow::new(name)).collect(), Vec::new());
+) -> Result<Vec<Measurement>> {
+    let begin = |Stage { program, alignment }: &Stage| {
+        let (graph, steps) =
+            (program.graph(), decomposed.map(|inner| Alignment::steps(inner.graph(), program.graph())));
+        Measurement {
+            rows: alignment.pairs.iter().map(|pair| Row::new(pair, graph[pair.candidate].label())).collect(),
+            steps: steps.into_iter().flatten().map(|(pair, label)| Row::new(&pair, &label)).collect(),
+            outputs: alignment
+                .outputs
+                .iter()
+                .map(|(name, pair)| OutputRow::new(name, baseline, pair.baseline))
+                .collect(),
+            samples: Vec::new(),
+            unaligned: alignment.unaligned.clone(),
+        }
+    };
+    let mut all: Vec<Measurement> = stages.iter().map(begin).collect();
+    let moments = schedule(&all);
     for sample in 0..samples.count() {
         let inputs = samples.load(sample)?;
-        let (mut truth, mut free) =
-            (Run::new(&baseline.program, &inputs), Run::new(candidate, &alignment.feed.apply(&inputs)));
-        let mut steered = free.clone();
-        // Weights are compared once and never substituted: their error is their layer's own.
-        let is_weight = |row: &Row| {
-            (baseline.roles.is_weight(row.pair.baseline) || row.pair.found != Found::Lowering)
-                && candidate.is_fixed(row.pair.candidate)
+        let free = stages.iter().map(|stage| Run::new(stage.program, &stage.alignment.feed.apply(&inputs)));
+        let mut runs: Vec<Runs> = free.map(|free| Runs { steered: free.clone(), free }).collect();
+        let mut truth = Run::new(&baseline.program, &inputs);
+        let is_weight = |all: &[Measurement], moment: &Moment, (stage, at): (usize, usize)| {
+            !moment.is_step && baseline.is_weight(&all[stage].rows[at].pair, stages[stage].program)
         };
-        let mut due: Vec<&mut Row> = rows.iter_mut().filter(|row| sample == 0 || !is_weight(row)).collect();
-        for row in &due {
-            truth.watch(row.pair.baseline);
-            free.watch(row.pair.candidate);
-            if !is_weight(row) {
-                steered.watch(row.pair.candidate);
+        let due: Vec<&Moment> =
+            moments.iter().filter(|moment| sample == 0 || !is_weight(&all, moment, moment.rows[0])).collect();
+        for moment in &due {
+            for &(stage, at) in &moment.rows {
+                let (is_weight, pair) =
+                    (is_weight(&all, moment, (stage, at)), &all[stage].row(moment.is_step, at).pair);
+                runs[stage].free.watch(pair.candidate);
+                (!is_weight).then(|| runs[stage].steered.watch(pair.candidate));
+                match (stage == moment.rows[0].0, moment.is_step) {
+                    (false, _) => {}
+                    (_, true) => runs[0].free.watch(pair.baseline),
+                    (_, false) => truth.watch(pair.baseline),
+                }
             }
         }
-        for row in &mut due {
-            let pair = row.pair.clone();
-            let expected = real(baseline.graph(), pair.baseline, truth.take(pair.baseline)?);
-            let got = pair.comparable(free.take(pair.candidate)?, expected.shape());
-            let alone = if is_weight(row) { None } else { Some(steered.take(pair.candidate)?) };
-            if let Some(tensor) =
-                alone.as_ref().and_then(|alone| pair.substitute(&expected, alone.shape(), alone.dtype()))
-            {
-                steered.replace(pair.candidate, tensor);
+        for moment in due {
+            let value = all[moment.rows[0].0].row(moment.is_step, moment.rows[0].1).pair.baseline;
+            let (reference, expected) = match decomposed.filter(|_| moment.is_step) {
+                Some(inner) => (inner, runs[0].free.take(value)?),
+                None => (baseline, real(baseline.graph(), value, truth.take(value)?)),
+            };
+            let mut earlier: Option<(usize, Tensor)> = None;
+            for &(stage, at) in &moment.rows {
+                let (is_weight, row) = (is_weight(&all, moment, (stage, at)), all[stage].row(moment.is_step, at));
+                let manner = Manner {
+                    is_weight,
+                    steers: !moment.is_step,
+                    counts: sample == 0 || !stages[stage].program.is_fixed(row.pair.candidate),
+                    before: earlier.as_ref().filter(|(own, _)| own + 1 == stage).map(|(_, tensor)| tensor),
+                };
+                earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
             }
-            let alone = alone.map(|alone| pair.comparable(alone, expected.shape()));
-            row.misshapen |=
-                [Some(&got), alone.as_ref()].into_iter().flatten().any(|tensor| tensor.shape() != expected.shape());
-            if row.misshapen || (sample > 0 && candidate.is_fixed(pair.candidate)) {
-                continue;
+        }
+        let mut earlier = Vec::<Tensor>::new();
+        for ((stage, runs), measurement) in stages.iter().zip(&mut runs).zip(&mut all) {
+            let (mut worst, before) = (f64::INFINITY, std::mem::take(&mut earlier));
+            for (at, ((_, pair), output)) in stage.alignment.outputs.iter().zip(&mut measurement.outputs).enumerate() {
+                let expected = real(baseline.graph(), pair.baseline, truth.evaluate(pair.baseline)?);
+                let got = pair.comparable(runs.free.evaluate(pair.candidate)?, expected.shape());
+                worst = worst.min(output.add(&expected, &got));
+                before.get(at).into_iter().for_each(|before| output.add_previous(before, &got));
+                earlier.push(got);
             }
-            let (accumulated, context) = (
-                row.add(baseline, &expected, &got),
-                Context { feeds_softmax: baseline.roles.feeds_softmax(pair.baseline), ..Context::default() },
-            );
-            let local = alone.as_ref().map_or(accumulated, |alone| Stats::of(&expected, alone, context));
-            row.note_local(&local, &expected, alone.as_ref().unwrap_or(&got));
+            measurement.samples.push(worst);
         }
-        let mut worst = f64::INFINITY;
-        for ((_, pair), output) in alignment.outputs.iter().zip(&mut outputs) {
-            let expected = real(baseline.graph(), pair.baseline, truth.evaluate(pair.baseline)?);
-            worst = worst.min(output.add(
-                baseline,
-                pair.baseline,
-                &expected,
-                &pair.comparable(free.evaluate(pair.candidate)?, expected.shape()),
-            ));
-        }
-        sample_sqnr_db.push(worst);
         progress.advance();
     }
-    let (mut unaligned, reason) =
-        (alignment.unaligned, "its shape depends on values, and differs between the two sides");
-    unaligned.extend(
-        rows.extract_if(.., |row| row.misshapen)
-            .map(|row| Unaligned::new(baseline.graph()[row.pair.baseline].label(), Side::Baseline, reason)),
-    );
-    Ok(Measurement { rows, outputs, sample_sqnr_db, unaligned })
-}
-
-fn values(spread: &Spread) -> Values {
-    let finite = |value: f32| Number(if spread.min <= spread.max { value.into() } else { f64::NAN });
-    Values { min: finite(spread.min), max: finite(spread.max), nan: spread.nan, infinite: spread.infinite }
-}
-
-fn summarised(encoding: &Encoding, source: Scale) -> EncodingSummary {
-    let widest =
-        (0..encoding.scales.len()).max_by(|&a, &b| encoding.scales[a].total_cmp(&encoding.scales[b])).unwrap_or(0);
-    EncodingSummary {
-        bits: encoding.bits(),
-        scales: encoding.scales.len(),
-        scale: Number(encoding.scales[widest]),
-        zero_point: encoding.zero_point(widest),
-        source,
+    for Measurement { rows, unaligned, .. } in &mut all {
+        let reason = "its shape depends on values, and differs between the two sides";
+        let misshapen = rows.extract_if(.., |row| row.misshapen);
+        unaligned.extend(
+            misshapen.map(|row| Unaligned::new(baseline.graph()[row.pair.baseline].label(), Side::Baseline, reason)),
+        );
     }
-}
-
-impl Measurement {
-    /// Of the worst output, over all samples.
-    pub fn sqnr_db(&self) -> f64 {
-        self.outputs.iter().map(|output| output.stats.sqnr_db()).fold(f64::INFINITY, f64::min)
-    }
-
-    pub fn comparison(&self, baseline: &Baseline, label: &str) -> Comparison {
-        let output = |OutputRow { name, stats, agreement }: &OutputRow| Output {
-            name: name.clone(),
-            sqnr_db: Number(stats.sqnr_db()),
-            cosine: Number(stats.cosine()),
-            max_abs: Number(stats.largest_error()),
-            top1_agreement: agreement.top1().map(Number),
-            kl: agreement.kl().map(Number),
-        };
-        let tensor = |row: &Row| {
-            let (node, stats, encoding) = (
-                &baseline.graph()[row.pair.baseline],
-                &row.accumulated,
-                row.pair.encoding.as_deref().map(|encoding| summarised(encoding, row.pair.scale)),
-            );
-            let worst_channel =
-                stats.worst_channel().zip(baseline.roles.channel_axis(row.pair.baseline, row.shape.len()));
-            TensorRow {
-                node: node.label().to_owned(),
-                candidate_node: row.candidate_name.clone(),
-                aligned_by: row.pair.found,
-                permutation: row.pair.layout.order().map(<[usize]>::to_vec),
-                op: node.origin.op.clone(),
-                module: node.origin.module.clone(),
-                source: node.origin.source.clone(),
-                shape: row.shape.clone(),
-                sqnr_db: Number(stats.sqnr_db()),
-                local_sqnr_db: Number(row.local.sqnr_db()),
-                cosine: Number(stats.cosine()),
-                max_abs: Number(stats.largest_error()),
-                max_abs_steps: encoding.as_ref().map(|encoding| Number(stats.largest_error() / encoding.scale.0)),
-                baseline: values(&stats.baseline),
-                candidate: values(&stats.candidate),
-                clipped: stats.clipped,
-                masked: stats.masked,
-                worst_channel: worst_channel.map(|((index, sqnr_db), axis)| Channel {
-                    axis,
-                    index,
-                    sqnr_db: Number(sqnr_db),
-                }),
-                encoding,
-            }
-        };
-        Comparison {
-            baseline: baseline.label.clone(),
-            candidate: label.to_owned(),
-            target: None,
-            outputs: self.outputs.iter().map(output).collect(),
-            tensors: self.rows.iter().map(tensor).collect(),
-            unaligned: self.unaligned.clone(),
-        }
-    }
+    Ok(all)
 }

@@ -1,23 +1,61 @@
 //! How alike two outputs are as scores for classes.
 
 use driftscope_graph::Tensor;
+use driftscope_graph::op::Unary;
+use driftscope_reference::{apply_in_place, simd};
 use rayon::prelude::*;
+
+use crate::metrics::decibels;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Agreement {
     positions: u64,
     same_first: u64,
     divergence: f64,
+    /// Of the scores less their mean, which a softmax ignores.
+    signal: f64,
+    noise: f64,
 }
 
-/// The index of the first greatest score, and the log of the softmax's denominator.
-fn first_and_normaliser(scores: &[f32]) -> (usize, f64) {
-    let first = (0..scores.len()).fold(0, |best, at| if scores[at] > scores[best] { at } else { best });
-    let peak = f64::from(scores[first]);
-    (first, peak + scores.iter().map(|&score| (f64::from(score) - peak).exp()).sum::<f64>().ln())
+/// The index of the first greatest score, and each score's exponential relative to that.
+fn first_and_powers(scores: &[f32]) -> (usize, Vec<f32>) {
+    let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let mut powers: Vec<f32> = scores.iter().map(|score| score - peak).collect();
+    apply_in_place(Unary::Exp, &mut powers);
+    (scores.iter().position(|&score| score == peak).unwrap_or(0), powers)
+}
+
+/// Sums in lanes, so that it vectorizes.
+#[inline(always)]
+fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let mut lanes = [0f64; 16];
+    for (left, right) in left.chunks(16).zip(right.chunks(16)) {
+        lanes.iter_mut().zip(left.iter().zip(right)).for_each(|(lane, (&a, &b))| *lane += term(a.into(), b.into()));
+    }
+    lanes.iter().sum()
 }
 
 impl Agreement {
+    #[inline(always)]
+    fn of_position(left: &[f32], right: &[f32]) -> Self {
+        let ((first, powers), (other_first, other_powers)) = (first_and_powers(left), first_and_powers(right));
+        let gaps: Vec<f32> = left.iter().zip(right).map(|(a, b)| a - b).collect();
+        let [total, other_total] = [&powers, &other_powers].map(|powers| sum(powers, powers, |power, _| power));
+        let mean_gap = sum(&powers, &gaps, |power, gap| if power == 0.0 { 0.0 } else { power * gap }) / total;
+        let shift = f64::from(left[first]) - f64::from(right[other_first]) + (total / other_total).ln();
+        let [signal, noise] = [left, &gaps].map(|values| {
+            sum(values, values, |a, b| a * b) - sum(values, values, |a, _| a).powi(2) / values.len() as f64
+        });
+        let divergence = mean_gap - shift;
+        Self {
+            positions: 1,
+            same_first: u64::from(first == other_first && !divergence.is_nan()),
+            divergence,
+            signal,
+            noise,
+        }
+    }
+
     /// Adds float tensors of one shape with their classes along `axis`.
     pub fn add(&mut self, baseline: &Tensor, candidate: &Tensor, axis: usize) {
         let order: Vec<usize> = (0..baseline.rank()).filter(|&at| at != axis).chain([axis]).collect();
@@ -27,20 +65,16 @@ impl Agreement {
             return;
         };
         let (left, right) = (left.values::<f32>(), right.values::<f32>());
-        let compare = |(left, right): (&[f32], &[f32])| {
-            let ((first, normaliser), (other_first, other_normaliser)) =
-                (first_and_normaliser(left), first_and_normaliser(right));
-            let logs =
-                left.iter().zip(right).map(|(&a, &b)| (f64::from(a) - normaliser, f64::from(b) - other_normaliser));
-            let divergence: f64 = logs.filter(|(p, _)| *p != f64::NEG_INFINITY).map(|(p, q)| p.exp() * (p - q)).sum();
-            (first == other_first && !divergence.is_nan(), divergence)
-        };
-        for (same, divergence) in
-            left.par_chunks(classes).zip(right.par_chunks(classes)).map(compare).collect::<Vec<_>>()
-        {
-            (self.positions, self.same_first, self.divergence) =
-                (self.positions + 1, self.same_first + u64::from(same), self.divergence + divergence);
+        let positions = left.par_chunks(classes).zip(right.par_chunks(classes));
+        for one in positions.map(|(left, right)| simd!(Self::of_position(left, right))).collect::<Vec<_>>() {
+            (self.positions, self.same_first) = (self.positions + 1, self.same_first + one.same_first);
+            (self.divergence, self.signal, self.noise) =
+                (self.divergence + one.divergence, self.signal + one.signal, self.noise + one.noise);
         }
+    }
+
+    pub fn centred_sqnr_db(&self) -> f64 {
+        decibels(self.signal, self.noise.max(0.0))
     }
 
     pub fn top1(&self) -> Option<f64> {
@@ -62,6 +96,6 @@ mod tests {
         let mut agreement = Agreement::default();
         agreement.add(&logits([0.75, 0.25, 0.9, 0.1]), &logits([0.25, 0.75, 0.9, 0.1]), 1);
         assert_eq!(agreement.top1(), Some(0.5));
-        approx::assert_relative_eq!(agreement.kl().unwrap(), 0.25 * 3f64.ln(), epsilon = 1e-6);
+        approx::assert_relative_eq!(agreement.kl().unwrap(), 0.25 * 3f64.ln(), epsilon = 1e-5);
     }
 }

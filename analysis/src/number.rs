@@ -3,36 +3,11 @@
 use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 /// JSON has no infinity, so what is not finite is written as `"inf"`, `"-inf"` or `"nan"`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
-pub struct Number(pub f64);
-
-impl Serialize for Number {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if self.0.is_finite() {
-            serializer.serialize_f64(self.0)
-        } else {
-            serializer.serialize_str(&self.0.to_string().to_lowercase())
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Number {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged)]
-        enum Written {
-            Finite(f64),
-            Text(String),
-        }
-        match Written::deserialize(deserializer)? {
-            Written::Finite(value) => Ok(Self(value)),
-            Written::Text(text) => text.parse().map(Self).map_err(serde::de::Error::custom),
-        }
-    }
-}
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub struct Number(#[serde(with = "driftscope_graph::maybe_infinite")] pub f64);
 
 impl JsonSchema for Number {
     fn schema_name() -> Cow<'static, str> {

@@ -64,6 +64,10 @@ impl Roles {
         self.feeds_softmax[value.index()]
     }
 
+    pub fn is_channels_first(&self, value: ValueId) -> bool {
+        self.channels_first[value.index()]
+    }
+
     pub fn channel_axis(&self, value: ValueId, rank: usize) -> Option<usize> {
         let axis = if self.is_weight(value) {
             0

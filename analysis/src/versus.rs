@@ -1,17 +1,19 @@
 //! One artifact against another, or against a dump.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use driftscope_graph::{Graph, Tensor};
+use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
 use driftscope_reference::Program;
-use driftscope_targets::{Backend, Target, named_by_producer};
+use driftscope_targets::{Flow, Recipe, Target, float_baseline, has_own_encodings, named_by_producer};
 
-use crate::align::{Feed, Scale, by_value};
-use crate::diagnose::artifacts::{Rival, is_quantized};
-use crate::diff::{Job, calibrated, report};
+use crate::align::{Alignment, Feed, Scale, by_value};
+use crate::diagnose::{Rival, refusals};
+use crate::diff::{Job, Outcome, Subject, calibrated, fake_quant_label};
 use crate::dump::{DumpSource, measure_dump};
-use crate::lockstep::{Baseline, measure};
-use crate::report::Report;
+use crate::hybrid::Candidate;
+use crate::lockstep::{Baseline, Stage, measure};
+use crate::metrics::Stats;
+use crate::report::{Comparison, Role};
 use crate::{Result, SampleSource};
 
 /// The baseline's samples as the candidate takes them.
@@ -27,69 +29,108 @@ impl SampleSource for Fed<'_> {
     }
 }
 
+/// The narrowest float type of the graphs' activations, or `None` if either has codes.
+pub(crate) fn float_type(graphs: &[&Graph]) -> Option<DType> {
+    let nodes = || graphs.iter().flat_map(|graph| graph.nodes()).map(|(_, node)| node);
+    let has =
+        |dtype: DType| nodes().any(|node| node.dtype == dtype || matches!(node.op, Op::RoundTo(own) if own == dtype));
+    let is_quantized =
+        nodes().any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_) | Op::IntProduct(_) | Op::Rescale(_)));
+    (!is_quantized).then(|| [DType::BF16, DType::F16].into_iter().find(|&dtype| has(dtype)).unwrap_or(DType::F32))
+}
+
+/// Where the candidate is a TOSA lowering of a quantized baseline: the local errors that our own lowering has at the
+/// same tensors. They are what TOSA's arithmetic costs, and anything beyond them is a fault.
+fn inherent_errors(job: &Job, baseline: &Baseline, stage: &Stage) -> Result<HashMap<ValueId, Stats>> {
+    if !has_own_encodings(job.graph)
+        || !stage.program.graph().nodes().any(|(_, node)| node.origin.op.starts_with("tosa."))
+    {
+        return Ok(HashMap::new());
+    }
+    let program = Program::new(Flow::new(job.graph, "tosa".parse()?, &Recipe::default())?.lower()?.graph());
+    let mut alignment = Alignment::by_name(baseline.graph(), program.graph(), &HashMap::new());
+    let paired: HashSet<ValueId> = stage.alignment.pairs.iter().map(|pair| pair.baseline).collect();
+    alignment.pairs.retain(|pair| paired.contains(&pair.baseline) && !program.is_fixed(pair.candidate));
+    let measurements = measure(baseline, None, &[Stage { program: &program, alignment }], job.inputs, &())?;
+    Ok(measurements.into_iter().flat_map(|own| own.rows).map(|row| (row.pair.baseline, row.local)).collect())
+}
+
 /// Runs each artifact as it is written, and the candidate on the job's targets too.
 pub fn diff_artifacts(
     job: &Job,
     name: &str,
     candidate: &Graph,
     mapping: &BTreeMap<String, Option<String>>,
-) -> Result<Report> {
+    outcome: &mut Outcome,
+) -> Result<()> {
     let (baseline, sample) = (Baseline::new(job.name, named_by_producer(job.graph)), job.inputs.load(0)?);
-    let (mut comparisons, mut ranked, mut notes) = (Vec::new(), Vec::new(), Vec::new());
-    let mut stage = |label: &str, graph: Graph, stage_of: Option<Target>| {
+    let compare = |outcome: &mut Outcome, label: &str, graph: Graph, role: Role, target: Option<Target>| {
         let program = Program::new(graph);
         job.progress.start(&format!("aligning {label}"), None);
-        let alignment = by_value(&baseline.program, &program, &sample, mapping)?;
-        let feed = alignment.feed.clone();
-        if feed.0.iter().any(|fed| matches!(fed.encoding, Some((_, Scale::Fitted)))) {
-            notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
+        let stage = [Stage { program: &program, alignment: by_value(&baseline.program, &program, &sample, mapping)? }];
+        let [Stage { alignment, .. }] = &stage;
+        if alignment.feed.0.iter().any(|fed| matches!(fed.encoding, Some((_, Scale::Fitted)))) {
+            outcome.notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
         }
         job.progress.start(&format!("comparing {label}"), Some(job.inputs.count()));
-        let measurement = measure(&baseline, &program, alignment, job.inputs, job.progress)?;
-        let mut comparison = measurement.comparison(&baseline, label);
-        comparison.target = stage_of.map(|target| target.to_string());
-        comparisons.push(comparison);
-        let worst = (0..job.inputs.count())
-            .min_by(|&a, &b| measurement.sample_sqnr_db[a].total_cmp(&measurement.sample_sqnr_db[b]));
-        let (inputs, is_quantized) =
-            (job.inputs.load(worst.unwrap_or(0))?, is_quantized(baseline.graph()) || is_quantized(program.graph()));
-        let rival = Rival {
-            label,
-            baseline: &baseline,
-            measurement: &measurement,
-            lab: job.diagnose.then_some((&program, &feed, &inputs)),
-            is_quantized,
-        };
-        ranked.extend(stage_of.is_none().then(|| rival.findings()).transpose()?.into_iter().flatten());
-        Result::Ok(feed)
-    };
-    let (feed, mut refusals) = (stage(name, named_by_producer(candidate), None)?, Vec::new());
-    for &target in job.targets {
-        let lowered = calibrated(
-            candidate,
-            target,
-            job.recipe,
-            &Fed(job.calibration.unwrap_or(job.inputs), &feed),
-            job.progress,
-        )?
-        .lower()?;
-        if lowered.has_integer_stage() {
-            stage(&Target { backend: Backend::FakeQuant, ..target }.to_string(), lowered.fake_quant(), Some(target))?;
+        let measurement = &measure(&baseline, None, &stage, job.inputs, job.progress)?[0];
+        let comparison = measurement.comparison(&baseline, None, label, role);
+        if role == Role::Fakequant {
+            outcome.comparisons.push(Comparison { target: target.map(|target| target.to_string()), ..comparison });
+            return Ok(alignment.feed.clone());
         }
-        stage(&target.to_string(), lowered.graph(), None)?;
-        refusals.extend(crate::diagnose::refusals(&lowered, target));
+        let float_type = float_type(&[baseline.graph(), program.graph()]);
+        let subject = Subject {
+            baseline: &baseline,
+            candidate: Candidate::Graph(&program, alignment),
+            measurement,
+            limits: job.thresholds.limits(float_type),
+        };
+        let inherent = inherent_errors(job, &baseline, &stage[0])?;
+        outcome.ranked.extend(Rival { job, label, subject, float_type, inherent }.findings()?);
+        outcome.conclude(job, comparison, subject)?;
+        Result::Ok(alignment.feed.clone())
+    };
+    let feed = compare(outcome, name, named_by_producer(candidate), Role::Artifact, None)?;
+    for &target in job.targets {
+        let samples = Fed(job.calibration.unwrap_or(job.inputs), &feed);
+        let lowered = calibrated(candidate, target, job.recipe, &samples, job.progress)?.lower()?;
+        if lowered.has_integer_stage() {
+            compare(outcome, &fake_quant_label(target), lowered.fake_quant(), Role::Fakequant, Some(target))?;
+        }
+        compare(outcome, &target.to_string(), lowered.graph(), Role::Target, None)?;
+        outcome.ranked.extend(refusals(&lowered, target));
     }
-    ranked.extend(refusals);
-    Ok(report(job, comparisons, ranked, notes))
+    Ok(())
 }
 
-/// `aliases` maps the dump's names to the graph's, where they differ.
-pub fn diff_dump(job: &Job, name: &str, dump: &dyn DumpSource, aliases: &HashMap<String, String>) -> Result<Report> {
-    let baseline = Baseline::new(job.name, job.graph.clone());
+/// `aliases` maps the dump's names to the graph's, where they differ. The dump of a `target` is compared with the
+/// graph in float, as our own targets are, and any other with the graph as it is written.
+pub fn diff_dump(
+    job: &Job,
+    name: &str,
+    target: Option<Target>,
+    dump: &dyn DumpSource,
+    aliases: &HashMap<String, String>,
+    outcome: &mut Outcome,
+) -> Result<()> {
+    let (baseline, role) = match target {
+        Some(_) => (Baseline::new("float:fp32", float_baseline(job.graph)), Role::Target),
+        None => (Baseline::new(job.name, job.graph.clone()), Role::Artifact),
+    };
     job.progress.start(&format!("comparing {name}"), Some(job.inputs.count()));
-    let measurement = measure_dump(&baseline, aliases, dump, job.inputs, job.progress)?;
-    let is_quantized = is_quantized(job.graph) || measurement.rows.iter().any(|row| row.pair.encoding.is_some());
-    let ranked =
-        Rival { label: name, baseline: &baseline, measurement: &measurement, lab: None, is_quantized }.findings()?;
-    Ok(report(job, vec![measurement.comparison(&baseline, name)], ranked, Vec::new()))
+    let (measurement, replay) = &measure_dump(&baseline, aliases, dump, job.inputs, job.progress)?;
+    // A device may well compute in fp16 what the graph has in float32.
+    let has_codes = measurement.rows.iter().any(|row| row.pair.encoding.is_some());
+    let float_type = float_type(&[job.graph])
+        .filter(|_| !has_codes)
+        .map(|dtype| if dtype == DType::F32 { DType::F16 } else { dtype });
+    let subject = Subject {
+        baseline: &baseline,
+        candidate: Candidate::Dump(replay),
+        measurement,
+        limits: job.thresholds.limits(float_type),
+    };
+    outcome.ranked.extend(Rival { job, label: name, subject, float_type, inherent: HashMap::new() }.findings()?);
+    outcome.conclude(job, measurement.comparison(&baseline, None, name, role), subject)
 }

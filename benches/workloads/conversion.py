@@ -9,11 +9,16 @@ from torch.utils._pytree import tree_leaves
 
 
 def export(form: str, folder: Path) -> None:
-    """Writes model.onnx or model.pte beside exported.pt2, and the example inputs in order as inputs.npz."""
+    """Writes model.FORM beside exported.pt2, and the example inputs in order as inputs.npz.
+
+    The form `fused.onnx` has opset 23, in which the exporter makes each RMS norm one operator.
+    """
     program = torch.export.load(folder / "exported.pt2")
     np.savez(folder / "inputs.npz", *(each.contiguous().numpy() for each in tree_leaves(program.example_inputs)))
     if form == "onnx":
         torch.onnx.export(program, (), folder / "model.onnx")
+    elif form == "fused.onnx":
+        torch.onnx.export(program, (), folder / "model.fused.onnx", opset_version=23)
     else:
         edge = to_edge(program, compile_config=EdgeCompileConfig(_check_ir_validity=False))
         edge.to_executorch().save(str(folder / "model.pte"))

@@ -11,7 +11,7 @@ use crate::contents::{Contents, Imported};
 use crate::error::{FormatError, Result};
 use crate::fold::Folder;
 use crate::pt2::etrecord;
-use crate::{onnx, pt2, pte, tosa};
+use crate::{onnx, pt2, pte, stored, tosa};
 
 /// How to read a `.pte`.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +50,7 @@ fn read(path: &Path, reading: &Reading, folder: &mut Folder, contents: &mut Cont
         }
         b"TOSA" => tosa::read(&bytes, folder, contents),
         b"ET12" => pte::read(&bytes, path, reading, contents),
+        _ if stored::may_be(&bytes) => stored::read(&bytes, path, contents),
         _ if onnx::may_be(&bytes) => onnx::read(&bytes, path, folder, contents),
         _ => refuse!("expected a .pt2, ONNX, .pte, ETRecord or .tosa file, but {}", describe(&bytes)),
     }

@@ -17,6 +17,7 @@ mod output;
 mod pt2;
 mod pte;
 mod samples;
+mod stored;
 mod tensors;
 mod tosa;
 
@@ -24,7 +25,8 @@ pub use artifact::{Artifact, Reading};
 pub use contents::{Contents, Delegate, Port};
 pub use dump::{Dump, Dumped};
 pub use error::FormatError;
-pub use output::{RunWriter, write_atomically};
+pub use output::{RunWriter, write_atomically, write_npy};
 pub use pte::{Instruction, instruction};
 pub use samples::{Sample, Samples};
-pub use tensors::read_tensors;
+pub use stored::write_graph;
+pub use tensors::{read_tensors, write_safetensors};

@@ -34,6 +34,10 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::R
     attempt().map_err(|error| unwritable(path, &error))
 }
 
+pub fn write_npy(path: &Path, tensor: &Tensor) -> Result<(), FormatError> {
+    write_atomically(path, |out| npy::write(tensor, out))
+}
+
 /// The index of a dump folder.
 pub const MANIFEST: &str = "manifest.json";
 
@@ -79,7 +83,7 @@ impl RunWriter {
 
     pub fn output(&self, index: usize, tensor: &Tensor) -> Result<PathBuf, FormatError> {
         let path = self.folder.join(format!("output_{index}.npy"));
-        write_atomically(&path, |out| npy::write(tensor, out))?;
+        write_npy(&path, tensor)?;
         Ok(path)
     }
 
@@ -97,7 +101,7 @@ impl RunWriter {
             stem = format!("{stem}~{}", self.entries.len());
         }
         let file = format!("{stem}.npy");
-        write_atomically(&self.folder.join(&file), |out| npy::write(tensor, out))?;
+        write_npy(&self.folder.join(&file), tensor)?;
         let encoding = encoding.map(|encoding| EntryEncoding {
             min: encoding.min,
             max: encoding.max,

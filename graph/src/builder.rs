@@ -39,7 +39,16 @@ impl Builder {
         let (dtype, dims) = (infer::dtype(&op, &operands), infer::dims(&op, &operands));
         let encoding = if let Op::Quantize(encoding) = &op { Some(encoding.clone()) } else { None };
         let origin = self.origin.clone();
-        self.graph.nodes.push(Node { op, inputs: inputs.to_vec(), dtype, dims, name: None, encoding, origin });
+        self.graph.nodes.push(Node {
+            op,
+            inputs: inputs.to_vec(),
+            dtype,
+            dims,
+            name: None,
+            step: None,
+            encoding,
+            origin,
+        });
         ValueId(self.graph.len() as u32 - 1)
     }
 

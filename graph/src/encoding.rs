@@ -1,9 +1,12 @@
 //! How integers stand for real numbers: `real = (code - zero_point) * scale`.
 
+use serde::{Deserialize, Serialize};
+
 use crate::dtype::DType;
 
 /// Which elements share a scale.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Granularity {
     Tensor,
     /// One scale for each index of this axis.
@@ -26,7 +29,7 @@ impl Granularity {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Encoding {
     /// The type that stores the codes, which may be wider than `min..=max`.
     pub dtype: DType,

@@ -23,7 +23,7 @@ impl ValueId {
 pub type Dims = Vec<Option<usize>>;
 
 /// The artifact's node that one or more of our nodes stand for.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Origin {
     /// Unique in the artifact.
     pub name: String,
@@ -51,6 +51,8 @@ pub struct Node {
     pub dims: Option<Dims>,
     /// The artifact's name for this value. A lowering hands it to the value that corresponds, which aligns the two.
     pub name: Option<Arc<str>>,
+    /// A name for a value inside a decomposition, such as `softmax/exp`. It is handed on like the artifact's names.
+    pub step: Option<Arc<str>>,
     /// Set where the value is codes that stand for real numbers.
     pub encoding: Option<Arc<Encoding>>,
     pub origin: Arc<Origin>,

@@ -1,19 +1,26 @@
 //! The operator set. Every operator has one result; each variant's comment lists its operands.
 //!
 //! Operands in brackets are optional. Sizes and indices are integer tensors, so shapes follow the actual inputs.
+//! The serialized names are part of the stored graph format: add to them, and never change one.
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::dtype::DType;
 use crate::encoding::Encoding;
+use crate::maybe_infinite;
 use crate::tensor::Tensor;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Op {
     /// A graph input.
     Input,
+    #[serde(skip)]
     Constant(Tensor, ConstantKind),
     /// A mutable buffer as it is at the start of a step, with its initial value.
+    #[serde(skip)]
     State(Tensor),
 
     /// x
@@ -40,45 +47,25 @@ pub enum Op {
     /// `x [n, c, ..]`, `weight [out, c / groups, ..]` (`[c, out / groups, ..]` if transposed), `[bias]`
     Conv(Conv),
     /// `query [.., l, e]`, `key [.., s, e]`, `value [.., s, v]`, `[additive mask]`. A row with no visible key gives zeros.
-    Attention {
-        scale: Option<f64>,
-    },
+    Attention { scale: Option<f64> },
     /// `x [t, batch, gates]` (already projected), `weight [gates, h]`, `bias [gates]`, `state [batch, h]`.
     /// Gives the state after each step; an LSTM's holds the hidden and then the cell values.
     Recurrent(Cell),
 
     /// x, mean, variance, weight, bias: the last four along axis 1, or single values
-    BatchNorm {
-        epsilon: f64,
-    },
+    BatchNorm { epsilon: f64 },
     /// x, `[weight]`, `[bias]`
     Norm(Norm),
     /// x
-    Softmax {
-        axis: usize,
-        kind: SoftmaxKind,
-    },
+    Softmax { axis: usize, kind: SoftmaxKind },
     /// x
-    Reduce {
-        kind: Reduce,
-        axes: Vec<usize>,
-        keep: bool,
-    },
+    Reduce { kind: Reduce, axes: Vec<usize>, keep: bool },
     /// x
-    Scan {
-        kind: Reduce,
-        axis: usize,
-    },
+    Scan { kind: Reduce, axis: usize },
     /// x: the index of the first greatest (or least) value, with the axis kept
-    ArgExtreme {
-        greatest: bool,
-        axis: usize,
-    },
+    ArgExtreme { greatest: bool, axis: usize },
     /// x: the indices of a stable sort
-    ArgSort {
-        descending: bool,
-        axis: usize,
-    },
+    ArgSort { descending: bool, axis: usize },
     /// x: over its last axes
     Pool(Pool),
     /// x, sizes of its last axes
@@ -86,9 +73,7 @@ pub enum Op {
     /// `x [n, c, h, w]`, `grid [n, y, x, 2]`
     GridSample(GridSample),
     /// `x [.., n, 2]`: the unnormalised discrete Fourier transform of real and imaginary parts
-    Fourier {
-        inverse: bool,
-    },
+    Fourier { inverse: bool },
 
     /// x, shape: one size may be -1
     Reshape,
@@ -97,33 +82,21 @@ pub enum Op {
     /// x, shape: broadcast against each other
     Expand,
     /// x, start, end: counted from the end if negative, and clamped
-    Slice {
-        axis: usize,
-        step: usize,
-    },
+    Slice { axis: usize, step: usize },
     /// x, shape, strides, offset: over x's elements in row-major order
     Strided,
     /// x
     Flip(Vec<usize>),
     /// any number of tensors
-    Concat {
-        axis: usize,
-    },
+    Concat { axis: usize },
     /// x, amounts (before and after, for each axis; negative ones crop), value
     Pad(PadMode),
     /// x, indices: as many as axes from `axis` on, broadcast together and replacing those axes
-    Gather {
-        axis: usize,
-    },
+    Gather { axis: usize },
     /// x, updates, indices: the inverse of `Gather`
-    Scatter {
-        axis: usize,
-        combine: Option<Binary>,
-    },
+    Scatter { axis: usize, combine: Option<Binary> },
     /// x: the size of one axis
-    Size {
-        axis: usize,
-    },
+    Size { axis: usize },
     /// start, end, step
     Range,
     /// x: the indices of its elements that are not zero, `[count, rank]`
@@ -147,7 +120,8 @@ pub enum Op {
 pub const NORM_FRACTION_BITS: u32 = 20;
 
 /// Where a constant came from. Quantizers rewrite some kinds and leave others.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum ConstantKind {
     Parameter,
     /// A buffer or a tensor attribute.
@@ -156,7 +130,8 @@ pub enum ConstantKind {
     Literal,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Unary {
     Abs,
     Acos,
@@ -167,7 +142,9 @@ pub enum Unary {
     Atanh,
     Ceil,
     Clamp {
+        #[serde(with = "maybe_infinite")]
         min: f64,
+        #[serde(with = "maybe_infinite")]
         max: f64,
     },
     Cos,
@@ -209,6 +186,7 @@ pub enum Unary {
     Sinh,
     Softplus {
         beta: f64,
+        #[serde(with = "maybe_infinite")]
         threshold: f64,
     },
     Sqrt,
@@ -221,7 +199,8 @@ impl Unary {
     pub const RELU: Self = Self::Clamp { min: 0.0, max: f64::INFINITY };
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Binary {
     Add,
     Sub,
@@ -244,7 +223,8 @@ pub enum Binary {
     ShiftRight,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Compare {
     Equal,
     NotEqual,
@@ -254,7 +234,8 @@ pub enum Compare {
     GreaterEqual,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Reduce {
     Sum,
     Mean,
@@ -263,7 +244,8 @@ pub enum Reduce {
     Min,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum SoftmaxKind {
     Plain,
     /// Gives zeros, not NaN, for a row of -inf.
@@ -271,7 +253,8 @@ pub enum SoftmaxKind {
     Log,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Cell {
     Tanh,
     Relu,
@@ -280,7 +263,7 @@ pub enum Cell {
 }
 
 /// Layer norm, or RMS norm when it does not subtract the mean.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Norm {
     /// How many of the last axes are normalised together.
     pub axes: usize,
@@ -289,7 +272,7 @@ pub struct Norm {
 }
 
 /// How a kernel slides along one axis.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slide {
     pub stride: usize,
     pub dilation: usize,
@@ -298,7 +281,7 @@ pub struct Slide {
     pub after: i64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Conv {
     /// One for each spatial axis.
     pub slides: Vec<Slide>,
@@ -306,7 +289,7 @@ pub struct Conv {
     pub transposed: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pool {
     pub kind: PoolKind,
     pub windows: Vec<Window>,
@@ -326,7 +309,8 @@ impl Pool {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum PoolKind {
     Max,
     /// The position of the maximum among the pooled axes, flattened.
@@ -338,7 +322,8 @@ pub enum PoolKind {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Window {
     Sliding {
         size: usize,
@@ -349,7 +334,8 @@ pub enum Window {
     Adaptive(usize),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Interpolation {
     Nearest,
     Linear,
@@ -357,7 +343,8 @@ pub enum Interpolation {
 }
 
 /// Where in the input an output pixel lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Coordinates {
     /// Top-left corners scale.
     Corner,
@@ -371,7 +358,7 @@ pub enum Coordinates {
     Aligned,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resize {
     pub interpolation: Interpolation,
     pub coordinates: Coordinates,
@@ -383,7 +370,7 @@ pub struct Resize {
 }
 
 /// What ONNX lets a resize choose.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
     /// The nearest pixel is the one above from this fraction on, or only beyond it if `ties_down`.
     pub nearest_from: f32,
@@ -393,7 +380,7 @@ pub struct Filter {
     pub excludes_outside: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GridSample {
     pub interpolation: Interpolation,
     /// `Constant` is zero.
@@ -401,7 +388,8 @@ pub struct GridSample {
     pub align_corners: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum PadMode {
     Constant,
     Reflect,
@@ -409,14 +397,15 @@ pub enum PadMode {
     Circular,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Product {
     Linear,
     MatMul,
     Conv(Conv),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IntProduct {
     pub product: Product,
     /// Of the first two operands.
@@ -426,7 +415,7 @@ pub struct IntProduct {
 }
 
 /// TOSA's RESCALE: `clamp(((code - input_zero_point) * multiplier + half) >> shift + output_zero_point)`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rescale {
     pub input_zero_point: i32,
     /// Multiplier and shift: one pair, or one for each channel.
@@ -438,9 +427,24 @@ pub struct Rescale {
     pub range: (i64, i64),
     /// TOSA's DOUBLE_ROUND, which rounds at bit 31 first where the shift is larger.
     pub rounds_twice: bool,
+    /// Low bits of the code that are cleared first.
+    pub truncated_bits: u32,
+    pub limit: RescaleLimit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What TOSA requires of a rescale. Beyond it the result is unpredictable: it is clamped here, and reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RescaleLimit {
+    None,
+    /// With a 32-bit multiplier, the centred code fits as many bits as the shift has.
+    Input,
+    /// With a 16-bit multiplier, the scaled value fits 32 bits.
+    Result,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Table {
     /// An entry for each code from `first` on.
     Direct { first: i32 },
@@ -467,6 +471,25 @@ impl Op {
                 | Self::Gather { .. }
                 | Self::Scatter { combine: None, .. }
         )
+    }
+
+    /// How many operands it may have.
+    pub fn operand_counts(&self) -> std::ops::RangeInclusive<usize> {
+        match self {
+            Self::Input | Self::Constant(..) | Self::State(_) => 0..=0,
+            Self::Binary(_) | Self::Compare(_) | Self::MatMul | Self::Resize(_) | Self::GridSample(_) => 2..=2,
+            Self::Reshape | Self::Expand | Self::Table(_) => 2..=2,
+            Self::Where | Self::Choose | Self::Slice { .. } | Self::Pad(_) | Self::Range => 3..=3,
+            Self::Linear | Self::Conv(_) | Self::IntProduct(_) => 2..=3,
+            Self::Attention { .. } => 3..=4,
+            Self::Recurrent(_) | Self::Strided => 4..=4,
+            Self::BatchNorm { .. } => 5..=5,
+            Self::Norm(_) => 1..=3,
+            Self::Concat { .. } => 1..=usize::MAX,
+            Self::Gather { .. } => 2..=usize::MAX,
+            Self::Scatter { .. } => 3..=usize::MAX,
+            _ => 1..=1,
+        }
     }
 
     /// Whether operand 1 is a weight and operand 2 a bias.

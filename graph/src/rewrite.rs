@@ -92,6 +92,9 @@ impl Rewriter<'_> {
     pub fn stand_for(&mut self, old: ValueId, new: ValueId) -> ValueId {
         let node = &self.source[old];
         let new = node.name.clone().map_or(new, |name| self.name(new, name));
+        if node.step.is_some() {
+            self.node_mut(new).step.clone_from(&node.step);
+        }
         if node.dims.is_some() {
             self.node_mut(new).dims.clone_from(&node.dims);
         }

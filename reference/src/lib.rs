@@ -10,7 +10,7 @@ mod simd;
 
 pub use error::{KernelError, RunError};
 pub use kernels::quantize::{Groups, dequantize, quantize};
-pub use kernels::unary::apply as apply_unary;
+pub use kernels::unary::{apply as apply_unary, apply_in_place};
 pub use kernels::{Overflow, compute};
 pub use program::Program;
 pub use run::Run;

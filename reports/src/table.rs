@@ -20,7 +20,7 @@ fn optional<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
     value.map(show).unwrap_or_default()
 }
 
-const COLUMNS: [Column; 29] = [
+const COLUMNS: [Column; 30] = [
     ("baseline", |comparison, _| text(&comparison.baseline)),
     ("candidate", |comparison, _| text(&comparison.candidate)),
     ("target", |comparison, _| text(comparison.target.as_ref().unwrap_or(&comparison.candidate))),
@@ -33,6 +33,7 @@ const COLUMNS: [Column; 29] = [
     ("shape", |_, row| format!("{:?}", row.shape)),
     ("sqnr_db", |_, row| number(row.sqnr_db)),
     ("local_sqnr_db", |_, row| number(row.local_sqnr_db)),
+    ("previous_sqnr_db", |_, row| optional(row.previous_sqnr_db, number)),
     ("cosine", |_, row| number(row.cosine)),
     ("max_abs", |_, row| number(row.max_abs)),
     ("max_abs_steps", |_, row| optional(row.max_abs_steps, number)),

@@ -1,6 +1,8 @@
 //! The report for a terminal: the verdict, the findings, the stages and the worst layers.
 
-use driftscope_analysis::report::{Comparison, Finding, Found, Output, Report, Scale, Severity, TensorRow};
+use driftscope_analysis::report::{
+    Bisection, Check, Comparison, Finding, Fix, Found, Gate, JointFix, Output, Report, Scale, Severity, TensorRow,
+};
 use driftscope_analysis::{Number, figure};
 
 use crate::columns::{aligned, shortened, wrapped};
@@ -21,15 +23,15 @@ pub fn plain(text: &str) -> String {
         .collect()
 }
 
-fn decibels(number: Number) -> String {
+pub(crate) fn decibels(number: Number) -> String {
     if number.0 == f64::INFINITY { "exact".to_owned() } else { format!("{:.1}", number.0) }
 }
 
-fn counted(count: usize, noun: &str) -> String {
+pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn verdict(report: &Report) -> String {
+pub(crate) fn verdict(report: &Report) -> String {
     let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error).count();
     let warnings = report.findings.len() - errors;
     let and_warnings = if warnings == 0 { String::new() } else { format!(", {}", counted(warnings, "warning")) };
@@ -43,7 +45,13 @@ fn verdict(report: &Report) -> String {
         ),
         None => format!("no errors{and_warnings}."),
     };
-    wrapped(&format!("{}, {}: {outcome}", report.artifact, counted(report.samples, "sample")), "", WIDTH)
+    let gate = match &report.gate {
+        Some(gate) if gate.updated => "The baseline is stored. ",
+        Some(gate) if gate.passed => "The gate passes. ",
+        Some(_) => "The gate fails. ",
+        None => "",
+    };
+    format!("{gate}{}, {}: {outcome}", report.artifact, counted(report.samples, "sample"))
 }
 
 fn headline(finding: &Finding) -> String {
@@ -58,18 +66,91 @@ fn headline(finding: &Finding) -> String {
         + "\n"
 }
 
+fn change(sqnr_db: [Number; 2], kl: Option<(Number, Number)>) -> String {
+    let [before, after] =
+        sqnr_db.map(|db| if db.0 == f64::INFINITY { "exact".to_owned() } else { format!("{:.1} dB", db.0) });
+    format!(
+        "{before} to {after}{}",
+        kl.map_or(String::new(), |(before, after)| format!(", KL {} to {}", figure(before.0), figure(after.0)))
+    )
+}
+
+pub(crate) fn trial(fix: &Fix) -> String {
+    match (fix.sqnr_db_before, fix.sqnr_db_after) {
+        _ if let Some(slice) = fix.slice_sqnr_db => format!("tried: the worst slice from {}", change(slice, None)),
+        (Some(before), Some(after)) if fix.verified => {
+            format!("tried: {}", change([before, after], fix.kl_before.zip(fix.kl_after)))
+        }
+        _ => "not verified".to_owned(),
+    }
+}
+
+pub(crate) fn joint_fix(fix: &JointFix) -> String {
+    let shortfall = if fix.is_enough { "" } else { ", which is still damaged" };
+    format!(
+        "The rules for {} together: {}{shortfall}.",
+        fix.target,
+        change([fix.sqnr_db_before, fix.sqnr_db_after], fix.kl_before.zip(fix.kl_after))
+    )
+}
+
+fn checks(gate: &Gate, all: bool) -> String {
+    let shown = gate.checks.iter().filter(|check| all || !check.passed || check.name == "layers");
+    let line = |check: &Check| {
+        format!(
+            "{}: {}, {}\n{}",
+            if check.passed { "ok" } else { "failed" },
+            check.comparison,
+            check.name,
+            wrapped(&check.message, "  ", WIDTH)
+        )
+    };
+    shown.map(line).collect()
+}
+
+pub(crate) fn bisection_verdict(found: &Bisection) -> String {
+    let (candidate, effort) =
+        (&found.candidate, format!("{} over {}", counted(found.runs, "run"), counted(found.searched, "node")));
+    match found.sqnr_db_alone.zip(found.sqnr_db_without) {
+        _ if !found.fails => format!("{candidate} does not fail, so there is nothing to bisect."),
+        Some((alone, without)) => format!(
+            "{candidate} fails by {} ({effort}). The output has {} dB with nothing else as the candidate, and {} dB with everything else.",
+            if found.nodes.len() == 1 {
+                "one node".to_owned()
+            } else {
+                format!("{} nodes together", found.nodes.len())
+            },
+            decibels(alone),
+            decibels(without).replace("exact", "inf")
+        ),
+        None => format!(
+            "{candidate} fails by errors that are spread over the model: no few nodes do it together ({effort})."
+        ),
+    }
+}
+
+fn bisection(found: &Bisection) -> String {
+    let nodes = found.nodes.iter().map(|own| {
+        vec![format!("  {}", own.node), short_op(&own.op), own.module.clone(), own.source.clone().unwrap_or_default()]
+    });
+    let repro = found.repro.as_ref().map_or(String::new(), |folder| {
+        format!("The failing subgraph is in {folder}; command.txt there shows the failure.\n")
+    });
+    wrapped(&bisection_verdict(found), "", WIDTH) + &aligned(&nodes.collect::<Vec<_>>(), 4) + &repro
+}
+
+/// One finding in full, with every node that it concerns.
+pub fn finding_with_nodes(finding: &Finding) -> String {
+    detailed(finding, true) + &wrapped(&format!("nodes: {}", finding.nodes.join(", ")), "  ", WIDTH)
+}
+
 fn detailed(finding: &Finding, all: bool) -> String {
     let mut text = headline(finding);
     text.extend(finding.source.as_ref().map(|source| {
         format!("  {}\n", source.chars().take(if all { usize::MAX } else { 2 * WIDTH }).collect::<String>())
     }));
     text += &wrapped(&finding.summary, "  ", WIDTH);
-    let trial = match (finding.fix.sqnr_db_before, finding.fix.sqnr_db_after) {
-        (Some(before), Some(after)) if finding.fix.verified => {
-            format!("tried: {} dB to {} dB", decibels(before), decibels(after))
-        }
-        _ => "not verified".to_owned(),
-    };
+    let trial = trial(&finding.fix);
     text += &wrapped(&format!("fix ({trial}): {}", finding.fix.summary), "  ", WIDTH);
     for line in finding.fix.recipe.iter().filter(|_| all || finding.fix.verified).flat_map(|recipe| recipe.lines()) {
         let is_long = !all && line.chars().count() > WIDTH - 6;
@@ -102,7 +183,7 @@ fn stage_name(comparison: &Comparison) -> String {
 
 /// Each stage's worst output, or all of them.
 fn stages(report: &Report, all: bool) -> String {
-    let heading = ["stage", "output", "SQNR dB", "cosine", "max error", "top-1", "KL"];
+    let heading = ["stage", "output", "SQNR dB", "vs previous", "cosine", "max error", "top-1", "KL"];
     let mut rows = vec![heading.map(str::to_owned).to_vec()];
     for comparison in &report.comparisons {
         let worst = comparison.outputs.iter().min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0));
@@ -110,6 +191,7 @@ fn stages(report: &Report, all: bool) -> String {
             let top1 = output.top1_agreement.map_or_else(String::new, |share| format!("{:.0}%", 100.0 * share.0));
             let figures = [
                 decibels(output.sqnr_db),
+                output.previous_sqnr_db.map_or_else(String::new, decibels),
                 format!("{:.5}", output.cosine.0),
                 figure(output.max_abs.0),
                 top1,
@@ -159,6 +241,7 @@ fn every_row(comparison: &Comparison) -> String {
         "module",
         "local dB",
         "total dB",
+        "vs previous",
         "cosine",
         "max error",
         "steps",
@@ -169,13 +252,14 @@ fn every_row(comparison: &Comparison) -> String {
         "clipped",
         "worst channel",
     ];
-    let row = |row: &TensorRow| {
+    let row = |(row, is_step): (&TensorRow, bool)| {
         vec![
-            row.node.clone(),
+            if is_step { format!("  {}", row.candidate_node) } else { row.node.clone() },
             short_op(&row.op),
             row.module.clone(),
             decibels(row.local_sqnr_db),
             decibels(row.sqnr_db),
+            row.previous_sqnr_db.map_or_else(String::new, decibels),
             format!("{:.5}", row.cosine.0),
             figure(row.max_abs.0),
             row.max_abs_steps.map_or_else(String::new, |steps| figure(steps.0)),
@@ -189,8 +273,11 @@ fn every_row(comparison: &Comparison) -> String {
                 .map_or_else(String::new, |channel| format!("{}: {}", channel.index, decibels(channel.sqnr_db))),
         ]
     };
-    let rows: Vec<_> =
-        [heading.map(str::to_owned).to_vec()].into_iter().chain(comparison.tensors.iter().map(row)).collect();
+    let tensors = comparison
+        .tensors
+        .iter()
+        .flat_map(|own| [(own, false)].into_iter().chain(own.steps.iter().map(|step| (step, true))));
+    let rows: Vec<_> = [heading.map(str::to_owned).to_vec()].into_iter().chain(tensors.map(row)).collect();
     let unaligned: String =
         comparison.unaligned.iter().map(|each| format!("not aligned: {}: {}\n", each.node, each.reason)).collect();
     format!("{} against {}\n{}{unaligned}", stage_name(comparison), comparison.baseline, aligned(&rows, 3))
@@ -198,8 +285,13 @@ fn every_row(comparison: &Comparison) -> String {
 
 /// One screen, or with `all` every finding and every tensor.
 pub fn terminal(report: &Report, all: bool) -> String {
-    let mut sections = vec![verdict(report)];
+    let mut sections = vec![wrapped(&verdict(report), "", WIDTH)];
+    sections.extend(report.gate.iter().map(|gate| checks(gate, all)));
+    sections.extend(report.bisections.iter().map(bisection));
     sections.extend(findings(report, all));
+    let is_several =
+        |fix: &&JointFix| report.findings.iter().filter(|own| own.target == fix.target && own.fix.verified).count() > 1;
+    sections.push(report.fixes.iter().filter(is_several).map(|fix| wrapped(&joint_fix(fix), "", WIDTH)).collect());
     sections.push(stages(report, all));
     if all {
         sections.extend(report.comparisons.iter().map(every_row));

@@ -13,7 +13,7 @@ use crate::quantize::{Plan, pairs};
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::{Backend, Scheme, Target, Vendor};
-use crate::{Result, TargetError, integer, rounding};
+use crate::{Result, TargetError, integer, narrowing, rounding};
 
 /// The graph in float32: half-precision tensors are widened, and activations are no longer quantized.
 pub fn float_baseline(graph: &Graph) -> Graph {
@@ -49,12 +49,18 @@ pub struct Lowered {
     target: Target,
     /// The nodes that the recipe keeps in float, with their types.
     float_types: HashMap<String, DType>,
+    truncates: bool,
+    /// What the chip refuses, or leaves to the CPU.
     pub refused: Vec<Refusal>,
     pub nonfinite: Vec<Trail>,
 }
 
 impl Flow {
     pub fn new(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Self> {
+        if target.backend == Backend::Simulator {
+            let problem = "`qnn-sim` runs a model as it is, and serves only `diff` and `run`; use `htp` here";
+            return Err(TargetError::Invalid(problem.to_owned()));
+        }
         let (settings, wide) = (SettingsTable::new(graph, target, recipe), widened(graph));
         if target.float_type().is_none() && pairs::has_own_encodings(&wide) {
             let source = Source::Quantized(pairs::named_by_producer(&wide));
@@ -81,6 +87,15 @@ impl Flow {
 
     pub fn needs_calibration(&self) -> bool {
         matches!(self.source, Source::Calibrated { .. })
+    }
+
+    /// The graph in float32 as the vendor's flow has it before it quantizes or rounds, where that is a stage to report.
+    pub fn decomposed(&self) -> Option<&Graph> {
+        match &self.source {
+            Source::Float(graph) if self.target.backend == Backend::Tosa => Some(graph),
+            Source::Calibrated { program, .. } if self.target.is_accelerator() => Some(program.graph()),
+            _ => None,
+        }
     }
 
     pub fn keeps_own_encodings(&self) -> bool {
@@ -119,9 +134,11 @@ impl Flow {
         let origins = simulated.nodes().map(|(_, node)| &node.origin);
         let float_types =
             origins.filter_map(|origin| Some((origin.name.clone(), settings.of(origin).float?))).collect();
-        let mut lowered = Lowered { simulated, target: self.target, float_types, refused: Vec::new(), nonfinite };
-        if self.target.backend == Backend::Htp {
-            lowered.refused = self.target.chip.refusals(&lowered.rounded(&lowered.simulated, &HashSet::new()));
+        let truncates = self.target.backend == Backend::Htp && settings.options.truncate_accumulators != Some(false);
+        let mut lowered =
+            Lowered { simulated, target: self.target, float_types, truncates, refused: Vec::new(), nonfinite };
+        if let Some(chip) = self.target.chip() {
+            lowered.refused = chip.refusals(&lowered.rounded(&lowered.simulated, &HashSet::new()));
         }
         Ok(lowered)
     }
@@ -148,8 +165,17 @@ impl Lowered {
     pub fn variant(&self, exact: &HashSet<String>, in_integers: &dyn Fn(&Origin) -> bool) -> Graph {
         let paired = pairs::exempted(&self.simulated, &|origin| exact.contains(&origin.name));
         let keeps_float = |origin: &Origin| self.float_types.contains_key(&origin.name) || !in_integers(origin);
-        let arithmetic = self.target.vendor().filter(|_| self.has_integer_stage());
-        self.rounded(&integer::lower(&paired, arithmetic, &keeps_float), exact)
+        let vendor = self.target.vendor().filter(|_| self.has_integer_stage());
+        let arithmetic = vendor.map(|vendor| integer::Arithmetic { vendor, truncates: self.truncates });
+        let graph = self.rounded(&integer::lower(&paired, arithmetic, &keeps_float), exact);
+        if !self.target.is_accelerator() {
+            return graph;
+        }
+        narrowing::apply(&graph, &|origin| {
+            exact.contains(&origin.name)
+                || (self.float_types.get(&origin.name) == Some(&DType::F32)
+                    && self.target.float_type() != Some(DType::F32))
+        })
     }
 
     fn rounded(&self, graph: &Graph, exact: &HashSet<String>) -> Graph {

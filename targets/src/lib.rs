@@ -4,20 +4,25 @@ mod calibrate;
 mod chips;
 mod flow;
 mod integer;
+mod narrowing;
 mod prepare;
 mod quantize;
 mod recipe;
 mod rounding;
+mod selectors;
 mod settings;
 mod target;
+mod toml_file;
 
 pub use calibrate::Trail;
-pub use chips::{Chip, Refusal};
+pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use flow::{Flow, Lowered, float_baseline};
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
 pub use recipe::Recipe;
+pub use selectors::rules_for;
 pub use target::{Backend, Scheme, Target};
+pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {

@@ -3,14 +3,12 @@
 use std::collections::BTreeSet;
 
 use driftscope_graph::{Graph, Origin, did_you_mean};
-use globset::{GlobBuilder, GlobMatcher};
-use serde::de::{DeserializeOwned, Error as _};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::target::{Scheme, Target};
+use crate::toml_file::{Patterns, enclosing_modules, parse_versioned, section};
 use crate::{Result, TargetError};
-
-const VERSION: i64 = 1;
 
 #[derive(Clone, Debug, Default)]
 pub struct Recipe {
@@ -18,10 +16,30 @@ pub struct Recipe {
     pub(crate) rules: Vec<Rule>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+/// Switches of Qualcomm's flow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Options {
     pub recompose_norms: Option<bool>,
+    pub masked_softmax: Option<bool>,
+    pub kv_8bit: Option<bool>,
+    pub truncate_accumulators: Option<bool>,
+}
+
+impl Options {
+    /// Whether both prepare the same graph.
+    pub fn prepares_like(self, other: Self) -> bool {
+        (self.recompose_norms, self.masked_softmax) == (other.recompose_norms, other.masked_softmax)
+    }
+
+    fn overridden_by(self, later: Self) -> Self {
+        Self {
+            recompose_norms: later.recompose_norms.or(self.recompose_norms),
+            masked_softmax: later.masked_softmax.or(self.masked_softmax),
+            kv_8bit: later.kv_8bit.or(self.kv_8bit),
+            truncate_accumulators: later.truncate_accumulators.or(self.truncate_accumulators),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -84,41 +102,8 @@ impl<'de> Deserialize<'de> for Scheme {
     }
 }
 
-/// One glob, or a list of which any may match.
-#[derive(Clone, Debug)]
-struct Patterns(Vec<GlobMatcher>);
-
-impl<'de> Deserialize<'de> for Patterns {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a string or a list of strings")]
-        enum Given {
-            One(String),
-            Many(Vec<String>),
-        }
-        let texts = match Given::deserialize(deserializer)? {
-            Given::One(text) => vec![text],
-            Given::Many(texts) => texts,
-        };
-        let compile = |text: &String| {
-            Ok(GlobBuilder::new(text).backslash_escape(true).build().map_err(D::Error::custom)?.compile_matcher())
-        };
-        texts.iter().map(compile).collect::<std::result::Result<_, _>>().map(Self)
-    }
-}
-
-impl Patterns {
-    fn accept(patterns: &Option<Self>, names: &[&str]) -> bool {
-        patterns
-            .as_ref()
-            .is_none_or(|patterns| patterns.0.iter().any(|glob| names.iter().any(|name| glob.is_match(name))))
-    }
-}
-
-/// A module's path, and those of the modules around it.
 fn modules(origin: &Origin) -> Vec<&str> {
-    let path = origin.module.as_str();
-    path.match_indices('.').map(|(at, _)| &path[..at]).chain([path]).collect()
+    enclosing_modules(&origin.module)
 }
 
 fn op_names(origin: &Origin) -> Vec<&str> {
@@ -205,46 +190,17 @@ impl Rule {
     }
 }
 
-/// Adds the nearest name to serde's complaint about an unknown one.
-fn section<T: DeserializeOwned>(value: toml::Value, place: &str) -> Result<T> {
-    value.try_into().map_err(|error: toml::de::Error| {
-        let message = error
-            .to_string()
-            .trim()
-            .replace('\n', " ")
-            .replace("unknown field", "unknown key")
-            .replace("unknown variant", "unknown value");
-        let mut quoted = message.split('`').skip(1).step_by(2);
-        let suggestion =
-            quoted.next().filter(|_| message.starts_with("unknown")).map(|given| did_you_mean(given, quoted));
-        TargetError::Invalid(format!("{place}: {message}{}", suggestion.unwrap_or_default()))
-    })
-}
-
 impl Recipe {
     pub fn parse(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
         struct File {
-            version: Option<i64>,
             options: Option<toml::Table>,
             #[serde(default)]
             rule: Vec<toml::Table>,
         }
         let invalid = TargetError::Invalid;
-        let table: toml::Table = text
-            .trim_start_matches('\u{feff}')
-            .parse()
-            .map_err(|error| invalid(format!("{error}").trim_end().to_owned()))?;
-        if let Some(version) =
-            table.get("version").and_then(toml::Value::as_integer).filter(|&version| version != VERSION)
-        {
-            return Err(invalid(format!(
-                "this is a recipe of version {version}, and this driftscope reads version {VERSION}"
-            )));
-        }
-        let file: File = section(table.into(), "at the top")?;
-        file.version.ok_or_else(|| invalid(format!("a recipe starts with `version = {VERSION}`")))?;
+        let file: File = parse_versioned(text, "a recipe")?;
         let rule = |(table, number): (toml::Table, usize)| {
             let rule: Rule = section(table.into(), &format!("rule {number}"))?;
             rule.check_values().map_err(|problem| invalid(format!("rule {number}: {problem}")))?;
@@ -270,6 +226,9 @@ impl Recipe {
 
     /// This recipe, followed by the rules of another.
     pub fn followed_by(&self, other: &Self) -> Self {
-        Self { options: self.options.clone(), rules: self.rules.iter().chain(&other.rules).cloned().collect() }
+        Self {
+            options: self.options.overridden_by(other.options),
+            rules: self.rules.iter().chain(&other.rules).cloned().collect(),
+        }
     }
 }

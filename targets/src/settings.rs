@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driftscope_graph::{DType, Graph, Op, Origin};
 
-use crate::recipe::{FixedEncoding, Grouping, ObserverKind, Recipe, Rule};
+use crate::recipe::{FixedEncoding, Grouping, ObserverKind, Options, Recipe, Rule};
 use crate::target::{Scheme, Target, Vendor};
 
 /// The codes that a tensor is quantized to, short of their scale.
@@ -88,6 +88,7 @@ fn is_language_model(graph: &Graph) -> bool {
 
 /// The settings of every node of an artifact, and so of every node that stands for one.
 pub struct SettingsTable {
+    pub options: Options,
     default: Arc<Settings>,
     by_name: HashMap<String, Arc<Settings>>,
 }
@@ -122,7 +123,7 @@ impl SettingsTable {
                 Arc::new(settings)
             });
         }
-        Self { default: Arc::new(default), by_name }
+        Self { options: recipe.options, default: Arc::new(default), by_name }
     }
 
     pub fn of(&self, origin: &Origin) -> &Settings {
@@ -136,7 +137,8 @@ impl SettingsTable {
     /// Whether a calibration made for `other` serves these settings too.
     pub fn calibrates_like(&self, other: &Self, graph: &Graph) -> bool {
         let observed = |kind: &ObserverKind| other.uses(*kind) || !self.uses(*kind);
-        [ObserverKind::Histogram, ObserverKind::Percentile].iter().all(observed)
+        self.options.prepares_like(other.options)
+            && [ObserverKind::Histogram, ObserverKind::Percentile].iter().all(observed)
             && graph.nodes().all(|(_, node)| self.of(&node.origin).mask_value == other.of(&node.origin).mask_value)
     }
 

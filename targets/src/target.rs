@@ -6,7 +6,7 @@ use std::str::FromStr;
 use driftscope_graph::{DType, did_you_mean};
 
 use crate::TargetError;
-use crate::chips::Chip;
+use crate::chips::{Chip, Sdk};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -14,22 +14,48 @@ pub enum Backend {
     FakeQuant,
     Tosa,
     Htp,
+    /// Qualcomm's own, which is no lowering of ours.
+    Simulator,
 }
 
-const BACKENDS: [(Backend, &str, &[&str]); 4] = [
-    (Backend::Float, "float", &["fp32", "fp16", "bf16"]),
-    (Backend::FakeQuant, "fakequant", &["8a8w", "16a8w", "16a16w", "8a4w", "16a4w", "16a4w-block"]),
-    (Backend::Tosa, "tosa", &["8a8w", "16a8w", "fp32", "fp16"]),
-    (Backend::Htp, "htp", &["fp16", "8a8w", "16a8w", "16a16w", "16a4w", "16a4w-block"]),
+const BACKENDS: [(Backend, &str, &[&str], &str); 5] = [
+    (Backend::Float, "float", &["fp32", "fp16", "bf16"], "every tensor rounded to the type"),
+    (
+        Backend::FakeQuant,
+        "fakequant",
+        &["8a8w", "16a8w", "16a16w", "8a4w", "16a4w", "16a4w-block"],
+        "float operators between quantize and dequantize pairs",
+    ),
+    (Backend::Tosa, "tosa", &["8a8w", "16a8w", "fp32", "fp16"], "TOSA 1.0, as ExecuTorch's Arm back end lowers to it"),
+    (
+        Backend::Htp,
+        "htp",
+        &["fp16", "8a8w", "16a8w", "16a16w", "16a4w", "16a4w-block"],
+        "Qualcomm's HTP, as it is publicly documented",
+    ),
+    (
+        Backend::Simulator,
+        "qnn-sim",
+        &["fp16", "8a8w", "16a8w", "16a16w", "16a4w", "16a4w-block"],
+        "Qualcomm's simulator on an ONNX file; needs onnxruntime-qnn",
+    ),
 ];
 
 impl Backend {
+    pub fn all() -> impl Iterator<Item = Self> {
+        BACKENDS.iter().map(|(backend, ..)| *backend)
+    }
+
     pub fn name(self) -> &'static str {
         BACKENDS[self as usize].1
     }
 
     pub fn schemes(self) -> &'static [&'static str] {
         BACKENDS[self as usize].2
+    }
+
+    pub fn summary(self) -> &'static str {
+        BACKENDS[self as usize].3
     }
 }
 
@@ -89,8 +115,9 @@ pub struct Target {
     pub backend: Backend,
     /// May be left out where the artifact carries its own encodings.
     pub scheme: Option<Scheme>,
-    /// Matters to `htp` only.
-    pub chip: Chip,
+    /// The chip that the user named, which may be another back end's.
+    pub named_chip: Option<Chip>,
+    pub sdk: Sdk,
 }
 
 impl Target {
@@ -100,8 +127,20 @@ impl Target {
             Backend::Float => None,
             Backend::Tosa => Some(Vendor::Arm),
             Backend::FakeQuant if arm_has_it => Some(Vendor::Arm),
-            Backend::FakeQuant | Backend::Htp => Some(Vendor::Qualcomm),
+            Backend::FakeQuant | Backend::Htp | Backend::Simulator => Some(Vendor::Qualcomm),
         }
+    }
+
+    pub(crate) fn is_accelerator(self) -> bool {
+        matches!(self.backend, Backend::Tosa | Backend::Htp)
+    }
+
+    /// The chip whose rules apply. `tosa` has none unless one is named.
+    pub fn chip(self) -> Option<Chip> {
+        let backend = if self.backend == Backend::Simulator { Backend::Htp } else { self.backend };
+        let chip =
+            [self.named_chip, Some(Chip::DEFAULT)].into_iter().flatten().find(|chip| chip.backend() == backend)?;
+        Some(chip.with_sdk(self.sdk))
     }
 
     /// The type that a float target computes in.
@@ -115,9 +154,10 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
         let (name, scheme) = text.split_once(':').map_or((text, None), |(name, scheme)| (name, Some(scheme)));
-        let Some(&(backend, name, schemes)) = BACKENDS.iter().find(|(_, known, _)| known.eq_ignore_ascii_case(name))
+        let Some(&(backend, name, schemes, _)) =
+            BACKENDS.iter().find(|(_, known, ..)| known.eq_ignore_ascii_case(name))
         else {
-            return Err(unknown("a back end", name, BACKENDS.iter().map(|(_, name, _)| *name)));
+            return Err(unknown("a back end", name, BACKENDS.iter().map(|(_, name, ..)| *name)));
         };
         let parse = |text: &str| {
             let scheme = text.parse().ok().filter(|scheme: &Scheme| schemes.contains(&scheme.name()));
@@ -125,7 +165,7 @@ impl FromStr for Target {
         };
         let scheme =
             scheme.map(parse).transpose()?.or((backend == Backend::Float).then_some(Scheme::Float(DType::F32)));
-        Ok(Self { backend, scheme, chip: Chip::default() })
+        Ok(Self { backend, scheme, named_chip: None, sdk: Sdk::NEWEST })
     }
 }
 

@@ -41,7 +41,11 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
     // A mask that either side has replaced is a mask still, and must not drown the rest.
     let tamed =
         |value: f64| if value <= 1e3 * f64::from(MASK_LEVEL) && baseline.dtype().is_float() { f64::NAN } else { value };
-    all.map(|(a, b)| (tamed(a), tamed(b))).filter(|(a, b)| a.is_finite() && b.is_finite()).collect()
+    // Scores before their mask are not the scores after it.
+    let is_unmasked = |a: f64, b: f64| !a.is_nan() && tamed(a).is_nan() && candidate.dtype().is_float() && b > -10.0;
+    all.map(|(a, b)| (if is_unmasked(a, b) { MASK_LEVEL.into() } else { tamed(a) }, tamed(b)))
+        .filter(|(a, b)| a.is_finite() && b.is_finite())
+        .collect()
 }
 
 fn score(pairs: &[(f64, f64)], real: impl Fn(f64) -> f64) -> f64 {

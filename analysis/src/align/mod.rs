@@ -34,6 +34,18 @@ pub fn real(graph: &Graph, value: ValueId, tensor: Tensor) -> Tensor {
 }
 
 impl Pair {
+    fn of_lowering(baseline: &Graph, own: ValueId, candidate: &Graph, other: ValueId) -> Self {
+        let is_real = baseline[own].dtype.is_float() || baseline[own].encoding.is_some();
+        Self {
+            baseline: own,
+            candidate: other,
+            encoding: candidate[other].encoding.clone().filter(|_| is_real),
+            scale: Scale::Stored,
+            layout: Layout::Same,
+            found: Found::Lowering,
+        }
+    }
+
     /// The candidate's tensor in the terms of the baseline's, which has `shape`.
     pub fn comparable(&self, candidate: Tensor, shape: &[usize]) -> Tensor {
         let reals =
@@ -59,23 +71,21 @@ pub struct Alignment {
 }
 
 impl Alignment {
+    /// The values inside decompositions, each with its label.
+    pub fn steps(decomposed: &Graph, candidate: &Graph) -> Vec<(Pair, Arc<str>)> {
+        let mut own: HashMap<_, _> =
+            decomposed.nodes().filter_map(|(value, node)| Some((node.step.as_ref()?, value))).collect();
+        let paired = |(value, node): (ValueId, &driftscope_graph::Node)| {
+            let label = node.step.as_ref()?;
+            Some((Pair::of_lowering(decomposed, own.remove(label)?, candidate, value), label.clone()))
+        };
+        candidate.nodes().filter_map(paired).collect()
+    }
+
     /// For a lowering of the baseline, which hands each name on. `dropped` says why some are gone.
     pub fn by_name(baseline: &Graph, candidate: &Graph, dropped: &HashMap<String, String>) -> Self {
         let (names, kept) = (baseline.by_name(), candidate.by_name());
-        let pair = |own: ValueId, other: ValueId| {
-            let encoding = candidate[other]
-                .encoding
-                .clone()
-                .filter(|_| baseline[own].dtype.is_float() || baseline[own].encoding.is_some());
-            Pair {
-                baseline: own,
-                candidate: other,
-                encoding,
-                scale: Scale::Stored,
-                layout: Layout::Same,
-                found: Found::Lowering,
-            }
-        };
+        let pair = |own: ValueId, other: ValueId| Pair::of_lowering(baseline, own, candidate, other);
         let pairs = candidate
             .nodes()
             .filter_map(|(value, node)| Some(pair(*names.get(node.name.as_deref()?)?, value)))

@@ -2,101 +2,129 @@
 
 use std::collections::HashSet;
 
-use driftscope_graph::{Graph, Origin, Tensor};
-use driftscope_reference::Program;
-use driftscope_targets::Recipe;
+use driftscope_graph::{Graph, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{Program, Run, dequantize};
+use driftscope_targets::{Lowered, Recipe};
 
 use super::Case;
+use super::encodings::Loss;
 use super::suspect::Remedy;
 use crate::Result;
 use crate::diff::calibrated;
-use crate::lockstep::compare_output;
-use crate::metrics::Stats;
-
-/// Experiments use only the samples with the worst outputs.
-const PROBES: usize = 2;
+use crate::quality::{OutputRow, Quality};
 
 pub struct Lab<'a> {
     pub case: &'a Case<'a>,
-    /// Inputs, with the baseline's outputs for them.
+    /// Inputs, with the right outputs for them.
     probes: Vec<(Vec<Tensor>, Vec<Tensor>)>,
-    /// The unchanged target's SQNR on them.
-    pub sqnr_db: f64,
+    /// The unchanged target on them.
+    pub whole: Quality,
+}
+
+fn fatal_nodes(lowered: &Lowered) -> usize {
+    lowered.refused.iter().filter(|refusal| refusal.is_fatal()).map(|refusal| refusal.nodes.len()).sum()
 }
 
 impl<'a> Lab<'a> {
-    pub fn new(case: &'a Case) -> Result<Self> {
-        let by_sample = &case.measurement.sample_sqnr_db;
-        let mut order: Vec<usize> = (0..by_sample.len()).collect();
-        order.sort_by(|&a, &b| by_sample[a].total_cmp(&by_sample[b]));
-        let probe = |&sample: &usize| {
+    /// Judges against the outputs of `truth`.
+    pub fn new(case: &'a Case, truth: &Program) -> Result<Self> {
+        let probe = |sample: usize| {
             let inputs = case.job.inputs.load(sample)?;
-            Ok((inputs.clone(), case.baseline.program.run(&inputs)?))
+            Ok((inputs.clone(), truth.run(&inputs)?))
         };
-        let mut lab = Self { case, probes: order.iter().take(PROBES).map(probe).collect::<Result<_>>()?, sqnr_db: 0.0 };
-        lab.sqnr_db = if let [only] = by_sample[..] { only } else { lab.quality(case.graph.clone())? };
-        Ok(lab)
+        let probes = case.measurement.probes().into_iter().map(probe).collect::<Result<Vec<_>>>()?;
+        let is_measured = probes.len() == case.job.inputs.count() && std::ptr::eq(truth, &case.baseline.program);
+        let lab = Self { case, probes, whole: Quality::of(&case.measurement.outputs, case.limits) };
+        Ok(if is_measured { lab } else { Self { whole: lab.judged(case.program), ..lab } })
     }
 
-    pub fn worst_inputs(&self) -> &[Tensor] {
-        &self.probes[0].0
-    }
-
-    /// The SQNR of the worst output.
-    pub fn quality(&self, graph: Graph) -> Result<f64> {
-        let (mut totals, program) = (vec![Stats::default(); graph.outputs.len()], Program::new(graph));
+    /// A run that cannot go on, as after an index that is out of range, is as bad as can be.
+    fn judged(&self, program: &Program) -> Quality {
+        let mut outputs: Vec<OutputRow> = self.case.measurement.outputs.iter().map(OutputRow::blank).collect();
         for (inputs, expected) in &self.probes {
-            for ((total, expected), got) in totals.iter_mut().zip(expected).zip(program.run(inputs)?) {
-                total.merge(&compare_output(expected, &got));
-            }
+            let Ok(results) = program.run(inputs) else { return Quality::RUINED };
+            outputs
+                .iter_mut()
+                .zip(expected)
+                .zip(results)
+                .for_each(|((output, expected), got)| _ = output.add(expected, &got));
         }
         self.case.job.progress.advance();
-        Ok(totals.iter().map(Stats::sqnr_db).fold(f64::INFINITY, f64::min))
+        Quality::of(&outputs, self.case.limits)
+    }
+
+    fn quality(&self, graph: Graph) -> Quality {
+        self.judged(&Program::new(graph))
     }
 
     /// With these nodes' tensors exact.
-    pub fn without(&self, exact: &HashSet<String>) -> Result<f64> {
-        if exact.is_empty() { Ok(self.sqnr_db) } else { self.quality(self.case.lowered.variant(exact, &|_| true)) }
+    pub fn without(&self, exact: &HashSet<String>) -> Quality {
+        if exact.is_empty() { self.whole } else { self.quality(self.case.lowered.variant(exact, &|_| true)) }
     }
 
-    /// The fake-quant or rounded graph with all tensors exact but these nodes'.
-    pub fn isolated(&self, inexact: &HashSet<String>) -> Graph {
+    /// With all tensors exact but these nodes'.
+    fn isolated(&self, inexact: &HashSet<String>, in_integers: bool) -> Graph {
         let names = self.case.job.graph.nodes().map(|(_, node)| &node.origin.name);
-        self.case.lowered.variant(&names.filter(|name| !inexact.contains(*name)).cloned().collect(), &|_| false)
+        self.case.lowered.variant(&names.filter(|name| !inexact.contains(*name)).cloned().collect(), &|_| in_integers)
     }
 
-    pub fn only(&self, inexact: &HashSet<String>) -> Result<f64> {
-        self.quality(self.isolated(inexact))
+    pub fn only(&self, inexact: &HashSet<String>) -> Quality {
+        self.quality(self.isolated(inexact, false))
+    }
+
+    /// The same, in integer arithmetic where a node's operands are among them too.
+    pub fn only_in_integers(&self, inexact: &HashSet<String>) -> Quality {
+        self.quality(self.isolated(inexact, true))
     }
 
     /// With the `exact` tensors exact, and integer arithmetic in the `chosen` nodes alone.
-    pub fn in_integers(&self, exact: &HashSet<String>, chosen: &HashSet<String>) -> Result<f64> {
+    pub fn in_integers(&self, exact: &HashSet<String>, chosen: &HashSet<String>) -> Quality {
         self.quality(self.case.lowered.variant(exact, &|origin: &Origin| chosen.contains(&origin.name)))
     }
 
-    /// With the remedy applied and the `exact` tensors exact. `None` if it cannot be tried, or the chip refuses it.
-    pub fn remedied(&self, remedy: &Remedy, exact: &HashSet<String>) -> Result<Option<f64>> {
+    /// With the remedies applied and the `exact` tensors exact. `None` if they cannot be tried, or the chip would refuse
+    /// more nodes than it does, or with `must_lift` as many.
+    pub fn remedied(&self, remedies: &[&Remedy], exact: &HashSet<String>, must_lift: bool) -> Result<Option<Quality>> {
         let Case { job, target, flow, lowered, .. } = *self.case;
-        let changed = match remedy {
-            Remedy::Advice(_) => return Ok(None),
-            Remedy::Recalibrate if job.calibration.is_none() || !flow.needs_calibration() => return Ok(None),
-            Remedy::Recalibrate => calibrated(job.graph, target, job.recipe, job.inputs, &())?.lower()?,
-            Remedy::Rule { lines, .. } => {
-                let recipe = job.recipe.followed_by(&Recipe::parse(&format!("version = 1\n{lines}"))?);
-                match flow.lower_again(job.graph, &recipe) {
-                    Some(lowered) => lowered?,
-                    None => {
-                        calibrated(job.graph, target, &recipe, job.calibration.unwrap_or(job.inputs), &())?.lower()?
-                    }
+        let (mut recipe, mut samples) = (job.recipe.clone(), None);
+        for remedy in remedies {
+            match (remedy.lines(job.graph), remedy) {
+                (Some(lines), _) => recipe = recipe.followed_by(&Recipe::parse(&format!("version = 1\n{lines}"))?),
+                (_, Remedy::Recalibrate) if job.calibration.is_some() && flow.needs_calibration() => {
+                    samples = Some(job.inputs)
                 }
+                _ => return Ok(None),
             }
-        };
-        let refused = |lowered: &driftscope_targets::Lowered| {
-            lowered.refused.iter().map(|refusal| refusal.nodes.len()).sum::<usize>()
-        };
-        if refused(&changed) > refused(lowered) {
-            return Ok(None);
         }
-        self.quality(changed.variant(exact, &|_| true)).map(Some)
+        let changed = match samples.is_none().then(|| flow.lower_again(job.graph, &recipe)).flatten() {
+            Some(lowered) => lowered?,
+            None => calibrated(job.graph, target, &recipe, samples.or(job.calibration).unwrap_or(job.inputs), &())?
+                .lower()?,
+        };
+        let is_accepted = fatal_nodes(&changed) + usize::from(must_lift) <= fatal_nodes(lowered);
+        Ok(is_accepted.then(|| self.quality(changed.variant(exact, &|_| true))))
+    }
+
+    /// The tensor of this node that loses most, with everything else exact.
+    pub fn greatest_loss(&self, origin: &Origin) -> Result<Option<Loss>> {
+        let program = Program::new(self.isolated(&HashSet::from([origin.name.clone()]), false));
+        let graph = program.graph();
+        let lossy = graph.nodes().filter(|(_, node)| {
+            matches!(node.op, Op::Quantize(_) | Op::RoundTo(_)) && graph[node.inputs[0]].origin.name == origin.name
+        });
+        let steps: Vec<[ValueId; 2]> = lossy.map(|(value, node)| [node.inputs[0], value]).collect();
+        let (mut run, mut losses) = (Run::new(&program, &self.probes[0].0), Vec::new());
+        steps.iter().flatten().for_each(|&value| run.watch(value));
+        for [before, after] in steps {
+            let (exact, kept, encoding) = (run.take(before)?, run.take(after)?, graph[after].encoding.clone());
+            let kept = encoding.as_ref().and_then(|encoding| dequantize(&kept, encoding).ok()).unwrap_or(kept);
+            losses.push(Loss::between(exact, &kept, encoding, program.is_fixed(before)));
+        }
+        // A lost epsilon or factor matters less than activations that are ruined as well.
+        let is_ruined = |loss: &Loss| !loss.stored && (loss.typical_error > 0.25 || loss.stats.sqnr_db() < 10.0);
+        let is_worse = |next: &Loss, worst: &Loss| {
+            !is_ruined(worst) && (is_ruined(next) || next.typical_error > 2.0 * worst.typical_error)
+        };
+        Ok(losses.into_iter().reduce(|worst, next| if is_worse(&next, &worst) { next } else { worst }))
     }
 }

@@ -3,28 +3,34 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Graph, Op, Origin, ValueId};
 
-use super::Case;
-use crate::lockstep::Row;
+use crate::lockstep::{Baseline, Measurement, Row};
 use crate::metrics::MASK_LEVEL;
+use crate::quality::OutputRow;
 use crate::roles::Roles;
 
 pub struct Map<'a> {
     pub graph: &'a Graph,
     pub roles: &'a Roles,
+    pub outputs: &'a [OutputRow],
     rows: Vec<Option<&'a Row>>,
     consumers: Vec<Vec<ValueId>>,
     by_origin: HashMap<&'a str, Vec<ValueId>>,
 }
 
 impl<'a> Map<'a> {
-    pub fn new(case: &Case<'a>) -> Self {
-        let graph = case.baseline.graph();
+    pub fn new(baseline: &'a Baseline, measurement: &'a Measurement) -> Self {
+        Self::of_rows(baseline, &measurement.rows, &measurement.outputs)
+    }
+
+    pub fn of_rows(baseline: &'a Baseline, measured: &'a [Row], outputs: &'a [OutputRow]) -> Self {
+        let graph = baseline.graph();
         let (mut rows, mut by_origin) = (vec![None; graph.len()], HashMap::<&str, Vec<ValueId>>::new());
-        case.measurement.rows.iter().for_each(|row| rows[row.pair.baseline.index()] = Some(row));
+        measured.iter().for_each(|row| rows[row.pair.baseline.index()] = Some(row));
         graph.nodes().for_each(|(value, node)| by_origin.entry(&node.origin.name).or_default().push(value));
-        Self { graph, roles: &case.baseline.roles, rows, consumers: graph.consumers(), by_origin }
+        Self { graph, roles: &baseline.roles, outputs, rows, consumers: graph.consumers(), by_origin }
     }
 
     /// In the baseline's order.
@@ -67,9 +73,71 @@ impl<'a> Map<'a> {
         self.roles.feeds_softmax(value) && self.row(value).is_none_or(is_low)
     }
 
+    /// Where the mask is born that `value` holds or reads, if it has one.
+    pub fn mask_source(&self, value: ValueId) -> Option<Arc<Origin>> {
+        let is_mask = |row: &Row| self.holds_mask(row.pair.baseline);
+        let has_mask = self.row(value).is_some_and(is_mask) || self.sources(value).into_iter().any(is_mask);
+        let last = has_mask.then(|| self.trace(value, is_mask))?;
+        // A stored mask that the candidate has changed is not aligned, but it is still the source.
+        let is_stored_mask = |&input: &ValueId| {
+            let is_low =
+                |mask: &driftscope_graph::Tensor| mask.values::<f32>().iter().any(|&value| value <= MASK_LEVEL);
+            self.graph[input].name.is_some()
+                && self.roles.feeds_softmax(input)
+                && self.graph[input].constant().is_some_and(is_low)
+        };
+        let behind = |&input: &ValueId| {
+            std::iter::successors(Some(input), |&step| {
+                self.graph[step].inputs.first().copied().filter(|_| self.graph[step].op.only_moves_data())
+            })
+        };
+        Some(
+            self.graph[self.graph[last].inputs.iter().flat_map(behind).find(is_stored_mask).unwrap_or(last)]
+                .origin
+                .clone(),
+        )
+    }
+
+    /// Whether a zero here makes a later result infinite or NaN.
+    pub fn must_not_be_zero(&self, value: ValueId) -> bool {
+        let keeps_zero = |step: ValueId| {
+            self.graph[step].op.only_moves_data()
+                || matches!(self.graph[step].op, Op::Cast(_) | Op::Unary(Unary::Sqrt | Unary::Abs | Unary::Pow(0.5)))
+        };
+        let reached = self.reach_from(vec![value], keeps_zero);
+        let is_carried = |operand: &ValueId| *operand == value || (keeps_zero(*operand) && reached.contains(operand));
+        reached.iter().map(|&reader| &self.graph[reader]).any(|reader| match reader.op {
+            Op::Binary(Binary::Div) => is_carried(&reader.inputs[1]),
+            Op::Unary(Unary::Pow(exponent)) => exponent < 0.0 && is_carried(&reader.inputs[0]),
+            Op::Unary(Unary::Reciprocal | Unary::Rsqrt | Unary::Log | Unary::Log2 | Unary::Log10) => {
+                is_carried(&reader.inputs[0])
+            }
+            _ => false,
+        })
+    }
+
+    /// The value, and those that its elements are merely moved into.
+    pub fn moved_into(&self, value: ValueId) -> Vec<ValueId> {
+        let moves = |step: ValueId| self.graph[step].op.only_moves_data();
+        self.reach_from(vec![value], moves).into_iter().filter(|&step| step == value || moves(step)).collect()
+    }
+
+    /// The layers among these nodes, and those whose weights are among them.
+    pub fn layers_of(&self, names: &HashSet<String>) -> Vec<String> {
+        let is_layer = |name: &String| self.values(name).iter().any(|&value| self.graph[value].op.has_weights());
+        let (layers, weights): (Vec<String>, Vec<String>) = names.iter().cloned().partition(is_layer);
+        let mut layers: Vec<String> =
+            self.with_readers(&weights.into_iter().collect()).into_iter().filter(is_layer).chain(layers).collect();
+        layers.sort_by_key(|name| self.values(name).last());
+        layers
+    }
+
     /// The named nodes, and in graph order the nodes that read them or whatever they are passed on into.
     fn reach(&self, names: impl Iterator<Item = &'a str>, passes_on: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
-        let mut pending: Vec<ValueId> = names.flat_map(|name| self.values(name)).copied().collect();
+        self.reach_from(names.flat_map(|name| self.values(name)).copied().collect(), passes_on)
+    }
+
+    fn reach_from(&self, mut pending: Vec<ValueId>, passes_on: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
         let mut reached: HashSet<ValueId> = pending.iter().copied().collect();
         while let Some(value) = pending.pop() {
             for &reader in &self.consumers[value.index()] {

@@ -1,54 +1,55 @@
 //! From measurements to findings: notice symptoms, weigh each by experiment, search for what they leave
 //! unexplained, and try the fixes.
 
-pub mod artifacts;
+mod encodings;
 mod experiment;
-mod explain;
+mod fixes;
+mod hazards;
 mod map;
+mod noise;
+mod rival;
 mod search;
 mod suspect;
 mod symptoms;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 
-use driftscope_graph::{DType, Graph, ValueId};
-use driftscope_reference::Overflow;
+use driftscope_reference::Program;
 use driftscope_targets::{Flow, Lowered, Target};
 
 use self::experiment::Lab;
-use self::suspect::{Remedy, Suspect, Verdict};
+use self::map::Map;
+pub use self::rival::Rival;
+use self::suspect::{Suspect, Verdict};
+use crate::Result;
 use crate::diff::Job;
 use crate::lockstep::{Baseline, Measurement};
-use crate::report::{Finding, Fix, Severity};
-use crate::{Number, Result};
+use crate::quality::{Limits, Quality};
+use crate::report::{Finding, JointFix, Kind};
 
 /// A change by this much is more than chance.
 const CLEAR_GAIN_DB: f64 = 3.0;
 /// An output this close above the threshold is still damaged if one cause costs it twice the clear gain.
 const MARGIN_DB: f64 = 10.0;
+/// More independent causes than this are noise.
+const MAX_CAUSES: usize = 8;
+
+/// A finding, and the SQNR that its cause alone would leave.
+pub type Ranked = (Finding, f64);
 
 /// Everything that is known of one target.
 pub struct Case<'a> {
     pub job: &'a Job<'a>,
     pub target: Target,
     pub baseline: &'a Baseline,
+    /// That stage, and its measurement.
+    pub decomposed: Option<(&'a Baseline, &'a Measurement)>,
     pub flow: &'a Flow,
     pub lowered: &'a Lowered,
     /// As the target runs it.
-    pub graph: &'a Graph,
+    pub program: &'a Program,
     pub measurement: &'a Measurement,
-    pub overflows: &'a BTreeMap<ValueId, Overflow>,
-}
-
-impl Case<'_> {
-    /// An output below this SQNR is damaged.
-    fn threshold_db(&self) -> f64 {
-        match self.target.float_type() {
-            Some(DType::BF16) => 20.0,
-            Some(_) => 30.0,
-            None => 15.0,
-        }
-    }
+    pub limits: Limits,
 }
 
 /// How much `after` improves on `before`, where either may be infinite.
@@ -56,62 +57,87 @@ fn gain(before: f64, after: f64) -> f64 {
     if after > before { after - before } else { 0.0 }
 }
 
-/// Each finding, with the SQNR that its cause alone would leave.
-pub fn findings(case: &Case) -> Result<Vec<(Finding, f64)>> {
-    let (mut suspects, sqnr_db, threshold) = (symptoms::all(case), case.measurement.sqnr_db(), case.threshold_db());
-    let damaged = sqnr_db < threshold;
-    let needs_experiments = damaged
-        || suspects.iter().any(|suspect| {
-            suspect.verdict != Verdict::Harmless && (suspect.is_error() || sqnr_db < threshold + MARGIN_DB)
-        });
-    if case.job.diagnose && needs_experiments {
+pub fn findings(case: &Case) -> Result<(Vec<Ranked>, Option<JointFix>)> {
+    let map = Map::new(case.baseline, case.measurement);
+    let (mut suspects, limit, mut joint) = (symptoms::all(case, &map)?, case.limits.sqnr_db, None);
+    let db = Quality::of(&case.measurement.outputs, case.limits).db;
+    let is_damaged = db < limit;
+    let is_open =
+        |suspect: &Suspect| suspect.verdict != Verdict::Harmless && (suspect.is_error() || db < limit + MARGIN_DB);
+    if case.job.diagnose && (is_damaged || suspects.iter().any(is_open)) {
         case.job.progress.start(&format!("diagnosing {}", case.target), None);
-        let lab = Lab::new(case)?;
-        weigh(&lab, &mut suspects, damaged)?;
-        if damaged {
-            search::unexplained(&lab, &mut suspects)?;
-        }
-        for index in (0..suspects.len()).filter(|&index| suspects[index].is_error()).collect::<Vec<_>>() {
-            let fix = try_remedies(&lab, &suspects, index)?;
-            // Where the output is passable, only a fix that helps proves that there was damage.
-            if !damaged && !fix.verified && suspects[index].verdict == Verdict::Guilty {
-                suspects[index].verdict = Verdict::Open;
+        // Damage that the decomposition has done already would hide all the rest, so that is judged against it.
+        let broken = case.decomposed.filter(|(_, stage)| Quality::of(&stage.outputs, case.limits).db < limit);
+        let has_nan = |stage: &Measurement| {
+            stage
+                .outputs
+                .iter()
+                .any(|output| output.stats.candidate.nan > 0 && broken.is_some() || output.stats.baseline.nan > 0)
+        };
+        let lab = Lab::new(case, &case.baseline.program)?;
+        if !has_nan(broken.map_or(case.measurement, |(_, stage)| stage)) {
+            let inner = broken.map(|(stage, _)| Lab::new(case, &stage.program)).transpose()?;
+            let (lab, is_damaged) = inner.as_ref().map_or((&lab, is_damaged), |inner| (inner, inner.whole.db < limit));
+            weigh(lab, &mut suspects, is_damaged);
+            if is_damaged {
+                search::unexplained(lab, &map, &mut suspects)?;
             }
-            suspects[index].fix = Some(fix);
         }
-    } else if damaged {
-        suspects
-            .iter_mut()
-            .filter(|suspect| suspect.verdict == Verdict::Open && suspect.grave)
-            .for_each(|suspect| suspect.verdict = Verdict::Guilty);
-        if !suspects.iter().any(|suspect| suspect.verdict == Verdict::Guilty) {
-            suspects.push(explain::undiagnosed(case));
-        }
+        joint = fixes::try_all(&lab, &mut suspects, is_damaged)?;
+    } else if is_damaged {
+        let grave = suspects.iter_mut().filter(|suspect| suspect.verdict == Verdict::Open && suspect.grave);
+        grave.for_each(|suspect| suspect.verdict = Verdict::Guilty);
     }
-    suspects.retain(|suspect| suspect.is_error() || suspect.warns);
-    Ok(suspects.into_iter().map(|suspect| suspect.into_finding(&case.target.to_string())).collect())
+    if is_damaged && !suspects.iter().any(|suspect| suspect.is_error() && suspect.kind != Kind::Unsupported) {
+        suspects.push(noise::undiagnosed(&map, case.limits));
+    }
+    let (errors, others): (Vec<_>, Vec<_>) = suspects.into_iter().partition(Suspect::is_error);
+    let is_news = |warning: &Suspect| {
+        warning.warns
+            && (warning.kind == Kind::Unsupported
+                || !errors.iter().any(|error| error.kind == warning.kind && error.overlaps(warning)))
+    };
+    let warnings: Vec<Suspect> = others.into_iter().filter(is_news).collect();
+    Ok((
+        errors
+            .into_iter()
+            .chain(warnings)
+            .map(|suspect| with_rules(suspect, case.job).into_finding(&case.target.to_string()))
+            .collect(),
+        joint,
+    ))
+}
+
+/// Spells out the first remedy of a suspect for which none was tried.
+fn with_rules(suspect: Suspect, job: &Job) -> Suspect {
+    Suspect { fix: suspect.fix.clone().or_else(|| Some(suspect.remedies.first()?.as_fix(job.graph))), ..suspect }
 }
 
 /// Runs each suspect as the only inexact part of the model, and the model with that suspect alone made exact.
-fn weigh(lab: &Lab, suspects: &mut [Suspect], damaged: bool) -> Result<()> {
-    let threshold = lab.case.threshold_db();
-    for suspect in suspects
-        .iter_mut()
-        .filter(|suspect| matches!(suspect.verdict, Verdict::Open | Verdict::Certain) && !suspect.tensors.is_empty())
-    {
-        let alone = lab.only(&suspect.tensors)?;
-        suspect.record_alone(alone);
-        let guilty = (damaged && alone < threshold) || {
-            let needed = if damaged { CLEAR_GAIN_DB } else { 2.0 * CLEAR_GAIN_DB };
-            let repaired = lab.without(&suspect.tensors)?;
-            suspect.evidence.insert("sqnr_db_if_exact".to_owned(), serde_json::json!(Number(repaired)));
-            lab.sqnr_db < threshold + MARGIN_DB && gain(lab.sqnr_db, repaired) >= needed
+fn weigh(lab: &Lab, suspects: &mut [Suspect], is_damaged: bool) {
+    let limit = lab.case.limits.sqnr_db;
+    let is_due = |suspect: &&mut Suspect| {
+        matches!(suspect.verdict, Verdict::Open | Verdict::Certain) && !suspect.tensors.is_empty()
+    };
+    for suspect in suspects.iter_mut().filter(is_due) {
+        let alone = if suspect.kind == Kind::Overflow {
+            lab.only_in_integers(&suspect.tensors)
+        } else {
+            lab.only(&suspect.tensors)
         };
-        if guilty && suspect.verdict == Verdict::Open {
+        suspect.record_alone(alone);
+        let is_guilty = (is_damaged && alone.db < limit) || {
+            let needed = if is_damaged { CLEAR_GAIN_DB } else { 2.0 * CLEAR_GAIN_DB };
+            // What does far less damage alone than the whole is not its cause, however much its exact tensors gain.
+            let could_be = suspect.kind == Kind::Overflow || alone.db < lab.whole.db + 2.0 * CLEAR_GAIN_DB;
+            could_be
+                && lab.whole.db < limit + MARGIN_DB
+                && gain(lab.whole.db, lab.without(&suspect.tensors).db) >= needed
+        };
+        if is_guilty && suspect.verdict == Verdict::Open {
             suspect.verdict = Verdict::Guilty;
         }
     }
-    Ok(())
 }
 
 /// The tensors of the suspects that are errors, except one.
@@ -120,48 +146,8 @@ fn guilty_tensors(suspects: &[Suspect], except: Option<usize>) -> HashSet<String
     guilty.flat_map(|(_, suspect)| suspect.tensors.iter().cloned()).collect()
 }
 
-/// The first remedy that does nearly as well as the best could, tried with the other errors repaired.
-fn try_remedies(lab: &Lab, suspects: &[Suspect], index: usize) -> Result<Fix> {
-    let suspect = &suspects[index];
-    if suspect.remedies.iter().all(|remedy| matches!(remedy, Remedy::Advice(_))) {
-        return Ok(suspect.untried_fix());
-    }
-    let others: HashSet<String> = guilty_tensors(suspects, Some(index)).difference(&suspect.tensors).cloned().collect();
-    let (before, ceiling) = (lab.without(&others)?, lab.without(&guilty_tensors(suspects, None))?);
-    let enough = (ceiling - CLEAR_GAIN_DB).min(lab.case.threshold_db() + MARGIN_DB);
-    let mut best: Option<(&Remedy, f64)> = None;
-    for remedy in &suspect.remedies {
-        let Some(after) = lab.remedied(remedy, &others)? else { continue };
-        let helps = gain(before, after) >= CLEAR_GAIN_DB || (suspect.verdict == Verdict::Certain && after >= enough);
-        if helps && best.is_none_or(|(_, earlier)| gain(earlier, after) >= CLEAR_GAIN_DB) {
-            best = Some((remedy, after));
-        }
-        if helps && after >= enough {
-            break;
-        }
-    }
-    Ok(match best {
-        Some((remedy, after)) => Fix {
-            verified: true,
-            sqnr_db_before: Some(Number(before)),
-            sqnr_db_after: Some(Number(after)),
-            ..remedy.as_fix()
-        },
-        None => {
-            let advice = suspect.remedies.iter().find(|remedy| matches!(remedy, Remedy::Advice(_))).map(Remedy::as_fix);
-            advice.unwrap_or_else(|| Fix {
-                summary: "None of the recipe rules that were tried helps enough.".to_owned(),
-                ..Fix::default()
-            })
-        }
-    })
-}
-
-fn severity(is_error: bool) -> Severity {
-    if is_error { Severity::Error } else { Severity::Warning }
-}
-
-/// What the chip refuses, as findings.
-pub fn refusals(lowered: &Lowered, target: Target) -> Vec<(Finding, f64)> {
-    symptoms::refused(lowered, target).into_iter().map(|suspect| suspect.into_finding(&target.to_string())).collect()
+/// What the chip refuses and what stays in float, as findings.
+pub fn refusals(lowered: &Lowered, target: Target) -> Vec<Ranked> {
+    let suspects = symptoms::unsupported(lowered, &lowered.graph()).into_iter();
+    suspects.map(|suspect| suspect.into_finding(&target.to_string())).collect()
 }

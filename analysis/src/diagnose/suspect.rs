@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use driftscope_graph::Origin;
+use driftscope_graph::{Graph, Origin};
+use driftscope_targets::rules_for;
 use serde::Serialize;
 
 use crate::Number;
-use crate::report::{Finding, Fix, Kind};
+use crate::quality::Quality;
+use crate::report::{Finding, Fix, Kind, Severity};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -19,48 +21,75 @@ pub enum Verdict {
     Harmless,
 }
 
+#[derive(Clone)]
 pub enum Remedy {
-    /// The lines of one recipe rule.
-    Rule { summary: String, lines: String },
+    /// Recipe settings for some nodes, or for all if none is named.
+    Rule { summary: String, nodes: Vec<String>, settings: String },
     /// Calibrating on data like the inputs.
     Recalibrate,
-    /// Something that only the user can try.
+    /// A change that no recipe can make.
     Advice(String),
 }
 
 impl Remedy {
-    /// A rule that applies `setting` to these nodes.
-    pub fn rule(summary: impl Into<String>, nodes: impl IntoIterator<Item = impl AsRef<str>>, setting: &str) -> Self {
-        let escaped = |name: &str| {
-            name.chars()
-                .flat_map(|letter| "*?[]{}\\".contains(letter).then_some('\\').into_iter().chain([letter]))
-                .collect::<String>()
-        };
+    pub fn rule(summary: impl Into<String>, nodes: impl IntoIterator<Item = impl AsRef<str>>, settings: &str) -> Self {
         let mut seen = HashSet::new();
-        let names: Vec<String> = nodes
-            .into_iter()
-            .map(|name| serde_json::json!(escaped(name.as_ref())).to_string())
-            .filter(|name| seen.insert(name.clone()))
-            .collect();
-        let selector = if let [one] = &names[..] { one.clone() } else { format!("[{}]", names.join(", ")) };
-        Self::Rule { summary: summary.into(), lines: format!("[[rule]]\nnode = {selector}\n{setting}\n") }
+        let nodes =
+            nodes.into_iter().map(|name| name.as_ref().to_owned()).filter(|name| seen.insert(name.clone())).collect();
+        Self::Rule { summary: summary.into(), nodes, settings: settings.to_owned() }
     }
 
-    pub fn as_fix(&self) -> Fix {
+    pub fn summary(&self) -> String {
         match self {
-            Self::Rule { summary, lines } => {
-                Fix { summary: summary.clone(), recipe: Some(lines.clone()), ..Fix::default() }
-            }
-            Self::Recalibrate => Fix { summary: "Calibrate on data like the inputs.".to_owned(), ..Fix::default() },
-            Self::Advice(summary) => Fix { summary: summary.clone(), ..Fix::default() },
+            Self::Rule { summary, .. } | Self::Advice(summary) => summary.clone(),
+            Self::Recalibrate => "Calibrate on data like the inputs.".to_owned(),
         }
     }
+
+    /// The lines of a recipe for `graph`.
+    pub fn lines(&self, graph: &Graph) -> Option<String> {
+        let Self::Rule { nodes, settings, .. } = self else { return None };
+        Some(if settings.starts_with("[options]") {
+            format!("{settings}\n")
+        } else {
+            rules_for(graph, nodes, settings)
+        })
+    }
+
+    pub fn as_fix(&self, graph: &Graph) -> Fix {
+        Fix { summary: self.summary(), recipe: self.lines(graph), ..Fix::default() }
+    }
+}
+
+impl Fix {
+    pub(crate) fn tried(fix: Self, before: Quality, after: Quality) -> Self {
+        Self {
+            verified: true,
+            sqnr_db_before: Some(Number(before.sqnr_db)),
+            sqnr_db_after: Some(Number(after.sqnr_db)),
+            slice_sqnr_db: before
+                .slice_db
+                .zip(after.slice_db)
+                .map(|both| <[f64; 2]>::from(both).map(Number))
+                .filter(|_| before.slice_db < Some(before.sqnr_db - 20.0)),
+            kl_before: before.kl.map(Number),
+            kl_after: after.kl.map(Number),
+            ..fix
+        }
+    }
+}
+
+/// Such as "`pow_7` (pow)".
+pub fn describe(origin: &Origin) -> String {
+    format!("`{}` ({})", origin.name, origin.short_op())
 }
 
 pub struct Suspect {
     pub kind: Kind,
     /// Where it happens. The first is the one that the summary describes.
     pub nodes: Vec<Arc<Origin>>,
+    /// The candidate's name for the first, if it has another.
+    pub candidate_node: Option<String>,
     /// The nodes whose tensors have to be exact for it to go away.
     pub tensors: HashSet<String>,
     pub summary: String,
@@ -73,7 +102,8 @@ pub struct Suspect {
     /// The cheapest first.
     pub remedies: Vec<Remedy>,
     pub fix: Option<Fix>,
-    alone_db: f64,
+    /// The lower, the more of the damage it explains.
+    pub rank_db: f64,
 }
 
 impl Suspect {
@@ -91,12 +121,15 @@ impl Suspect {
             grave: true,
             remedies,
             fix: None,
-            alone_db: f64::INFINITY,
+            rank_db: f64::INFINITY,
+            candidate_node: None,
         }
     }
 
     pub fn with(mut self, key: &str, value: impl Serialize) -> Self {
-        self.evidence.insert(key.to_owned(), serde_json::json!(value));
+        self.evidence.extend(
+            Some(serde_json::json!(value)).filter(|value| !value.is_null()).map(|value| (key.to_owned(), value)),
+        );
         self
     }
 
@@ -117,24 +150,55 @@ impl Suspect {
         matches!(self.verdict, Verdict::Guilty | Verdict::Certain)
     }
 
-    pub fn record_alone(&mut self, sqnr_db: f64) {
-        self.alone_db = sqnr_db;
-        self.evidence.insert("sqnr_db_alone".to_owned(), serde_json::json!(Number(sqnr_db)));
+    pub fn ranked_at(self, rank_db: f64) -> Self {
+        Self { rank_db, ..self }
+    }
+
+    /// Notes what it leaves of the output when it is the only fault.
+    pub fn record_alone(&mut self, alone: Quality) {
+        self.rank_db = alone.db;
+        self.evidence.insert("sqnr_db_alone".to_owned(), serde_json::json!(Number(alone.sqnr_db)));
+    }
+
+    /// Takes in a repeat of the same cause.
+    pub fn absorb(&mut self, repeat: Self) {
+        let fresh: Vec<_> = repeat.nodes.into_iter().filter(|origin| !self.nodes.contains(origin)).collect();
+        self.nodes.extend(fresh);
+        self.tensors.extend(repeat.tensors);
+        for remedy in repeat.remedies {
+            match (self.remedies.iter_mut().find(|own| own.summary() == remedy.summary()), remedy) {
+                (Some(Remedy::Rule { nodes, .. }), Remedy::Rule { nodes: more, .. }) => {
+                    let fresh: Vec<_> = more.into_iter().filter(|name| !nodes.contains(name)).collect();
+                    nodes.extend(fresh);
+                }
+                (Some(_), _) => {}
+                (None, remedy) => self.remedies.push(remedy),
+            }
+        }
+    }
+
+    /// Whether `other` is about a node that this one covers.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.nodes.contains(&other.nodes[0]) || self.tensors.contains(&other.nodes[0].name)
+    }
+
+    /// For a candidate that no recipe applies to.
+    pub fn without_rules(self) -> Self {
+        Self { remedies: self.remedies.iter().map(|remedy| Remedy::Advice(remedy.summary())).collect(), ..self }
     }
 
     pub fn untried_fix(&self) -> Fix {
-        self.remedies.first().map(Remedy::as_fix).unwrap_or_default()
+        Fix { summary: self.remedies.first().map(Remedy::summary).unwrap_or_default(), ..Fix::default() }
     }
 
-    /// Also gives the SQNR that this cause alone would leave.
     pub fn into_finding(self, target: &str) -> (Finding, f64) {
         let (first, fix) = (self.nodes[0].clone(), self.fix.clone().unwrap_or_else(|| self.untried_fix()));
         let finding = Finding {
             kind: self.kind,
-            severity: super::severity(self.is_error()),
+            severity: if self.is_error() { Severity::Error } else { Severity::Warning },
             target: target.to_owned(),
             node: first.name.clone(),
-            candidate_node: first.name.clone(),
+            candidate_node: self.candidate_node.unwrap_or(first.name.clone()),
             op: first.op.clone(),
             module: first.module.clone(),
             source: first.source.clone(),
@@ -143,7 +207,7 @@ impl Suspect {
             evidence: self.evidence,
             fix,
         };
-        (finding, self.alone_db)
+        (finding, self.rank_db)
     }
 }
 

@@ -3,35 +3,105 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use driftscope_graph::op::{Binary, Unary};
-use driftscope_graph::{DType, Node, Op, Origin, ValueId};
+use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
+use driftscope_targets::Lowered;
 
-use driftscope_targets::{Lowered, Target};
-
-use super::Case;
-use super::explain::{describe, keep_in_float, mask_remedy, saturation};
+use super::encodings::{keep_in_float, mask_remedy, saturation};
 use super::map::Map;
-use super::suspect::{Remedy, Suspect, Verdict, grouped, role};
-use crate::figure;
+use super::suspect::{Remedy, Suspect, Verdict, describe, grouped, role};
+use super::{Case, hazards};
 use crate::lockstep::Row;
+use crate::quality::Quality;
 use crate::report::Kind;
+use crate::{Result, figure};
 
 /// Clipping is a suspect where it alone would leave less than this.
 const CLIPPING_DB: f64 = 25.0;
 
-pub fn all(case: &Case) -> Vec<Suspect> {
-    let map = Map::new(case);
-    let mut suspects = Vec::from_iter(broken_baseline(case, &map));
-    if let Some(dtype) = case.target.float_type() {
-        suspects.extend(float_overflows(case, &map, dtype));
-        suspects.extend(underflows(case, &map, dtype));
+pub fn all(case: &Case, map: &Map) -> Result<Vec<Suspect>> {
+    let mut suspects = Vec::from_iter(broken_baseline(case, map));
+    suspects.extend(broken_decomposition(case, map));
+    let mut later = unobservable(case, map);
+    if let Some(dtype) = case.target.float_type().filter(|&dtype| dtype != DType::F32) {
+        later.extend(float_overflows(case, map, dtype));
+        later.extend(underflows(case, map, dtype));
     }
-    suspects.extend(unobservable(case, &map));
-    suspects.extend(replaced(case, &map));
-    suspects.extend(integer_overflows(case));
-    suspects.extend(clipping(case, &map));
-    suspects.extend(unsupported(case));
-    suspects
+    later.extend(replaced(case, map));
+    later.extend(integer_overflows(case));
+    later.extend(clipping(case, map));
+    let is_calibrated_apart = case.job.calibration.is_some() || case.flow.keeps_own_encodings();
+    later.extend(hazards::all(map, Some(case.program), case.target.float_type(), is_calibrated_apart)?);
+    if let Some((stage, _)) = case.decomposed {
+        later.extend(hazards::lost_epsilons(
+            &Map::of_rows(stage, &case.measurement.steps, &[]),
+            case.target.float_type(),
+        ));
+    }
+    for suspect in later {
+        let is_said = |known: &Suspect| {
+            known.nodes[0] == suspect.nodes[0] && (known.kind == suspect.kind || known.kind == Kind::Nonfinite)
+        };
+        suspects.extend((!suspects.iter().any(is_said)).then_some(suspect));
+    }
+    suspects.extend(unsupported(case.lowered, case.program.graph()));
+    Ok(suspects)
+}
+
+/// Nodes that are wrong in float32 once the vendor's flow has rewritten them, if that damages the output.
+fn broken_decomposition(case: &Case, map: &Map) -> Vec<Suspect> {
+    let Some((_, stage)) = case.decomposed else { return Vec::new() };
+    let quality = Quality::of(&stage.outputs, case.limits);
+    let is_wrong = |row: &&Row| quality.db < case.limits.sqnr_db && row.local.sqnr_db() < 40.0;
+    let suspect = |rows: Vec<&Row>| {
+        let (nodes, value, local) = (origins(case, &rows), rows[0].pair.baseline, &rows[0].local);
+        let (what, is_softmax) =
+            (describe(&nodes[0]), matches!(map.graph[value].op, Op::Softmax { .. } | Op::Attention { .. }));
+        let born = stage.steps.iter().find(|step| {
+            step.candidate_name.starts_with(&format!("{}/", nodes[0].name)) && step.accumulated.candidate.nan > 0
+        });
+        let (kind, summary) = match (local.candidate.nan > local.baseline.nan, is_softmax) {
+            (true, true) => (
+                Kind::Nonfinite,
+                format!(
+                    "{what} gives NaN once it is decomposed, and not before. A row of its scores is wholly masked, and the decomposed softmax has no guard against -inf minus -inf."
+                ),
+            ),
+            (true, false) => (
+                Kind::Nonfinite,
+                format!(
+                    "{what} gives NaN once it is decomposed, and not before. A step inside it divides zero by zero or subtracts infinities."
+                ),
+            ),
+            (false, true) => (
+                Kind::Nonfinite,
+                format!(
+                    "{what} has a row that is wholly masked with -inf, for which PyTorch gives zeros. The target's flow makes the mask finite and drops that guard, so the row attends to what it should not see."
+                ),
+            ),
+            (false, false) => (
+                Kind::OpMismatch,
+                format!(
+                    "{what} agrees to only {:.1} dB once the target's flow has rewritten it, still in float32. An infinity or a huge constant that it needs was replaced.",
+                    local.sqnr_db()
+                ),
+            ),
+        };
+        let advice = if is_softmax {
+            "Leave every row at least one visible position, and zero the padded rows afterwards."
+        } else {
+            "Keep this node's values finite and moderate."
+        };
+        let mut suspect = Suspect::new(kind, nodes, summary)
+            .with("stage", "decomposed")
+            .with("step", born.map(|step| &step.candidate_name));
+        suspect.tensors.clear();
+        suspect.record_alone(quality);
+        suspect.remedy(Remedy::Advice(advice.to_owned())).judged(Verdict::Certain)
+    };
+    grouped(stage.rows.iter().filter(is_wrong), |row| role(&map.graph[row.pair.baseline].origin))
+        .into_iter()
+        .map(suspect)
+        .collect()
 }
 
 fn origins(case: &Case, rows: &[&Row]) -> Vec<Arc<Origin>> {
@@ -56,7 +126,7 @@ fn broken_baseline(case: &Case, map: &Map) -> Option<Suspect> {
         .remedy(advice)
         .judged(Verdict::Certain);
     suspect.tensors.clear();
-    suspect.record_alone(f64::NEG_INFINITY);
+    suspect.record_alone(Quality::RUINED);
     Some(suspect)
 }
 
@@ -133,36 +203,12 @@ fn float_overflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
     chains(case, map, overflows).into_iter().map(suspect).collect()
 }
 
-/// Whether a zero in this operand makes the node's result infinite or NaN.
-fn needs_nonzero(node: &Node, operand: ValueId) -> bool {
-    match node.op {
-        Op::Binary(Binary::Div) => node.inputs[1] == operand,
-        Op::Unary(Unary::Pow(exponent)) => exponent < 0.0,
-        Op::Unary(op) => matches!(op, Unary::Reciprocal | Unary::Rsqrt | Unary::Log | Unary::Log2 | Unary::Log10),
-        _ => false,
-    }
-}
-
 /// Values that become zero on their way into a divisor, a root or a logarithm.
 fn underflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
     let graph = case.baseline.graph();
-    let mut matters = vec![false; graph.len()];
-    for (value, node) in graph.nodes().rev() {
-        let keeps_zero =
-            node.op.only_moves_data() || matches!(node.op, Op::Cast(_) | Op::Unary(Unary::Sqrt | Unary::Abs));
-        for &input in &node.inputs {
-            matters[input.index()] |= needs_nonzero(node, input) || (keeps_zero && matters[value.index()]);
-        }
-    }
     let suspect = |(heads, all): (Vec<&Row>, Vec<&Row>)| {
         let (nodes, zeroed) = (origins(case, &heads), heads[0].local.zeroed);
-        let operands = graph[heads[0].pair.baseline]
-            .inputs
-            .iter()
-            .filter_map(|&operand| graph[graph.skip_identities(operand)].scalar());
-        let bound =
-            if let Op::Unary(Unary::Clamp { min, .. }) = graph[heads[0].pair.baseline].op { Some(min) } else { None };
-        let epsilon = operands.chain(bound).find(|&number| number > 0.0 && number < 1e-6);
+        let epsilon = hazards::epsilon(graph, heads[0].pair.baseline).filter(|&epsilon| epsilon < 1e-6);
         let cause = epsilon.map_or_else(
             || "they are too small for it".to_owned(),
             |epsilon| format!("its epsilon of {} is too small for it", figure(epsilon)),
@@ -176,7 +222,7 @@ fn underflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
         let lift = keep_in_float(map, &suspect.tensors);
         suspect.remedy(lift).remedy(Remedy::Advice(format!("Use an epsilon that {dtype} can hold, such as 1e-4.")))
     };
-    chains(case, map, |row| row.local.zeroed > 0 && matters[row.pair.baseline.index()])
+    chains(case, map, |row| row.local.zeroed > 0 && map.must_not_be_zero(row.pair.baseline))
         .into_iter()
         .map(suspect)
         .collect()
@@ -236,46 +282,62 @@ fn replaced(case: &Case, map: &Map) -> Vec<Suspect> {
 }
 
 fn integer_overflows(case: &Case) -> Vec<Suspect> {
-    let consumers = case.graph.consumers();
+    let (graph, overflows) = (case.program.graph(), case.program.overflows());
+    let consumers = graph.consumers();
     // A bias is reported at its layer.
-    let layer = |value: ValueId| {
+    let place = |value: ValueId| {
         let mut readers = std::iter::successors(Some(value), |value| consumers[value.index()].first().copied());
-        readers
-            .find(|&reader| matches!(case.graph[reader].op, Op::IntProduct(_)) || case.graph[reader].op.has_weights())
-            .unwrap_or(value)
+        let is_layer =
+            |&reader: &ValueId| matches!(graph[reader].op, Op::IntProduct(_)) || graph[reader].op.has_weights();
+        readers.find(is_layer).filter(|_| matches!(graph[value].op, Op::Quantize(_))).unwrap_or(value)
     };
-    let groups = grouped(case.overflows, |(value, _)| {
-        format!("{} {}", layer(**value) == **value, role(&case.graph[layer(**value)].origin))
-    });
+    // What wraps in the model itself, such as a hash, is meant to.
+    let meant: Vec<&str> = case
+        .baseline
+        .program
+        .overflows()
+        .keys()
+        .map(|&value| case.baseline.graph()[value].origin.name.as_str())
+        .collect();
+    let unmeant = overflows.iter().filter(|(value, _)| !meant.contains(&graph[**value].origin.name.as_str()));
     let suspect = |group: Vec<(&ValueId, &driftscope_reference::Overflow)>| {
         let ((&value, overflow), nodes): (_, Vec<_>) =
-            (group[0], group.iter().map(|(value, _)| case.graph[layer(**value)].origin.clone()).collect());
-        let (what, steps, bits) = (describe(&nodes[0]), figure(overflow.magnitude), overflow.bits);
-        let summary = match layer(value) == value {
-            true => format!(
-                "The accumulator of {what} reaches {steps}, which does not fit its {bits} bits. It wraps around in {} elements.",
-                overflow.count
+            (group[0], group.iter().map(|(value, _)| graph[place(**value)].origin.clone()).collect());
+        let (what, largest, bits, count) =
+            (describe(&nodes[0]), figure(overflow.magnitude), overflow.bits, overflow.count);
+        let summary = match graph[value].op {
+            Op::Quantize(_) => format!(
+                "The bias of {what} needs {largest} steps of input scale times weight scale, more than an int{bits} holds. {count} of its values are cut off."
             ),
-            false => format!(
-                "The bias of {what} needs {steps} steps of input scale times weight scale, more than an int{bits} holds. {} of its values are cut off.",
-                overflow.count
+            Op::Cast(_) => format!(
+                "{what} reaches {largest}, and the target narrows int64 to int32. It wraps around in {count} elements."
+            ),
+            Op::Rescale(_) => format!(
+                "A rescale in {what} meets {largest}, which does not fit the {bits} bits that TOSA allows there. The specification calls the result of {count} elements unpredictable; here they are clamped."
+            ),
+            _ => format!(
+                "The accumulator of {what} reaches {largest}, which does not fit its {bits} bits. It wraps around in {count} elements."
             ),
         };
         let mut suspect = Suspect::new(Kind::Overflow, nodes, summary)
             .with_figure("largest", overflow.magnitude)
             .with("bits", bits)
-            .with("count", overflow.count);
-        suspect.tensors.extend(group.iter().map(|(value, _)| case.graph[**value].origin.name.clone()));
+            .with("count", count);
+        suspect.tensors.extend(group.iter().map(|(value, _)| graph[**value].origin.name.clone()));
         let names: Vec<String> = suspect.nodes.iter().map(|origin| origin.name.clone()).collect();
-        suspect
-            .remedy(Remedy::rule(
-                "Give these weights one scale for the whole tensor.",
-                &names,
-                "granularity = \"tensor\"",
-            ))
-            .remedy(Remedy::rule("Keep this layer in float.", &names, "float = true"))
+        let coarser =
+            Remedy::rule("Give these weights one scale for the whole tensor.", &names, "granularity = \"tensor\"");
+        suspect.remedies.extend(matches!(graph[value].op, Op::Quantize(_) | Op::IntProduct(_)).then_some(coarser));
+        suspect.remedy(Remedy::rule(
+            "Keep these nodes off the accelerator, in their own types.",
+            &names,
+            "float = true",
+        ))
     };
-    groups.into_iter().map(suspect).collect()
+    grouped(unmeant, |(value, _)| format!("{} {}", place(**value) == **value, role(&graph[place(**value)].origin)))
+        .into_iter()
+        .map(suspect)
+        .collect()
 }
 
 /// All clipping is one suspect, since it mostly has one cause: the calibration.
@@ -290,23 +352,31 @@ fn clipping(case: &Case, map: &Map) -> Option<Suspect> {
     Some(saturation(map, origins(case, &heads), &first.accumulated, first.pair.encoding.as_deref()?))
 }
 
-pub fn refused(lowered: &Lowered, target: Target) -> Vec<Suspect> {
+/// What the chip refuses or leaves to the CPU, and what has no integer form in `graph`.
+pub fn unsupported(lowered: &Lowered, graph: &Graph) -> Vec<Suspect> {
     let refused = lowered.refused.iter().map(|refusal| {
-        let summary = format!("{}. The graph would not compile with {}.", refusal.reason, describe(&refusal.nodes[0]));
-        let suspect =
-            Suspect::new(Kind::Unsupported, refusal.nodes.clone(), summary).with("chip", target.chip.to_string());
-        let mut suspect = suspect.remedy(Remedy::Advice(refusal.remedy.clone())).judged(Verdict::Certain);
-        suspect.tensors.clear();
-        suspect
+        let (rule, what) = (refusal.rule, describe(&refusal.nodes[0]));
+        let (effect, verdict) = match refusal.is_fatal() {
+            true => (format!("The graph would not compile with {what}."), Verdict::Certain),
+            false => (format!("{what} would be left on the CPU."), Verdict::Harmless),
+        };
+        let mut suspect =
+            Suspect::new(Kind::Unsupported, refusal.nodes.clone(), format!("{}. {effect}", refusal.reason()))
+                .with("chip", refusal.chip.to_string())
+                .with("sdk_versions", rule.sdk_versions())
+                .with("source", rule.source);
+        let names = std::mem::take(&mut suspect.tensors).into_iter().collect::<std::collections::BTreeSet<_>>();
+        suspect.remedies.extend(rule.settings.iter().map(|settings| Remedy::rule(rule.remedy, &names, settings)));
+        suspect.remedy(Remedy::Advice(rule.remedy.to_owned())).judged(verdict)
     });
-    refused.collect()
-}
-
-fn unsupported(case: &Case) -> Vec<Suspect> {
-    let in_float = grouped(case.lowered.left_in_float(case.graph), |origin| origin.op.clone()).into_iter().map(|nodes| {
+    let is_said = |origin: &Arc<Origin>| {
+        lowered.refused.iter().any(|refusal| !refusal.is_fatal() && refusal.nodes.contains(origin))
+    };
+    let left = lowered.left_in_float(graph).into_iter().filter(|origin| !is_said(origin));
+    let in_float = grouped(left, |origin| origin.op.clone()).into_iter().map(|nodes| {
         let summary = format!("{} stays in float: this target has no integer form for it, or its tensors are not all quantized. On a device it may fall back to the CPU.", describe(&nodes[0]));
         let advice = Remedy::Advice("Write it with other operators, or accept the fallback with `float = true` in a recipe.".to_owned());
         Suspect::new(Kind::Unsupported, nodes, summary).remedy(advice).judged(Verdict::Harmless)
     });
-    refused(case.lowered, case.target).into_iter().chain(in_float).collect()
+    refused.chain(in_float).collect()
 }

@@ -61,8 +61,11 @@ pub fn write(tensor: &Tensor, out: &mut dyn Write) -> io::Result<()> {
     let Some((_, code)) = TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()) else {
         return write(&tensor.cast(DType::F32), out);
     };
-    let sizes: String = tensor.shape().iter().map(|size| format!("{size}, ")).collect();
-    let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
+    // Exactly as NumPy writes it, since Arm's tools read no other spelling.
+    let sizes: Vec<String> = tensor.shape().iter().map(usize::to_string).collect();
+    let sizes = sizes.join(", ") + if sizes.len() == 1 { "," } else { "" };
+    let order = if tensor.dtype().size() == 1 { '|' } else { '<' };
+    let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({sizes}), }}");
     let length = (header.len() + 11).next_multiple_of(64) - 10;
     out.write_all(&[MAGIC, &[1, 0], &(length as u16).to_le_bytes()].concat())?;
     writeln!(out, "{header:0$}", length - 1)?;

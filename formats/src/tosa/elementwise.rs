@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::op::{Binary, Compare, Reduce, Rescale, Table, Unary};
+use driftscope_graph::op::{Binary, Compare, Reduce, Rescale, RescaleLimit, Table, Unary};
 use driftscope_graph::{Builder, DType, Op, Size, Tensor, ValueId};
 
 use super::{Call, Emit};
@@ -94,7 +94,11 @@ pub fn find(name: &str) -> Option<Emit> {
         },
         "LOGICAL_RIGHT_SHIFT" => |b, c| {
             let (bits, shift) = (unsigned(b, c.input(0)?), b.cast(c.input(1)?, DType::I64));
-            Ok(b.binary(Binary::ShiftRight, bits, shift))
+            let shifted = b.binary(Binary::ShiftRight, bits, shift);
+            // Unshifted, a negative number keeps its sign bit, which is no overflow.
+            let (is_unshifted, signed) =
+                (b.compare_scalar(Compare::Equal, shift, 0.0), b.cast(c.input(0)?, DType::I64));
+            Ok(b.select(is_unshifted, signed, shifted))
         },
         "CLZ" => |b, c| {
             let (bits, last) = (unsigned(b, c.input(0)?), rank(b, c.input(0)?)?);
@@ -197,6 +201,8 @@ fn rescale(b: &mut Builder, c: &Call) -> Result<ValueId> {
         dtype: to,
         range: to.integer_range().ok_or_else(|| problem!("its result must be an integer"))?,
         rounds_twice: c.attribute::<u32>(1)? == DOUBLE_ROUND,
+        truncated_bits: 0,
+        limit: if c.attribute::<u8>(0)? != 0 { RescaleLimit::Input } else { RescaleLimit::Result },
     };
     let x = b.cast(c.input(0)?, from);
     Ok(b.add(Op::Rescale(Arc::new(rescale)), &[x]))

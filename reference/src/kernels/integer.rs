@@ -13,7 +13,8 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
     let multipliers: Vec<i64> = rescale.factors.iter().map(|&(multiplier, _)| multiplier.into()).collect();
     let shifts: Vec<i64> = rescale.factors.iter().map(|&(_, shift)| shift.into()).collect();
     let largest = multipliers.iter().map(|multiplier| multiplier.abs()).max().unwrap_or(0).max(1);
-    let centred = move |code: T| code.into().wrapping_sub(input_zero_point.into());
+    let kept_bits = (-1i64).unbounded_shl(rescale.truncated_bits);
+    let centred = move |code: T| (code.into() & kept_bits).wrapping_sub(input_zero_point.into());
     let finish = move |scaled: i64| scaled.wrapping_add(output_zero_point.into()).max(min).min(max) as i32;
     let nudge = if rescale.rounds_twice { 1 << 30 } else { 0 };
     let half = move |code: T, shift: i64| {

@@ -10,6 +10,7 @@ mod indexing;
 mod integer;
 mod layout;
 mod normalize;
+mod overflow;
 mod pool;
 mod product;
 pub mod quantize;
@@ -20,42 +21,19 @@ pub mod unary;
 
 use driftscope_graph::{Op, Tensor};
 
+pub use self::overflow::Overflow;
 use crate::error::Result;
-
-/// Integers that did not fit their type.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Overflow {
-    pub count: usize,
-    /// The greatest magnitude among them.
-    pub magnitude: f64,
-    pub bits: u32,
-}
-
-impl Overflow {
-    pub(crate) fn merge(&mut self, other: Self) {
-        (self.count, self.magnitude) = (self.count.max(other.count), self.magnitude.max(other.magnitude));
-    }
-
-    /// Those of `values` that need more than `bits` bits, sign included.
-    fn among(values: impl Iterator<Item = f64>, bits: u32) -> Option<Self> {
-        let limit = 2f64.powi(bits as i32 - 1);
-        let outside = values.filter(|value| value.is_finite() && !(-limit..limit).contains(value));
-        let (count, magnitude) = outside.fold((0, 0f64), |(count, most), value| (count + 1, most.max(value.abs())));
-        (count > 0).then_some(Self { count, magnitude, bits })
-    }
-}
 
 /// Applies an operator to the operands that its documentation lists.
 pub fn compute(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
     Ok(match (op, operands) {
         (Op::Quantize(encoding), [x]) => (quantize::quantize(x, encoding)?, quantize::overflow(x, encoding)?),
         (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, a, b, bias.first())?,
-        _ => (exact(op, operands)?, None),
+        _ => (result(op, operands)?, overflow::of(op, operands)?),
     })
 }
 
-/// The operators that report no overflow.
-fn exact(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
+fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
     match (op, operands) {
         (Op::Constant(tensor, _) | Op::State(tensor), []) | (Op::Identity, [tensor]) => Ok(tensor.clone()),
         (Op::Input, _) => refuse!("this input was not given"),

@@ -4,18 +4,20 @@ mod arguments;
 mod bars;
 
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use bars::Bars;
 use clap::Parser;
-use driftscope::{DiffOptions, RunOptions};
+use driftscope::report::Report;
+use driftscope::{DiffOptions, InspectOptions, RunOptions};
 use driftscope_formats::write_atomically;
-use driftscope_reports::{plain, terminal, write_csv, write_json};
+use driftscope_reports::{plain, terminal, write_csv, write_json, write_junit, write_markdown};
 
+type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// Whether anything wrong was found.
-type Outcome = Result<bool, Box<dyn std::error::Error + Send + Sync>>;
+type Outcome = Fallible<bool>;
 
 fn main() -> ExitCode {
     let Arguments { command, threads } = Arguments::parse();
@@ -23,7 +25,12 @@ fn main() -> ExitCode {
     // Work that starts inside the pool hands nothing over between threads for its many small steps.
     let outcome = pool.map_err(Into::into).and_then(|pool| {
         pool.install(|| match command {
-            Command::Diff(arguments) => diff(arguments),
+            Command::Diff(arguments) => {
+                compare(arguments, |options| driftscope::diff(options, &Bars::new())).map(|report| report.has_errors())
+            }
+            Command::Bisect(arguments) => bisect(arguments),
+            Command::Gate(arguments) => gate(arguments),
+            Command::Targets { json } => describe(&driftscope::targets(), json.as_deref()).map(|()| false),
             Command::Run(arguments) => run(arguments),
             Command::Inspect(arguments) => inspect(arguments),
         })
@@ -49,22 +56,41 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()>
         .or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
-fn diff(arguments: arguments::Diff) -> Outcome {
-    if let Some(path) = arguments
-        .table
-        .as_ref()
-        .filter(|path| !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv")))
-    {
+/// Runs a command that takes `diff`'s arguments, and writes the reports that those ask for.
+fn compare(
+    arguments: arguments::Diff,
+    command: impl FnOnce(&DiffOptions) -> Result<Report, driftscope::Error>,
+) -> Fallible<Report> {
+    let (options, outputs) = (DiffOptions::from(arguments.compared), arguments.outputs);
+    let is_csv = |path: &Path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+    if let Some(path) = outputs.table.as_ref().filter(|path| !is_csv(path)) {
         return Err(format!("{}: a table's name must end in .csv", path.display()).into());
     }
-    let mut options = DiffOptions::new(arguments.baseline);
-    (options.targets, options.setup, options.diagnose) =
-        (arguments.targets, arguments.shared.into(), !arguments.no_diagnose);
-    (options.candidate, options.mapping) = (arguments.candidate, arguments.mapping);
-    let report = driftscope::diff(&options, &Bars::new())?;
-    publish(&terminal(&report, arguments.all), arguments.json.as_deref(), |out| write_json(&report, out))?;
-    arguments.table.map(|path| write_atomically(&path, |out| write_csv(&report, out))).transpose()?;
-    Ok(report.has_errors())
+    let report = command(&options)?;
+    publish(&terminal(&report, outputs.all), outputs.json.as_deref(), |out| write_json(&report, out))?;
+    save(outputs.table, |out| write_csv(&report, out))?;
+    let recipe =
+        outputs.fix_out.as_ref().map(|_| driftscope::recipe_with_fixes(&report, &options.setup)).transpose()?;
+    save(outputs.fix_out, |out| out.write_all(recipe.unwrap_or_default().as_bytes()))?;
+    Ok(report)
+}
+
+fn save(path: Option<PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Fallible<()> {
+    Ok(path.map_or(Ok(()), |path| write_atomically(&path, write))?)
+}
+
+fn bisect(arguments: arguments::Bisect) -> Outcome {
+    let report =
+        compare(arguments.diff, |options| driftscope::bisect(options, arguments.repro.as_deref(), &Bars::new()))?;
+    Ok(report.has_errors() || report.bisections.iter().any(|bisection| bisection.fails))
+}
+
+fn gate(arguments: arguments::Gate) -> Outcome {
+    let gate = arguments.options();
+    let report = compare(arguments.diff, |options| driftscope::gate(options, &gate, &Bars::new()))?;
+    save(arguments.junit, |out| write_junit(&report, out))?;
+    save(arguments.markdown, |out| write_markdown(&report, out))?;
+    Ok(report.gate.is_some_and(|gate| !gate.passed))
 }
 
 fn run(arguments: arguments::Run) -> Outcome {
@@ -77,20 +103,20 @@ fn run(arguments: arguments::Run) -> Outcome {
 }
 
 fn inspect(arguments: arguments::Inspect) -> Outcome {
-    let inspection =
-        driftscope::inspect(&arguments.artifact, &arguments.program.into(), arguments.instruction.as_deref())?;
-    publish(&plain(&inspection.to_string()), arguments.json.as_deref(), |out| {
-        writeln!(out, "{:#}", serde_json::json!(inspection))
-    })?;
-    Ok(false)
+    let mut options = InspectOptions::new(arguments.artifact);
+    (options.targets, options.setup, options.instruction) =
+        (arguments.targets, arguments.lowering.into(), arguments.instruction);
+    let inspection = driftscope::inspect(&options)?;
+    describe(&inspection, arguments.json.as_deref())?;
+    Ok(inspection.has_errors())
+}
+
+fn describe(subject: &(impl std::fmt::Display + serde::Serialize), json: Option<&Path>) -> Fallible<()> {
+    publish(&plain(&subject.to_string()), json, |out| writeln!(out, "{:#}", serde_json::json!(subject)))
 }
 
 /// Prints the text and writes the JSON, or with `-` prints the JSON alone.
-fn publish(
-    text: &str,
-    json: Option<&Path>,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+fn publish(text: &str, json: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Fallible<()> {
     if json == Some(Path::new("-")) {
         return Ok(print(write)?);
     }

@@ -33,6 +33,12 @@ impl Emitter<'_> {
                 let product = self.b.binary(Binary::Mul, left, right);
                 self.finished(product, x.scale() * codes[1].scale(), out)
             }
+            &Op::Binary(op @ (Binary::Max | Binary::Min)) if !is_htp => {
+                let scale = x.scale().min(codes[1].scale());
+                let (left, right) = (self.at_scale(x, scale), self.at_scale(&codes[1], scale));
+                let result = self.b.binary(op, left, right);
+                self.finished(result, scale, out)
+            }
             Op::Binary(Binary::Div) if is_htp => {
                 let (left, right) = (self.centred(x), self.centred(&codes[1]));
                 self.quotient(left, right, x.scale() / codes[1].scale(), out)

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::op::Rescale;
+use driftscope_graph::op::{Rescale, RescaleLimit};
 use driftscope_graph::{DType, Encoding, Op, ValueId};
 
 use super::{Codes, Emitter};
 use crate::target::Vendor;
+
+/// AIMET's model of the HTP floors an accumulator to a multiple of 256.
+const TRUNCATED_BITS: u32 = 8;
 
 /// `factor ≈ multiplier / 2^shift`, with a multiplier of `bits` bits below the sign.
 pub fn multiplier_and_shift(factor: f64, bits: i32) -> (i32, u8) {
@@ -43,6 +46,7 @@ impl Emitter<'_> {
         let is_tosa = self.vendor == Vendor::Arm;
         let bits = if is_tosa && self.b[x].dtype == DType::I64 { 15 } else { 31 };
         let range = out.dtype.integer_range().filter(|_| is_tosa && out.dtype.size() * 8 == out.bits() as usize);
+        let is_wide_sum = matches!(&self.b[x].op, Op::IntProduct(product) if product.accumulator_bits > 32);
         let rescale = Rescale {
             input_zero_point: zero_point,
             factors: scales.iter().map(|scale| multiplier_and_shift(scale / out.scale(), bits)).collect(),
@@ -50,6 +54,12 @@ impl Emitter<'_> {
             output_zero_point: out.zero_point(0),
             dtype: out.dtype,
             rounds_twice: false,
+            truncated_bits: if self.truncates && is_wide_sum { TRUNCATED_BITS } else { 0 },
+            limit: match bits {
+                _ if !is_tosa => RescaleLimit::None,
+                15 => RescaleLimit::Result,
+                _ => RescaleLimit::Input,
+            },
             range: range.unwrap_or((out.min.into(), out.max.into())),
         };
         self.b.add(Op::Rescale(Arc::new(rescale)), &[x])
@@ -57,7 +67,11 @@ impl Emitter<'_> {
 
     /// The codes of `out` for integers that stand for `x * scale`.
     pub fn finished(&mut self, x: ValueId, scale: f64, out: &Encoding) -> ValueId {
-        self.rescaled(x, 0, &[scale], 0, out)
+        let codes = self.rescaled(x, 0, &[scale], 0, out);
+        if self.vendor == Vendor::Arm && self.b[x].dtype == DType::I32 {
+            self.unrounded.insert(codes, (x, scale));
+        }
+        codes
     }
 
     pub fn requantized(&mut self, codes: &Codes, out: &Encoding) -> ValueId {
@@ -70,7 +84,11 @@ impl Emitter<'_> {
 
     /// Int32 multiples of `scale`, with no zero point.
     pub fn at_scale(&mut self, codes: &Codes, scale: f64) -> ValueId {
-        self.requantized(codes, &int32(scale))
+        // Arm drops a rescale to codes that the next one undoes, and its rounding with it.
+        match self.unrounded.get(&self.b.graph().skip_identities(codes.value)) {
+            Some(&(result, own)) if (own / scale - 1.0).abs() < 1e-6 => result,
+            _ => self.requantized(codes, &int32(scale)),
+        }
     }
 
     /// The codes less their zero point, in the type that the target does its sums and products in.

@@ -8,6 +8,7 @@ mod fixed_point;
 mod products;
 mod tables;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::op::Unary;
@@ -43,10 +44,22 @@ impl Codes {
 struct Emitter<'a> {
     b: &'a mut Builder,
     vendor: Vendor,
+    truncates: bool,
+    /// For codes that an element-wise operator gave: its int32 result, and the scale of that.
+    unrounded: &'a mut HashMap<ValueId, (ValueId, f64)>,
+}
+
+/// How a target computes on codes.
+#[derive(Clone, Copy)]
+pub struct Arithmetic {
+    pub vendor: Vendor,
+    /// Whether a 16-bit product's accumulator loses its low bits.
+    pub truncates: bool,
 }
 
 /// With no `arithmetic`, only data movement is done on codes, which changes no value.
-pub fn lower(graph: &Graph, arithmetic: Option<Vendor>, keeps_float: &dyn Fn(&Origin) -> bool) -> Graph {
+pub fn lower(graph: &Graph, arithmetic: Option<Arithmetic>, keeps_float: &dyn Fn(&Origin) -> bool) -> Graph {
+    let unrounded = &mut HashMap::new();
     graph.rewrite(|rw, value| {
         let (node, operands) = (&graph[value], rw.moved_inputs(value));
         let lowered = match &node.op {
@@ -54,9 +67,12 @@ pub fn lower(graph: &Graph, arithmetic: Option<Vendor>, keeps_float: &dyn Fn(&Or
                 let unchanged =
                     Codes::behind(rw, operands[0]).filter(|codes| codes.encoding == *encoding).map(|codes| codes.value);
                 let source = rw.graph().skip_identities(operands[0]);
-                let vendor = arithmetic
+                let arithmetic = arithmetic
                     .filter(|_| encoding.is_per_tensor() && encoding.bits() <= 16 && !keeps_float(&rw[source].origin));
-                let codes = unchanged.or_else(|| Emitter { b: rw, vendor: vendor? }.quantized(source, encoding));
+                let codes = unchanged.or_else(|| {
+                    let Arithmetic { vendor, truncates } = arithmetic?;
+                    Emitter { b: rw, vendor, truncates, unrounded }.quantized(source, encoding)
+                });
                 codes.map(|codes| labelled(rw, codes, encoding))
             }
             op if op.only_moves_data() && node.dtype.is_float() && !matches!(op, Op::Identity) => {

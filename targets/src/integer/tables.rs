@@ -16,7 +16,7 @@ impl Emitter<'_> {
         // TOSA interpolates between 513 int16 entries, and gives 7 more bits.
         let int16 = |encoding: &Encoding| encoding.min >= i16::MIN.into() && encoding.max <= i16::MAX.into();
         (int16(&x.encoding) && int16(out)).then_some(())?;
-        let points = (0..=512).map(|index| (index * 128 - 32768).clamp(x.encoding.min, x.encoding.max)).collect();
+        let points = (0..=512).map(|index| index * 128 - 32768).collect();
         let points = self.b.literal(Tensor::vector(points));
         let entries = self.entries(function, points, &x.encoding, &Encoding { dtype: DType::I16, ..out.clone() });
         let fine = self.b.add(Op::Table(Table::Interpolated), &[x.value, entries]);

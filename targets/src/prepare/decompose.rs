@@ -1,29 +1,60 @@
 //! Spells out the operators that a vendor's flow does not run whole.
 
+use std::collections::HashMap;
+
 use driftscope_graph::op::{Binary, Norm, Reduce, SoftmaxKind, Unary};
 use driftscope_graph::{Builder, DType, Graph, Op, ValueId};
 
+use super::masks::masked_scores;
 use crate::target::Vendor;
 
-pub fn apply(graph: &Graph, vendor: Vendor) -> Graph {
+pub fn apply(graph: &Graph, vendor: Vendor, masked_softmax: bool) -> Graph {
+    let (flow, mut counts) = (Flow { vendor, masked_softmax }, HashMap::<String, usize>::new());
     graph.rewrite(|rw, value| {
-        let operands = rw.moved_inputs(value);
-        let parts =
-            (graph[value].dtype == DType::F32).then(|| decomposed(rw, vendor, &graph[value].op, &operands)).flatten();
-        match parts {
-            Some(result) => rw.stand_for(value, result),
-            None => rw.copy(value),
+        let (node, operands, start) = (&graph[value], rw.moved_inputs(value), rw.graph().len());
+        let Some(result) = (node.dtype == DType::F32).then(|| decomposed(rw, flow, &node.op, &operands)).flatten()
+        else {
+            return rw.copy(value);
+        };
+        let added = rw.graph().nodes().rev().take_while(|(step, _)| step.index() >= start);
+        let steps: Vec<_> = added.filter_map(|(step, node)| Some((step, step_name(&node.op)?))).collect();
+        for (step, name) in steps.into_iter().rev().filter(|(step, _)| *step != result || node.name.is_none()) {
+            let label = format!("{}/{name}", node.origin.name);
+            let count = counts.entry(label.clone()).and_modify(|count| *count += 1).or_default();
+            rw.node_mut(step).step = Some(if *count == 0 { label } else { format!("{label}_{count}") }.into());
         }
+        rw.stand_for(value, result)
     })
 }
 
-fn decomposed(b: &mut Builder, vendor: Vendor, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
+#[derive(Clone, Copy)]
+struct Flow {
+    vendor: Vendor,
+    masked_softmax: bool,
+}
+
+fn step_name(op: &Op) -> Option<String> {
+    let name = match op {
+        Op::Unary(function) => format!("{function:?}"),
+        Op::Binary(function) => format!("{function:?}"),
+        Op::Reduce { kind, .. } => format!("{kind:?}"),
+        Op::Softmax { .. } => "softmax".to_owned(),
+        Op::MatMul | Op::Where => format!("{op:?}"),
+        _ => return None,
+    };
+    Some(name.to_lowercase())
+}
+
+fn decomposed(b: &mut Builder, flow: Flow, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
     let &x = operands.first()?;
-    match (vendor, op) {
-        (_, &Op::Attention { scale }) => attention(b, vendor, scale, operands),
+    match (flow.vendor, op) {
+        (_, &Op::Attention { scale }) => attention(b, flow, scale, operands),
         (Vendor::Qualcomm, Op::Unary(Unary::Silu)) => {
             let gate = b.unary(Unary::Sigmoid, x);
             Some(b.binary(Binary::Mul, x, gate))
+        }
+        (Vendor::Qualcomm, &Op::Softmax { axis, kind: SoftmaxKind::Guarded }) => {
+            Some(b.add(Op::Softmax { axis, kind: SoftmaxKind::Plain }, &[x]))
         }
         (Vendor::Arm, &Op::Softmax { axis, kind }) => Some(softmax(b, x, axis, kind)),
         (Vendor::Arm, &Op::Norm(settings)) => norm(b, settings, x, &operands[1..]),
@@ -37,7 +68,7 @@ fn decomposed(b: &mut Builder, vendor: Vendor, op: &Op, operands: &[ValueId]) ->
 }
 
 /// As PyTorch decomposes it, with the root of the scale on both the query and the key.
-fn attention(b: &mut Builder, vendor: Vendor, scale: Option<f64>, operands: &[ValueId]) -> Option<ValueId> {
+fn attention(b: &mut Builder, flow: Flow, scale: Option<f64>, operands: &[ValueId]) -> Option<ValueId> {
     let (query, key) = (operands[0], operands[1]);
     let (last, key_rank) = (b[query].rank()?.checked_sub(1)?, b[key].rank().filter(|&rank| rank >= 2)?);
     let scale = scale.or_else(|| Some(1.0 / (b[query].size(last)? as f64).sqrt()))?;
@@ -46,11 +77,16 @@ fn attention(b: &mut Builder, vendor: Vendor, scale: Option<f64>, operands: &[Va
     let key = b.with_scalar(Binary::Mul, key, scale.abs().sqrt());
     let mut scores = b.add(Op::MatMul, &[query, key]);
     if let Some(&mask) = operands.get(3) {
-        scores = b.binary(Binary::Add, scores, mask);
+        let last = b[scores].rank()? - 1;
+        scores = if flow.masked_softmax {
+            masked_scores(b, scores, mask, last)
+        } else {
+            b.binary(Binary::Add, scores, mask)
+        };
     }
     // Neither flow keeps the guard against a row that is wholly masked.
     let softmax = Op::Softmax { axis: b[scores].rank()? - 1, kind: SoftmaxKind::Plain };
-    let weights = decomposed(b, vendor, &softmax, &[scores]).unwrap_or_else(|| b.add(softmax, &[scores]));
+    let weights = decomposed(b, flow, &softmax, &[scores]).unwrap_or_else(|| b.add(softmax, &[scores]));
     Some(b.add(Op::MatMul, &[weights, operands[2]]))
 }
 
@@ -59,9 +95,12 @@ fn softmax(b: &mut Builder, x: ValueId, axis: usize, kind: SoftmaxKind) -> Value
     let shifted = b.binary(Binary::Sub, x, peak);
     let powers = b.unary(Unary::Exp, shifted);
     let total = b.reduce(Reduce::Sum, powers, &[axis], true);
+    if kind == SoftmaxKind::Log {
+        let logarithm = b.unary(Unary::Log, total);
+        return b.binary(Binary::Sub, shifted, logarithm);
+    }
     let inverse = b.unary(Unary::Reciprocal, total);
-    let shares = b.binary(Binary::Mul, powers, inverse);
-    if kind == SoftmaxKind::Log { b.unary(Unary::Log, shares) } else { shares }
+    b.binary(Binary::Mul, powers, inverse)
 }
 
 fn mean(b: &mut Builder, x: ValueId, axes: &[usize], keep: bool) -> Option<ValueId> {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::op::{Compare, ConstantKind};
-use driftscope_graph::{DType, Graph, Node, Op, Origin, Tensor};
+use driftscope_graph::op::{Binary, Compare, ConstantKind, Reduce};
+use driftscope_graph::{Builder, DType, Graph, Node, Op, Origin, Tensor, ValueId};
 
 use crate::settings::SettingsTable;
 use crate::target::{Target, Vendor};
@@ -71,4 +71,38 @@ pub fn replace(graph: &Graph, target: Target, settings: &SettingsTable) -> (Grap
         rw.stand_for(value, result)
     });
     (rewritten, replaced)
+}
+
+/// How far below a row's least score Qualcomm's masked softmax puts the hidden ones.
+const HIDDEN_BY: f64 = 20.0;
+
+/// The scores where the mask is zero. No value of the mask reaches them, so it takes none of their range.
+pub fn masked_scores(b: &mut Builder, scores: ValueId, mask: ValueId, axis: usize) -> ValueId {
+    let least = b.reduce(Reduce::Min, scores, &[axis], true);
+    let (hidden, is_visible) =
+        (b.with_scalar(Binary::Add, least, -HIDDEN_BY), b.compare_scalar(Compare::Equal, mask, 0.0));
+    b.select(is_visible, scores, hidden)
+}
+
+/// Turns each `softmax(scores + mask)` into Qualcomm's masked softmax.
+pub fn masked_softmaxes(graph: &Graph) -> Graph {
+    let is_score = |value: ValueId| {
+        let mut sources = std::iter::successors(Some(value), |&step| graph[step].inputs.first().copied());
+        let scales = |op: &Op| op.only_moves_data() || matches!(op, Op::Binary(Binary::Mul | Binary::Div));
+        sources.find(|&step| !scales(&graph[step].op)).is_some_and(|step| matches!(graph[step].op, Op::MatMul))
+    };
+    graph.rewrite(|rw, value| {
+        let masked = || {
+            let Op::Softmax { axis, .. } = graph[value].op else { return None };
+            let sum = &graph[graph.skip_identities(graph[value].inputs[0])];
+            let (Op::Binary(Binary::Add), &[left, right]) = (&sum.op, &sum.inputs[..]) else { return None };
+            let (scores, mask) = [(left, right), (right, left)].into_iter().find(|(scores, _)| is_score(*scores))?;
+            (graph[scores].rank() == sum.rank()).then_some((scores, mask, axis))
+        };
+        let Some((scores, mask, axis)) = masked() else { return rw.copy(value) };
+        let (scores, mask) = (rw.moved(scores), rw.moved(mask));
+        let scores = masked_scores(rw, scores, mask, axis);
+        let softmax = rw.copy_with(value, &[scores]);
+        rw.stand_for(value, softmax)
+    })
 }

@@ -45,7 +45,12 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
             let recomposed = fold::rms_norms(&graph);
             pass(&mut graph, "it is inside an RMS norm, which the target runs as one operator", recomposed);
         }
-        graph = decompose::apply(&graph, vendor);
+        let masked_softmax = vendor == Vendor::Qualcomm && recipe.options.masked_softmax == Some(true);
+        if masked_softmax {
+            let masked = masks::masked_softmaxes(&graph);
+            pass(&mut graph, "a masked softmax adds no mask to the scores", masked);
+        }
+        graph = decompose::apply(&graph, vendor, masked_softmax);
     }
     Prepared { graph, replaced, dropped }
 }

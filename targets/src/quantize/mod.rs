@@ -35,6 +35,23 @@ struct Roles {
     quantized: Vec<bool>,
     /// Layers whose result goes unquantized into the ReLU after them.
     fused: Vec<bool>,
+    /// With an 8-bit KV cache: matmuls of two activations, and the moves that lead to their second operand.
+    cached: Vec<bool>,
+}
+
+const CACHE_FORMAT: Format = Format { bits: 8, symmetric: true };
+
+fn cache_path(graph: &Graph) -> Vec<bool> {
+    let (fixed, mut cached) = (graph.fixed_values(), vec![false; graph.len()]);
+    for (value, node) in graph.nodes().rev() {
+        let is_attention = matches!(node.op, Op::MatMul) && node.inputs.iter().all(|input| !fixed[input.index()]);
+        let operands = if is_attention { &node.inputs[1..] } else { &node.inputs[..] };
+        cached[value.index()] |= is_attention;
+        for operand in operands.iter().filter(|_| cached[value.index()]).collect::<Vec<_>>() {
+            cached[operand.index()] |= graph[*operand].op.only_moves_data();
+        }
+    }
+    cached
 }
 
 impl Roles {
@@ -61,7 +78,9 @@ impl Roles {
                 && asymmetric
                 && readers.find(|&reader| !matches!(graph[reader].op, Op::Identity)).is_some_and(is_relu)
         };
-        Self { fused: graph.nodes().map(fuses).collect(), quantized }
+        let has_narrow_cache = vendor == Vendor::Qualcomm && settings.options.kv_8bit == Some(true);
+        let cached = if has_narrow_cache { cache_path(graph) } else { vec![false; graph.len()] };
+        Self { fused: graph.nodes().map(fuses).collect(), quantized, cached }
     }
 }
 
@@ -99,7 +118,8 @@ impl Plan {
         let mut plan = Self { results: Vec::new(), operands: Vec::new(), first_read: vec![None; graph.len()] };
         for (value, node) in graph.nodes() {
             let (own, mut operands) = (settings.of(&node.origin), Vec::<Chosen>::new());
-            let (format, quantized) = (own.activation(vendor), roles.quantized[value.index()]);
+            let (is_cached, quantized) = (roles.cached[value.index()], roles.quantized[value.index()]);
+            let format = if is_cached && node.op.only_moves_data() { CACHE_FORMAT } else { own.activation(vendor) };
             for (at, &input) in node.inputs.iter().enumerate() {
                 let stored = node.op.has_weights() && at > 0 && program.is_fixed(input);
                 let mut sources = std::iter::successors(Some(input), |&step| graph[step].inputs.first().copied());
@@ -125,6 +145,7 @@ impl Plan {
                         .and_then(|(x, weight)| bias_encoding(x.scale(), weight))
                         .map(Arc::new),
                     _ if calibration.weight_only[input.index()] => None,
+                    _ if at == 1 && is_cached => Some(encoding_of(input, CACHE_FORMAT)),
                     _ if at == 1 && matches!(node.op, Op::MatMul | Op::Norm(_) | Op::Linear | Op::Conv(_)) => {
                         let bits = own.second_operand_bits.unwrap_or(format.bits);
                         Some(encoding_of(input, Format { bits, symmetric: format.symmetric || format.bits == 16 }))

@@ -1,6 +1,6 @@
 //! Tensors that must have the same encoding, because an operator between them does not rescale.
 
-use driftscope_graph::op::{Binary, PoolKind, Reduce, Unary};
+use driftscope_graph::op::{PoolKind, Reduce, Unary};
 use driftscope_graph::{DType, Graph, Op, ValueId};
 
 use super::Roles;
@@ -11,7 +11,6 @@ fn shares_encoding(op: &Op, vendor: Vendor) -> bool {
     match op {
         Op::Pool(pool) => vendor == Vendor::Arm || pool.kind == PoolKind::Max,
         Op::Unary(Unary::Clamp { .. } | Unary::Neg)
-        | Op::Binary(Binary::Max | Binary::Min)
         | Op::Reduce { kind: Reduce::Max | Reduce::Min, .. }
         | Op::Resize(_) => vendor == Vendor::Arm,
         _ => op.only_moves_data(),

@@ -44,6 +44,9 @@ struct Search<'a> {
     baseline: &'a Graph,
     consumers: Vec<Vec<ValueId>>,
     varies: Vec<bool>,
+    /// For each value, the first with the same elements in any order; and for each such first, all of them.
+    classes: Vec<ValueId>,
+    equals: HashMap<ValueId, Vec<ValueId>>,
     /// The baseline's reals.
     truth: HashMap<ValueId, Tensor>,
     candidate: &'a Program,
@@ -143,15 +146,18 @@ impl Search<'_> {
 
     /// The baseline's tensors that follow from `anchor` with no pair between, each with whether it is computed from it.
     fn following(&self, anchor: ValueId) -> BTreeMap<ValueId, bool> {
-        let mut sources = std::iter::successors(Some(anchor), |&value| self.baseline[value].inputs.first().copied());
-        let root = sources.find(|&value| !rearranges(&self.baseline[value].op)).unwrap_or(anchor);
-        let (mut depths, mut pending) = (BTreeMap::from([(root, 0)]), BTreeSet::from([root]));
+        // One side may compute twice what the other computes once, or in the other order.
+        let mut pending: BTreeSet<ValueId> = self.equals[&self.classes[anchor.index()]].iter().copied().collect();
+        let mut depths: BTreeMap<ValueId, usize> = pending.iter().map(|&root| (root, 0)).collect();
         while let Some(value) = pending.pop_first() {
             let depth = depths[&value];
             for &reader in self.consumers[value.index()]
                 .iter()
                 .filter(|_| depth == 0 || (depth < REACH && !self.partners.contains_key(&value)))
             {
+                if self.classes[reader.index()] == self.classes[anchor.index()] {
+                    continue;
+                }
                 let own = depths.entry(reader).or_insert(0);
                 *own = (depth + usize::from(computes(&self.baseline[reader].op))).max(*own);
                 pending.extend((!matches!(self.baseline[reader].op, Op::Size { .. })).then_some(reader));
@@ -231,6 +237,13 @@ impl Search<'_> {
         };
         let [own, other] = self.regions(link).map(|nodes| nodes.iter().map(products).sum::<usize>());
         own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { 3.0 * STRONG_DB }
+    }
+
+    /// Whether a batch norm follows in the baseline, which the candidate has folded into its weights.
+    fn is_folded(&self, option: ValueId) -> bool {
+        let is_norm = |node: &Node| matches!(node.op, Op::BatchNorm { .. });
+        matches!(self.consumers[option.index()][..], [reader] if is_norm(&self.baseline[reader]))
+            && !self.graph().nodes().any(|(_, node)| is_norm(node))
     }
 
     /// Whether both sides are one operator away from pairs.
@@ -358,7 +371,10 @@ impl Search<'_> {
         }
         // With nothing else to go by, the same node of the same line in the same place is its own partner.
         let is_twin = |link: &&Link| {
-            !link.is_echo && self.baseline[link.pair.baseline].origin == node.origin && self.is_next(link)
+            !link.is_echo
+                && self.baseline[link.pair.baseline].origin == node.origin
+                && self.is_next(link)
+                && !self.is_folded(link.pair.baseline)
         };
         let twin = links
             .iter()
@@ -475,7 +491,7 @@ impl Search<'_> {
             };
             let proposals: Vec<Link> = options
                 .iter()
-                .filter(|(_, is_near)| *is_near)
+                .filter(|&&(option, is_near)| is_near && !self.is_folded(option))
                 .filter_map(each_layout)
                 .filter(|links| !links.is_empty())
                 .take(4)
@@ -541,7 +557,11 @@ pub fn by_value(
         wanted.into_iter().map(|value| Ok((value, real(graph, value, run.take(value)?)))).collect::<Result<_>>()?;
     let ((inputs, links, partners, computed), varies) =
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
+    let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
+    graph.nodes().for_each(|(value, _)| equals.entry(classes[value.index()]).or_default().push(value));
     let mut search = Search {
+        classes,
+        equals,
         baseline: graph,
         consumers: graph.consumers(),
         varies,

@@ -11,7 +11,7 @@ use crate::align::{Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side, Unaligned};
 
 /// For each value, the first that has the same elements in any order.
-fn equal_values(graph: &Graph) -> Vec<ValueId> {
+pub fn equal_values(graph: &Graph) -> Vec<ValueId> {
     let (mut classes, mut firsts) = (Vec::<ValueId>::new(), HashMap::new());
     for (value, node) in graph.nodes() {
         let operands: Vec<ValueId> = node.inputs.iter().map(|input| classes[input.index()]).collect();
@@ -28,8 +28,7 @@ impl Search<'_> {
     /// Tensors that the baseline reshapes or computes twice, and the candidate has only once.
     pub(super) fn reshaped_pairs(&mut self) -> Vec<Pair> {
         let mut holders: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
-        let classes = equal_values(self.baseline);
-        let root = |value: ValueId| classes[value.index()];
+        let root = |value: ValueId| self.classes[value.index()];
         self.links
             .values()
             .for_each(|link| holders.entry(root(link.pair.baseline)).or_default().push(link.pair.candidate));

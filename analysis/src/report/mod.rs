@@ -1,15 +1,18 @@
 //! The report, as it is written to JSON. The comments here are the descriptions in its schema.
 
+mod sections;
+
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::sections::{BisectedNode, Bisection, Check, Gate, JointFix, Movement};
 use crate::Number;
 
 pub const SCHEMA: u32 = 1;
 
-/// What `driftscope diff` measured and found.
+/// What a command measured and found.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Report {
@@ -24,6 +27,15 @@ pub struct Report {
     pub comparisons: Vec<Comparison>,
     /// Errors first, ordered by how much of the damage each explains.
     pub findings: Vec<Finding>,
+    /// What each target's verified recipe rules do together.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fixes: Vec<JointFix>,
+    /// From `bisect`, one for each candidate.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub bisections: Vec<Bisection>,
+    /// From `gate`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gate: Option<Gate>,
 }
 
 impl Report {
@@ -41,10 +53,28 @@ pub struct Comparison {
     /// The target whose earlier stage this is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
+    pub role: Role,
+    /// The stage before this one, unless that is the baseline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous: Option<String>,
     pub outputs: Vec<Output>,
     /// In the order in which they are computed.
     pub tensors: Vec<TensorRow>,
     pub unaligned: Vec<Unaligned>,
+}
+
+/// What a comparison's candidate is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Role {
+    /// The model in float32, after a vendor's flow has spelled out operators and replaced masks.
+    Decomposed,
+    /// Float operators between the target's quantize and dequantize pairs.
+    Fakequant,
+    Target,
+    /// A second artifact, or a dump.
+    Artifact,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -52,15 +82,32 @@ pub struct Comparison {
 pub struct Output {
     pub name: String,
     pub sqnr_db: Number,
+    /// Against the comparison's `previous` stage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous_sqnr_db: Option<Number>,
     pub cosine: Number,
     /// The largest error of one element.
     pub max_abs: Number,
+    /// Whether it comes straight from a linear layer. Only then do the next two figures count.
+    pub is_logits: bool,
     /// The share of positions at which both sides rank the same class first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub top1_agreement: Option<Number>,
     /// The mean KL divergence of the candidate's softmax from the baseline's, in nats.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worst_slice: Option<Slice>,
+}
+
+/// The indices from `first` to `last` along one axis.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Slice {
+    pub axis: usize,
+    pub first: usize,
+    pub last: usize,
+    pub sqnr_db: Number,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -83,6 +130,9 @@ pub struct TensorRow {
     pub sqnr_db: Number,
     /// With the error of this node alone, given the baseline's inputs.
     pub local_sqnr_db: Number,
+    /// Against the comparison's `previous` stage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub previous_sqnr_db: Option<Number>,
     pub cosine: Number,
     /// The largest error of one element.
     pub max_abs: Number,
@@ -99,6 +149,12 @@ pub struct TensorRow {
     pub worst_channel: Option<Channel>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encoding: Option<EncodingSummary>,
+    /// The nodes inside this one's decomposition, against the decomposed stage. `candidate_node` names each, and its
+    /// local error counts from this node's inputs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<TensorRow>,
+    #[serde(skip)]
+    pub(crate) fingerprint: Option<crate::gate::Fingerprint>,
 }
 
 /// One side's values, over all samples.
@@ -217,6 +273,7 @@ pub enum Kind {
     Saturation,
     RangeCollapse,
     WeightPrecision,
+    EncodingMismatch,
     Layout,
     OpMismatch,
     WeightMismatch,
@@ -254,4 +311,12 @@ pub struct Fix {
     pub sqnr_db_before: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sqnr_db_after: Option<Number>,
+    /// Its worst slice without and with the fix, if the damage is in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice_sqnr_db: Option<[Number; 2]>,
+    /// The same for the KL divergence, if that output is logits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl_before: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl_after: Option<Number>,
 }

@@ -1,0 +1,282 @@
+//! Says why quantizing or rounding a tensor does damage, once experiments have shown that it does, and what might mend it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Encoding, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{dequantize, quantize};
+
+use super::map::Map;
+use super::suspect::{Remedy, Suspect, describe};
+use super::{CLEAR_GAIN_DB, gain};
+use crate::lockstep::Row;
+use crate::metrics::{Context, Stats};
+use crate::report::Kind;
+use crate::{Number, figure};
+
+type Nodes = Vec<Arc<Origin>>;
+
+fn names(nodes: &[Arc<Origin>]) -> Vec<&str> {
+    nodes.iter().map(|origin| origin.name.as_str()).collect()
+}
+
+pub fn keep_in_float(map: &Map, tensors: &HashSet<String>) -> Remedy {
+    Remedy::rule("Keep these nodes, and those that read them, in float32.", map.with_readers(tensors), "float = true")
+}
+
+pub fn mask_remedy(nodes: &[Arc<Origin>], value: f64) -> Remedy {
+    Remedy::rule(format!("Mask with {value} instead."), names(nodes), &format!("mask_value = {value:.1}"))
+}
+
+/// A tensor before and after it is quantized or rounded.
+pub struct Loss {
+    exact: Tensor,
+    pub stats: Stats,
+    pub encoding: Option<Arc<Encoding>>,
+    pub stored: bool,
+    /// The median of the elements' relative errors: unlike the SQNR, an outlier does not hide it.
+    pub typical_error: f64,
+}
+
+fn median(values: impl Iterator<Item = f32>) -> f64 {
+    let mut values: Vec<f32> = values.filter(|value| value.is_finite()).collect();
+    let middle = values.len() / 2;
+    if values.is_empty() { 0.0 } else { f64::from(*values.select_nth_unstable_by(middle, f32::total_cmp).1) }
+}
+
+impl Loss {
+    pub fn between(exact: Tensor, kept: &Tensor, encoding: Option<Arc<Encoding>>, stored: bool) -> Self {
+        let stats = Stats::of(
+            &exact,
+            kept,
+            Context { encoding: encoding.as_deref(), channel_axis: Some(0), ..Context::default() },
+        );
+        let typical_error = median(
+            exact
+                .values::<f32>()
+                .iter()
+                .zip(&*kept.values::<f32>())
+                .map(|(exact, kept)| ((exact - kept) / exact).abs()),
+        );
+        Self { exact, stats, encoding, stored, typical_error }
+    }
+
+    pub fn of_quantizing(exact: Tensor, encoding: Arc<Encoding>) -> Option<Self> {
+        let kept = dequantize(&quantize(&exact, &encoding).ok()?, &encoding).ok()?;
+        Some(Self::between(exact, &kept, Some(encoding), false))
+    }
+
+    /// Clipping is the cause if it is most of the error, unless a few clipped outliers hide that the rest is ruined.
+    fn is_clipping(&self) -> bool {
+        let is_ruined =
+            self.typical_error > 0.25 && 20 * self.stats.clipped < self.stats.count && self.stats.clipping_db() > 15.0;
+        gain(self.stats.sqnr_db(), self.stats.clipping_db()) < CLEAR_GAIN_DB && !is_ruined
+    }
+}
+
+pub fn saturation(map: &Map, nodes: Nodes, stats: &Stats, encoding: &Encoding) -> Suspect {
+    let ((low, high), share) = (encoding.range(0), 100.0 * stats.clipped as f64 / stats.count.max(1) as f64);
+    let [min, max, from, to] = [stats.baseline.min.into(), stats.baseline.max.into(), low, high].map(figure);
+    let summary = format!(
+        "{} runs from {min} to {max}, but its encoding covers only {from} to {to}. {}% of its values are clipped to that range.",
+        describe(&nodes[0]),
+        figure(share)
+    );
+    let widen = Remedy::rule(
+        "Calibrate these tensors by their least and greatest value.",
+        names(&nodes),
+        "observer = \"min-max\"",
+    );
+    let suspect = Suspect::new(Kind::Saturation, nodes, summary)
+        .with("range", [Number(stats.baseline.min.into()), Number(stats.baseline.max.into())])
+        .with("encoding_range", [Number(low), Number(high)])
+        .with("clipped", stats.clipped);
+    let lift = keep_in_float(map, &suspect.tensors);
+    suspect.remedy(widen).remedy(Remedy::Recalibrate).remedy(lift)
+}
+
+fn span(encoding: &Encoding) -> String {
+    let (low, high) = encoding.range(0);
+    format!("{} to {} in steps of {}", figure(low), figure(high), figure(encoding.scale()))
+}
+
+/// Blames the mask that comes into these nodes, if one comes into the first.
+pub fn masked(map: &Map, nodes: &[Arc<Origin>], encoding: &Encoding) -> Option<Suspect> {
+    let source = |origin: &Arc<Origin>| map.mask_source(*map.values(&origin.name).last()?);
+    let (first, mut seen) = (source(&nodes[0]).filter(|_| encoding.range(0).0 < -100.0)?, HashSet::new());
+    let sources: Nodes = nodes.iter().filter_map(source).filter(|origin| seen.insert(origin.name.clone())).collect();
+    let summary = format!(
+        "The mask from {} stretches the encoding of {}: {}. That is too coarse for the scores that the mask leaves visible.",
+        describe(&first),
+        describe(&nodes[0]),
+        span(encoding)
+    );
+    let (tensors, remedy) = (map.with_masked_readers(&sources), mask_remedy(&sources, -20.0));
+    let mut suspect = Suspect::new(Kind::RangeCollapse, sources, summary)
+        .with("collapsed", names(nodes))
+        .with_figure("mask", encoding.range(0).0)
+        .remedy(remedy);
+    suspect.tensors = tensors.into_iter().chain(nodes.iter().map(|origin| origin.name.clone())).collect();
+    Some(suspect)
+}
+
+/// The concatenation or selection that `value` is, or is merely moved into, if that joins it with far larger values.
+fn junction(map: &Map, value: ValueId) -> Option<(ValueId, [f64; 2])> {
+    map.moved_into(value).into_iter().find_map(|joint| {
+        let magnitude = |row: &Row| row.accumulated.baseline.magnitude();
+        let parts: Vec<f64> = map
+            .sources(joint)
+            .into_iter()
+            .filter(|row| map.graph[row.pair.baseline].dtype.is_float())
+            .map(magnitude)
+            .collect();
+        let (least, most) = (
+            parts.iter().copied().filter(|&part| part > 0.0).reduce(f64::min)?,
+            parts.iter().copied().reduce(f64::max)?,
+        );
+        (matches!(map.graph[joint].op, Op::Concat { .. } | Op::Where | Op::Scatter { .. }) && most > 8.0 * least)
+            .then_some((joint, [least, most]))
+    })
+}
+
+fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspect {
+    let (result, (low, high), step) = (map.values(&nodes[0].name).last().copied(), encoding.range(0), encoding.scale());
+    let own = loss.stats.baseline.magnitude();
+    if let Some((joint, [least, most])) = result.and_then(|value| junction(map, value)) {
+        let summary = format!(
+            "{} joins values within {} with values up to {}, under one encoding: {}. The smaller part gets only {} steps.",
+            describe(&map.graph[joint].origin),
+            figure(least),
+            figure(most),
+            span(encoding),
+            figure(least / step)
+        );
+        let mut suspect = Suspect::new(Kind::RangeCollapse, vec![map.graph[joint].origin.clone()], summary)
+            .with_figure("levels_used", least / step);
+        suspect.tensors.extend(nodes.iter().map(|origin| origin.name.clone()));
+        return suspect;
+    }
+    let typical = median(loss.exact.values::<f32>().iter().map(|value| value.abs()).filter(|&value| value > 0.0));
+    let is_operand = loss.stored && result.is_some_and(|value| !map.graph[value].inputs.is_empty());
+    let channel =
+        result.and_then(|value| largest_channel(&loss.exact, map.roles.channel_axis(value, loss.exact.rank())?));
+    let cause = match high.max(-low) > 4.0 * own {
+        true => format!(
+            "its own values stay within {}: the range comes from a tensor that shares the encoding, from the calibration data or from the least scale allowed",
+            figure(own)
+        ),
+        false => format!(
+            "a few values up to {}{} take the range",
+            figure(own),
+            channel.map_or(String::new(), |index| format!(", the largest in channel {index},"))
+        ),
+    };
+    let summary = format!(
+        "{}{} is encoded from {}, but {cause}. A typical value, {}, spans only {} steps.",
+        if is_operand { "A constant of " } else { "" },
+        describe(&nodes[0]),
+        span(encoding),
+        figure(typical),
+        figure(typical / step)
+    );
+    let clip = Remedy::rule(
+        "Calibrate these tensors by a percentile, which ignores outliers.",
+        names(&nodes),
+        "percentile = 99.9",
+    );
+    let suspect = Suspect::new(Kind::RangeCollapse, nodes, summary)
+        .with_figure("typical", typical)
+        .with_figure("levels_used", typical / step);
+    // Clipping a value that is many times the typical one is a larger change than the one that it mends.
+    let suspect = suspect.with("channel", channel).remedy(Remedy::Recalibrate);
+    if own < 1e3 * typical || high.max(-low) > 4.0 * own { suspect.remedy(clip) } else { suspect }
+}
+
+fn largest_channel(tensor: &Tensor, axis: usize) -> Option<usize> {
+    let (values, inner): (_, usize) = (tensor.values::<f32>(), tensor.shape()[axis + 1..].iter().product());
+    let at = (0..values.len()).max_by(|&a, &b| values[a].abs().total_cmp(&values[b].abs()))?;
+    (tensor.shape()[axis] > 1).then(|| at / inner % tensor.shape()[axis])
+}
+
+/// For a tensor that is no weight.
+pub fn explain(map: &Map, nodes: Nodes, loss: &Loss) -> Suspect {
+    let Some(encoding) = &loss.encoding else { return precision(map, nodes, loss, DType::F16) };
+    let mut suspect = match masked(map, &nodes, encoding) {
+        Some(suspect) => suspect,
+        None if loss.is_clipping() => return saturation(map, nodes, &loss.stats, encoding),
+        None => collapse(map, nodes, loss, encoding),
+    };
+    let readers = map.with_readers(&suspect.tensors);
+    let widen = Remedy::rule(
+        "Give these nodes, and those that read them, 16-bit activations.",
+        readers,
+        "activation_bits = 16",
+    );
+    suspect
+        .remedies
+        .extend((encoding.bits() <= 8).then_some(widen).into_iter().chain([keep_in_float(map, &suspect.tensors)]));
+    suspect
+        .with("encoding_range", <[f64; 2]>::from(encoding.range(0)).map(Number))
+        .with_figure("step", encoding.scale())
+}
+
+pub fn precision(map: &Map, nodes: Nodes, loss: &Loss, dtype: DType) -> Suspect {
+    let (largest, error) = (loss.stats.baseline.magnitude(), loss.stats.max_abs);
+    let summary = format!(
+        "{} reaches {}, where {dtype} rounds by up to {}. What is computed from it depends on finer differences than that.",
+        describe(&nodes[0]),
+        figure(largest),
+        figure(error)
+    );
+    let suspect = Suspect::new(Kind::Precision, nodes, summary)
+        .with_figure("largest", largest)
+        .with_figure("rounding_error", error);
+    let lift = keep_in_float(map, &suspect.tensors);
+    suspect.remedy(lift)
+}
+
+/// The remedies for layers whose weights are too coarse.
+pub fn finer_weights(layers: &[String], encoding: &Encoding) -> Vec<Remedy> {
+    let by_channel = Remedy::rule("Give these weights a scale for each channel.", layers, "granularity = \"channel\"");
+    let wider = [8, 16].into_iter().filter(|&bits| bits > encoding.bits()).map(|bits| {
+        Remedy::rule(
+            format!("Give these weights {bits} bits."),
+            layers,
+            &format!("weight_bits = {bits}\ngranularity = \"channel\""),
+        )
+    });
+    encoding.is_per_tensor().then_some(by_channel).into_iter().chain(wider).collect()
+}
+
+pub fn weight_precision(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspect {
+    let scales =
+        if encoding.is_per_tensor() { "one scale".to_owned() } else { format!("{} scales", encoding.scales.len()) };
+    let (bits, sqnr_db, worst) = (encoding.bits(), loss.stats.sqnr_db(), loss.stats.worst_channel());
+    let channel =
+        worst.map_or_else(String::new, |(index, sqnr_db)| format!(", and channel {index} only {sqnr_db:.1} dB"));
+    let summary = format!(
+        "The weights of {} keep {sqnr_db:.1} dB in {bits} bits with {scales}{channel}. A typical weight is off by {:.0}%, which is too much for this layer.",
+        describe(&nodes[0]),
+        100.0 * loss.typical_error
+    );
+    let mut suspect = Suspect::new(Kind::WeightPrecision, nodes, summary)
+        .with("bits", bits)
+        .with("scales", encoding.scales.len())
+        .with("channel", worst.map(|(index, _)| index))
+        .with_figure("weight_sqnr_db", sqnr_db);
+    suspect.remedies = finer_weights(&map.layers_of(&suspect.tensors), encoding);
+    let lift = Remedy::rule("Keep these layers in float32.", map.layers_of(&suspect.tensors), "float = true");
+    suspect.remedy(lift)
+}
+
+/// Nodes that are fine in fake-quant, and not in integer arithmetic.
+pub fn arithmetic(map: &Map, nodes: Nodes) -> Suspect {
+    let summary = format!(
+        "{} is right in fake-quant, and wrong in the target's integer arithmetic. Its lookup table or fixed-point rescaling is too coarse for the part of the range that its values use.",
+        describe(&nodes[0])
+    );
+    let lift = Remedy::rule("Keep these nodes in float32.", names(&nodes), "float = true");
+    let suspect = Suspect::new(Kind::RangeCollapse, nodes, summary).with("stage", "integer");
+    let wider = keep_in_float(map, &suspect.tensors);
+    suspect.remedy(lift).remedy(wider)
+}

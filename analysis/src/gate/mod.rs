@@ -1,0 +1,184 @@
+//! Holds a report to the figures of an earlier one.
+
+mod baseline;
+mod fingerprint;
+mod tolerances;
+
+use similar::{Algorithm, DiffOp, capture_diff_slices};
+
+pub use self::baseline::GateBaseline;
+use self::baseline::{KnownError, Layer, OutputFigures, Stage};
+pub(crate) use self::fingerprint::{Fingerprint, take_fingerprints};
+pub use self::tolerances::Tolerances;
+use crate::figure;
+use crate::report::{Check, Gate, Movement, Report, Severity};
+
+/// A KL divergence that grows by less is the same.
+const LEAST_KL_GROWTH: f64 = 1e-3;
+
+/// Pairs layers as a text diff pairs lines, by module, operator and shape, since a new export renumbers the nodes.
+/// Where one was replaced by another, the last of each side stand for the same tensor.
+fn matched<'a>(old: &'a [Layer], new: &'a [Layer]) -> Vec<(&'a Layer, &'a Layer)> {
+    let [old_keys, new_keys] = [old, new]
+        .map(|layers| layers.iter().map(|layer| (&layer.module, &layer.op, &layer.shape)).collect::<Vec<_>>());
+    let pairs = |step: DiffOp| old[step.old_range()].iter().rev().zip(new[step.new_range()].iter().rev()).rev();
+    let all = capture_diff_slices(Algorithm::Patience, &old_keys, &new_keys).into_iter().flat_map(pairs);
+    all.filter(|(old, new)| old.shape == new.shape).collect()
+}
+
+fn changes(old: &Layer, new: &Layer) -> Vec<String> {
+    let (was, is) = (&old.fingerprint, &new.fingerprint);
+    let words = |encoding: &str| if encoding.is_empty() { "none".to_owned() } else { encoding.to_owned() };
+    let all = [
+        (old.op != new.op, format!("operator: {} became {}", old.op, new.op)),
+        (old.op == new.op && was.operator != is.operator, "operator: it has other arguments".to_owned()),
+        (was.weight != is.weight, "weight: it reads other values".to_owned()),
+        (was.encoding != is.encoding, format!("encoding: {} became {}", words(&was.encoding), words(&is.encoding))),
+    ];
+    all.into_iter().filter(|(is_changed, _)| *is_changed).map(|(_, text)| text).collect()
+}
+
+/// By how much a figure has fallen, where either may be minus infinity.
+fn fall(before: crate::Number, after: crate::Number) -> f64 {
+    if before == after { 0.0 } else { before.0 - after.0 }
+}
+
+fn place(movement: &Movement) -> String {
+    if movement.module.is_empty() {
+        format!("`{}`", movement.node)
+    } else {
+        format!("`{}` in {}", movement.node, movement.module)
+    }
+}
+
+impl Gate {
+    fn check(&mut self, comparison: &str, name: impl Into<String>, passed: bool, message: String) {
+        self.passed &= passed;
+        self.checks.push(Check { comparison: comparison.to_owned(), name: name.into(), passed, message });
+    }
+
+    fn check_output(&mut self, key: &str, old: &OutputFigures, new: Option<&OutputFigures>, tolerances: &Tolerances) {
+        let name = format!("output {}", old.name);
+        let Some(new) = new else { return self.check(key, name, false, "It is gone.".to_owned()) };
+        let (kl, mut message) = (old.kl.zip(new.kl), format!("{:.1} dB, from {:.1}", new.sqnr_db.0, old.sqnr_db.0));
+        message.extend(kl.map(|(old, new)| format!("; KL {}, from {}", figure(new.0), figure(old.0))));
+        let keeps_kl = kl.is_none_or(|(old, new)| {
+            !old.0.is_finite() || new.0 <= old.0 * (1.0 + tolerances.kl_growth) + LEAST_KL_GROWTH
+        });
+        self.check(key, name, keeps_kl && fall(old.sqnr_db, new.sqnr_db) <= tolerances.output_db, message + ".");
+    }
+
+    fn check_layers(&mut self, old: &Stage, new: &Stage, tolerances: &Tolerances) {
+        let (pairs, start, mut last_change) =
+            (matched(&old.layers, &new.layers), self.regressions.len(), None::<Movement>);
+        for &(was, is) in &pairs {
+            let movement = Movement {
+                comparison: old.key.clone(),
+                node: is.node.clone(),
+                op: is.op.clone(),
+                module: is.module.clone(),
+                sqnr_db_before: was.sqnr_db,
+                sqnr_db: is.sqnr_db,
+                local_sqnr_db_before: was.local_sqnr_db,
+                local_sqnr_db: is.local_sqnr_db,
+                changes: changes(was, is),
+            };
+            let falls = [fall(was.sqnr_db, is.sqnr_db), fall(was.local_sqnr_db, is.local_sqnr_db)];
+            if self.regressions.len() == start && !movement.changes.is_empty() {
+                last_change = Some(movement.clone());
+            }
+            if falls.iter().any(|&fall| fall > tolerances.of_module(&is.module)) {
+                self.regressions.push(movement);
+            } else if falls.iter().any(|fall| fall.abs() >= 1.0) {
+                self.movements.push(movement);
+            }
+        }
+        let counts = format!("{} of the baseline's {} layers were found again", pairs.len(), old.layers.len());
+        let (passed, message) = match self.regressions.get(start) {
+            None => (2 * pairs.len() >= old.layers.len(), format!("{counts}, and none got worse.")),
+            Some(first) => {
+                let cause = match last_change {
+                    Some(change) if change.node == first.node => {
+                        format!("What changed there is its {}.", change.changes.join("; its "))
+                    }
+                    Some(change) => format!(
+                        "Nothing changed there. Before it, {} changed its {}.",
+                        place(&change),
+                        change.changes.join("; its ")
+                    ),
+                    None => "Nothing changed there or before it, so the inputs or the runtime did.".to_owned(),
+                };
+                let [total, total_before, local, local_before] =
+                    [first.sqnr_db, first.sqnr_db_before, first.local_sqnr_db, first.local_sqnr_db_before]
+                        .map(|db| db.0);
+                let figures =
+                    format!("{total:.1} dB, from {total_before:.1}; alone {local:.1} dB, from {local_before:.1}");
+                (
+                    false,
+                    format!(
+                        "The first of {} layers that got worse is {}: {figures}. {cause}",
+                        self.regressions.len() - start,
+                        place(first)
+                    ),
+                )
+            }
+        };
+        self.check(&old.key, "layers", passed, message);
+    }
+
+    /// What a run that only stores the baseline reports.
+    pub fn updated() -> Self {
+        Self { passed: true, updated: true, checks: Vec::new(), regressions: Vec::new(), movements: Vec::new() }
+    }
+
+    /// Fails if the two have no comparison in common.
+    pub fn of(report: &Report, stored: &GateBaseline, tolerances: &Tolerances) -> Result<Self, String> {
+        let (mut gate, now) = (Self { updated: false, ..Self::updated() }, GateBaseline::of(report));
+        let partner = |stage: &Stage| now.comparisons.iter().find(|own| own.key == stage.key);
+        if stored.comparisons.iter().all(|stage| partner(stage).is_none()) {
+            let [old, new] = [stored, &now]
+                .map(|all| all.comparisons.iter().map(|stage| &*stage.key).collect::<Vec<_>>().join(", "));
+            return Err(format!(
+                "it holds {old}, and this run has {new}; give the same targets, or store it again with --update"
+            ));
+        }
+        for old in &stored.comparisons {
+            let Some(new) = partner(old) else {
+                gate.check(&old.key, "comparison", false, "This run does not have it.".to_owned());
+                continue;
+            };
+            if !old.layers.is_empty() {
+                gate.check_layers(old, new, tolerances);
+            }
+            for (at, output) in old.outputs.iter().enumerate() {
+                // An output named after its node is renumbered with it.
+                let by_position = new.outputs.get(at).filter(|_| new.outputs.len() == old.outputs.len());
+                gate.check_output(
+                    &old.key,
+                    output,
+                    by_position.or(new.outputs.iter().find(|own| own.name == output.name)),
+                    tolerances,
+                );
+            }
+        }
+        for finding in report.findings.iter().filter(|finding| finding.severity == Severity::Error) {
+            let own = KnownError::of(finding, report);
+            let is_known = stored.errors.iter().any(|known| {
+                (known.kind, &known.comparison, &known.module, &known.op)
+                    == (own.kind, &own.comparison, &own.module, &own.op)
+            });
+            let (passed, standing) = match (is_known, tolerances.accepts(finding)) {
+                (true, _) => (true, "The baseline has this error too."),
+                (_, true) => (true, "This error is accepted."),
+                _ => (false, "This error is new."),
+            };
+            gate.check(
+                "findings",
+                format!("{} at {} on {}", finding.kind, finding.node, finding.target),
+                passed,
+                format!("{standing} {}", finding.summary),
+            );
+        }
+        Ok(gate)
+    }
+}

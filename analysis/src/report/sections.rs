@@ -1,0 +1,92 @@
+//! The parts of a report that only some commands give.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Number;
+
+/// The worst output without and with all of one target's verified rules, on the samples that the experiments use.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct JointFix {
+    pub target: String,
+    pub sqnr_db_before: Number,
+    pub sqnr_db_after: Number,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl_before: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl_after: Option<Number>,
+    /// Whether no output is damaged any more.
+    pub is_enough: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Bisection {
+    pub candidate: String,
+    /// Whether there is a failure to explain.
+    pub fails: bool,
+    /// They fail together, and none can be left out. There are none if the failure needs many.
+    pub nodes: Vec<BisectedNode>,
+    /// How many aligned nodes there are.
+    pub searched: usize,
+    pub runs: usize,
+    /// The worst output with every node as the candidate, with only these, and with all but these.
+    pub sqnr_db: Number,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sqnr_db_alone: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sqnr_db_without: Option<Number>,
+    /// The folder that `--repro` wrote.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repro: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct BisectedNode {
+    pub node: String,
+    pub candidate_node: String,
+    pub op: String,
+    pub module: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Gate {
+    pub passed: bool,
+    /// Whether the baseline was written, and so nothing checked.
+    pub updated: bool,
+    pub checks: Vec<Check>,
+    /// The layers that got worse than their tolerance, in the order in which they are computed.
+    pub regressions: Vec<Movement>,
+    /// The layers that moved by less, or got better, by at least 1 dB.
+    pub movements: Vec<Movement>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Check {
+    /// A comparison's role and target, such as `target tosa:8a8w`, or `findings`.
+    pub comparison: String,
+    pub name: String,
+    pub passed: bool,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Movement {
+    pub comparison: String,
+    pub node: String,
+    pub op: String,
+    pub module: String,
+    pub sqnr_db_before: Number,
+    pub sqnr_db: Number,
+    pub local_sqnr_db_before: Number,
+    pub local_sqnr_db: Number,
+    /// What is different here, each starting with `operator`, `weight` or `encoding`.
+    pub changes: Vec<String>,
+}

@@ -1,0 +1,25 @@
+//! Neither accelerator has int64, so both vendors' flows compute indices in int32.
+
+use driftscope_graph::op::Binary;
+use driftscope_graph::{DType, Graph, Op, Origin};
+
+/// Passes the artifact's int64 inputs, sums and products through int32, except in the nodes that `stay_wide`.
+pub fn apply(graph: &Graph, stay_wide: &dyn Fn(&Origin) -> bool) -> Graph {
+    let fixed = graph.fixed_values();
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let grows = matches!(
+            node.op,
+            Op::Input | Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Pow | Binary::ShiftLeft)
+        );
+        if node.dtype != DType::I64 || !grows || node.name.is_none() || fixed[value.index()] || stay_wide(&node.origin)
+        {
+            return rw.copy(value);
+        }
+        let operands = rw.moved_inputs(value);
+        let wide = rw.copy_with(value, &operands);
+        let narrow = rw.cast(wide, DType::I32);
+        let result = rw.cast(narrow, DType::I64);
+        rw.stand_for(value, result)
+    })
+}

@@ -50,6 +50,13 @@ impl Thresholds {
     }
 }
 
+impl Limits {
+    /// Logits that were damaged are not mended until their KL divergence is, whatever their top-1 agreement.
+    pub fn for_repairs(self) -> Self {
+        Self { top1: f64::INFINITY, ..self }
+    }
+}
+
 /// The worst output of a run.
 #[derive(Clone, Copy, Debug)]
 pub struct Quality {

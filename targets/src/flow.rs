@@ -178,6 +178,11 @@ impl Lowered {
         })
     }
 
+    /// The graph in float, except that these nodes' tensors are clipped to their encodings' ranges.
+    pub fn only_clipped(&self, nodes: &HashSet<String>) -> Graph {
+        pairs::only_clipped(&self.simulated, &|origin| nodes.contains(&origin.name))
+    }
+
     fn rounded(&self, graph: &Graph, exact: &HashSet<String>) -> Graph {
         let rounding = rounding::Rounding {
             types: &self.float_types,

@@ -66,11 +66,13 @@ impl Loss {
         Some(Self::between(exact, &kept, Some(encoding), false))
     }
 
-    /// Clipping is the cause if it is most of the error, unless a few clipped outliers hide that the rest is ruined.
+    /// Whether the typical value is lost although it is not clipped.
+    fn is_ruined(&self) -> bool {
+        self.typical_error > 0.25 && 20 * self.stats.clipped < self.stats.count
+    }
+
     fn is_clipping(&self) -> bool {
-        let is_ruined =
-            self.typical_error > 0.25 && 20 * self.stats.clipped < self.stats.count && self.stats.clipping_db() > 15.0;
-        gain(self.stats.sqnr_db(), self.stats.clipping_db()) < CLEAR_GAIN_DB && !is_ruined
+        gain(self.stats.sqnr_db(), self.stats.clipping_db()) < CLEAR_GAIN_DB && !self.is_ruined()
     }
 }
 
@@ -188,8 +190,14 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
         .with_figure("typical", typical)
         .with_figure("levels_used", typical / step);
     // Clipping a value that is many times the typical one is a larger change than the one that it mends.
-    let suspect = suspect.with("channel", channel).remedy(Remedy::Recalibrate);
-    if own < 1e3 * typical || high.max(-low) > 4.0 * own { suspect.remedy(clip) } else { suspect }
+    let (mut suspect, is_foreign) = (suspect.with("channel", channel), high.max(-low) > 4.0 * own);
+    suspect.remedies.extend(
+        [(is_foreign, Remedy::Recalibrate), (is_foreign || own < 1e3 * typical, clip)]
+            .into_iter()
+            .filter(|(may_help, _)| *may_help)
+            .map(|(_, remedy)| remedy),
+    );
+    suspect
 }
 
 fn largest_channel(tensor: &Tensor, axis: usize) -> Option<usize> {
@@ -198,14 +206,14 @@ fn largest_channel(tensor: &Tensor, axis: usize) -> Option<usize> {
     (tensor.shape()[axis] > 1).then(|| at / inner % tensor.shape()[axis])
 }
 
-/// For a tensor that is no weight.
-pub fn explain(map: &Map, nodes: Nodes, loss: &Loss) -> Suspect {
+/// For a tensor that is no weight. `clipping_suffices` is asked if clipping is most of its error.
+pub fn explain(map: &Map, nodes: Nodes, loss: &Loss, clipping_suffices: impl FnOnce() -> bool) -> Suspect {
     let Some(encoding) = &loss.encoding else { return precision(map, nodes, loss, DType::F16) };
-    let mut suspect = match masked(map, &nodes, encoding) {
-        Some(suspect) => suspect,
-        None if loss.is_clipping() => return saturation(map, nodes, &loss.stats, encoding),
-        None => collapse(map, nodes, loss, encoding),
-    };
+    let by_mask = masked(map, &nodes, encoding);
+    if by_mask.is_none() && loss.is_clipping() && clipping_suffices() {
+        return saturation(map, nodes, &loss.stats, encoding);
+    }
+    let mut suspect = by_mask.unwrap_or_else(|| collapse(map, nodes, loss, encoding));
     let readers = map.with_readers(&suspect.tensors);
     let widen = Remedy::rule(
         "Give these nodes, and those that read them, 16-bit activations.",

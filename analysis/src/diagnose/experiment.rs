@@ -1,10 +1,11 @@
 //! The same run with one thing changed.
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use driftscope_graph::{Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{Program, Run, dequantize};
-use driftscope_targets::{Lowered, Recipe};
+use driftscope_targets::{Backend, Lowered, Recipe};
 
 use super::Case;
 use super::encodings::Loss;
@@ -19,6 +20,8 @@ pub struct Lab<'a> {
     probes: Vec<(Vec<Tensor>, Vec<Tensor>)>,
     /// The unchanged target on them.
     pub whole: Quality,
+    /// Earlier results, by recipe lines and exact tensors.
+    known: RefCell<HashMap<(String, BTreeSet<String>), Quality>>,
 }
 
 fn fatal_nodes(lowered: &Lowered) -> usize {
@@ -34,7 +37,12 @@ impl<'a> Lab<'a> {
         };
         let probes = case.measurement.probes().into_iter().map(probe).collect::<Result<Vec<_>>>()?;
         let is_measured = probes.len() == case.job.inputs.count() && std::ptr::eq(truth, &case.baseline.program);
-        let lab = Self { case, probes, whole: Quality::of(&case.measurement.outputs, case.limits) };
+        let lab = Self {
+            case,
+            probes,
+            known: RefCell::default(),
+            whole: Quality::of(&case.measurement.outputs, case.limits),
+        };
         Ok(if is_measured { lab } else { Self { whole: lab.judged(case.program), ..lab } })
     }
 
@@ -59,7 +67,13 @@ impl<'a> Lab<'a> {
 
     /// With these nodes' tensors exact.
     pub fn without(&self, exact: &HashSet<String>) -> Quality {
-        if exact.is_empty() { self.whole } else { self.quality(self.case.lowered.variant(exact, &|_| true)) }
+        if exact.is_empty() {
+            return self.whole;
+        }
+        let mut known = self.known.borrow_mut();
+        *known
+            .entry((String::new(), exact.iter().cloned().collect()))
+            .or_insert_with(|| self.quality(self.case.lowered.variant(exact, &|_| true)))
     }
 
     /// With all tensors exact but these nodes'.
@@ -77,6 +91,10 @@ impl<'a> Lab<'a> {
         self.quality(self.isolated(inexact, true))
     }
 
+    pub fn only_clipped(&self, nodes: &HashSet<String>) -> Quality {
+        self.quality(self.case.lowered.only_clipped(nodes))
+    }
+
     /// With the `exact` tensors exact, and integer arithmetic in the `chosen` nodes alone.
     pub fn in_integers(&self, exact: &HashSet<String>, chosen: &HashSet<String>) -> Quality {
         self.quality(self.case.lowered.variant(exact, &|origin: &Origin| chosen.contains(&origin.name)))
@@ -87,6 +105,14 @@ impl<'a> Lab<'a> {
     pub fn remedied(&self, remedies: &[&Remedy], exact: &HashSet<String>, must_lift: bool) -> Result<Option<Quality>> {
         let Case { job, target, flow, lowered, .. } = *self.case;
         let (mut recipe, mut samples) = (job.recipe.clone(), None);
+        let lines = remedies.iter().map(|remedy| remedy.lines(job.graph).unwrap_or_else(|| remedy.summary()));
+        let key = (lines.collect::<String>(), exact.iter().cloned().collect());
+        match self.known.borrow().get(&key) {
+            Some(&known) => return Ok(Some(known)),
+            // TOSA has no product with 16-bit weights.
+            None if target.backend == Backend::Tosa && key.0.contains("weight_bits = 16") => return Ok(None),
+            None => {}
+        }
         for remedy in remedies {
             match (remedy.lines(job.graph), remedy) {
                 (Some(lines), _) => recipe = recipe.followed_by(&Recipe::parse(&format!("version = 1\n{lines}"))?),
@@ -102,7 +128,9 @@ impl<'a> Lab<'a> {
                 .lower()?,
         };
         let is_accepted = fatal_nodes(&changed) + usize::from(must_lift) <= fatal_nodes(lowered);
-        Ok(is_accepted.then(|| self.quality(changed.variant(exact, &|_| true))))
+        let quality = is_accepted.then(|| self.quality(changed.variant(exact, &|_| true)));
+        self.known.borrow_mut().extend(quality.map(|quality| (key, quality)));
+        Ok(quality)
     }
 
     /// The tensor of this node that loses most, with everything else exact.

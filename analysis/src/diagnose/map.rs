@@ -6,6 +6,7 @@ use std::sync::Arc;
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Graph, Op, Origin, ValueId};
 
+use super::suspect::role;
 use crate::lockstep::{Baseline, Measurement, Row};
 use crate::metrics::MASK_LEVEL;
 use crate::quality::OutputRow;
@@ -120,6 +121,30 @@ impl<'a> Map<'a> {
     pub fn moved_into(&self, value: ValueId) -> Vec<ValueId> {
         let moves = |step: ValueId| self.graph[step].op.only_moves_data();
         self.reach_from(vec![value], moves).into_iter().filter(|&step| step == value || moves(step)).collect()
+    }
+
+    /// If the node is one step of a small module without a product, such as a norm: all the nodes of all such modules.
+    pub fn like_modules(&self, origin: &Origin) -> Option<Vec<String>> {
+        const MOST_STEPS: usize = 16;
+        let (wanted, origins) = (role(origin), || {
+            self.graph.nodes().map(|(_, node)| node).filter(|node| node.name.is_some() && !node.inputs.is_empty())
+        });
+        let own: Vec<_> = origins().filter(|node| node.origin.module == origin.module).collect();
+        let multiplies = |op: &Op| op.has_weights() || matches!(op, Op::MatMul | Op::Attention { .. });
+        (!origin.module.is_empty()
+            && (3..=MOST_STEPS).contains(&own.len())
+            && !own.iter().any(|node| multiplies(&node.op)))
+        .then_some(())?;
+        let modules: HashSet<&str> = origins()
+            .filter(|node| node.origin.op == origin.op && role(&node.origin) == wanted)
+            .map(|node| &*node.origin.module)
+            .collect();
+        Some(
+            origins()
+                .filter(|node| modules.contains(&*node.origin.module))
+                .map(|node| node.origin.name.clone())
+                .collect(),
+        )
     }
 
     /// The layers among these nodes, and those whose weights are among them.

@@ -62,6 +62,7 @@ pub fn findings(case: &Case) -> Result<(Vec<Ranked>, Option<JointFix>)> {
     let (mut suspects, limit, mut joint) = (symptoms::all(case, &map)?, case.limits.sqnr_db, None);
     let db = Quality::of(&case.measurement.outputs, case.limits).db;
     let is_damaged = db < limit;
+    let case = &Case { limits: if is_damaged { case.limits.for_repairs() } else { case.limits }, ..*case };
     let is_open =
         |suspect: &Suspect| suspect.verdict != Verdict::Harmless && (suspect.is_error() || db < limit + MARGIN_DB);
     if case.job.diagnose && (is_damaged || suspects.iter().any(is_open)) {
@@ -75,7 +76,8 @@ pub fn findings(case: &Case) -> Result<(Vec<Ranked>, Option<JointFix>)> {
                 .any(|output| output.stats.candidate.nan > 0 && broken.is_some() || output.stats.baseline.nan > 0)
         };
         let lab = Lab::new(case, &case.baseline.program)?;
-        if !has_nan(broken.map_or(case.measurement, |(_, stage)| stage)) {
+        let can_search = !has_nan(broken.map_or(case.measurement, |(_, stage)| stage));
+        if can_search {
             let inner = broken.map(|(stage, _)| Lab::new(case, &stage.program)).transpose()?;
             let (lab, is_damaged) = inner.as_ref().map_or((&lab, is_damaged), |inner| (inner, inner.whole.db < limit));
             weigh(lab, &mut suspects, is_damaged);
@@ -83,7 +85,7 @@ pub fn findings(case: &Case) -> Result<(Vec<Ranked>, Option<JointFix>)> {
                 search::unexplained(lab, &map, &mut suspects)?;
             }
         }
-        joint = fixes::try_all(&lab, &mut suspects, is_damaged)?;
+        joint = fixes::try_all(&lab, &map, &mut suspects, is_damaged && can_search && broken.is_none())?;
     } else if is_damaged {
         let grave = suspects.iter_mut().filter(|suspect| suspect.verdict == Verdict::Open && suspect.grave);
         grave.for_each(|suspect| suspect.verdict = Verdict::Guilty);
@@ -120,17 +122,20 @@ fn weigh(lab: &Lab, suspects: &mut [Suspect], is_damaged: bool) {
         matches!(suspect.verdict, Verdict::Open | Verdict::Certain) && !suspect.tensors.is_empty()
     };
     for suspect in suspects.iter_mut().filter(is_due) {
-        let alone = if suspect.kind == Kind::Overflow {
-            lab.only_in_integers(&suspect.tensors)
-        } else {
-            lab.only(&suspect.tensors)
+        let alone = match suspect.kind {
+            Kind::Overflow => lab.only_in_integers(&suspect.tensors),
+            Kind::Saturation => lab.only_clipped(&suspect.tensors),
+            _ => lab.only(&suspect.tensors),
         };
         suspect.record_alone(alone);
         let is_guilty = (is_damaged && alone.db < limit) || {
             let needed = if is_damaged { CLEAR_GAIN_DB } else { 2.0 * CLEAR_GAIN_DB };
             // What does far less damage alone than the whole is not its cause, however much its exact tensors gain.
             let could_be = suspect.kind == Kind::Overflow || alone.db < lab.whole.db + 2.0 * CLEAR_GAIN_DB;
+            // An observer may clip what it has seen, by design.
+            let is_by_design = suspect.kind == Kind::Saturation && lab.case.job.calibration.is_none() && !is_damaged;
             could_be
+                && !is_by_design
                 && lab.whole.db < limit + MARGIN_DB
                 && gain(lab.whole.db, lab.without(&suspect.tensors).db) >= needed
         };

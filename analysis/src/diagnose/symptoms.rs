@@ -9,7 +9,7 @@ use driftscope_targets::Lowered;
 use super::encodings::{keep_in_float, mask_remedy, saturation};
 use super::map::Map;
 use super::suspect::{Remedy, Suspect, Verdict, describe, grouped, role};
-use super::{Case, hazards};
+use super::{Case, MARGIN_DB, hazards};
 use crate::lockstep::Row;
 use crate::quality::Quality;
 use crate::report::Kind;
@@ -47,11 +47,15 @@ pub fn all(case: &Case, map: &Map) -> Result<Vec<Suspect>> {
     Ok(suspects)
 }
 
-/// Nodes that are wrong in float32 once the vendor's flow has rewritten them, if that damages the output.
+/// Nodes that are wrong in float32 once the vendor's flow has rewritten them.
 fn broken_decomposition(case: &Case, map: &Map) -> Vec<Suspect> {
     let Some((_, stage)) = case.decomposed else { return Vec::new() };
     let quality = Quality::of(&stage.outputs, case.limits);
-    let is_wrong = |row: &&Row| quality.db < case.limits.sqnr_db && row.local.sqnr_db() < 40.0;
+    let is_wrong = |row: &&Row| {
+        let is_mask = map.holds_mask(row.pair.baseline) || case.baseline.program.is_fixed(row.pair.baseline);
+        quality.db < 60.0 && row.local.sqnr_db() < 40.0 && !is_mask
+    };
+    let verdict = if quality.db < case.limits.sqnr_db + MARGIN_DB { Verdict::Certain } else { Verdict::Harmless };
     let suspect = |rows: Vec<&Row>| {
         let (nodes, value, local) = (origins(case, &rows), rows[0].pair.baseline, &rows[0].local);
         let (what, is_softmax) =
@@ -96,7 +100,7 @@ fn broken_decomposition(case: &Case, map: &Map) -> Vec<Suspect> {
             .with("step", born.map(|step| &step.candidate_name));
         suspect.tensors.clear();
         suspect.record_alone(quality);
-        suspect.remedy(Remedy::Advice(advice.to_owned())).judged(Verdict::Certain)
+        suspect.remedy(Remedy::Advice(advice.to_owned())).judged(verdict)
     };
     grouped(stage.rows.iter().filter(is_wrong), |row| role(&map.graph[row.pair.baseline].origin))
         .into_iter()

@@ -1,6 +1,7 @@
 //! Changes to a graph that has its quantize and dequantize pairs.
 
-use driftscope_graph::{Graph, Op, Origin, ValueId};
+use driftscope_graph::op::Unary;
+use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
 
 /// Whether the artifact quantizes its activations itself.
 pub fn has_own_encodings(graph: &Graph) -> bool {
@@ -44,6 +45,15 @@ pub fn named_by_producer(graph: &Graph) -> Graph {
 
 /// Removes the pairs on the tensors of the chosen nodes, and on the tensors that those are merely moved into.
 pub fn exempted(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
+    without_pairs(graph, is_chosen, &|_| false)
+}
+
+/// Removes all pairs, but keeps the chosen nodes' tensors within their encodings' ranges.
+pub fn only_clipped(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
+    without_pairs(graph, &|_| true, is_chosen)
+}
+
+fn without_pairs(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool, keeps_range: &dyn Fn(&Origin) -> bool) -> Graph {
     let (paired, mut exact) = (paired(graph), Vec::<bool>::new());
     graph.rewrite(|rw, value| {
         let node = &graph[value];
@@ -55,20 +65,20 @@ pub fn exempted(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
         };
         exact.push(removed || (follows && node.op.only_moves_data()));
         let mut operands = rw.moved_inputs(value);
-        // ONNX Runtime deletes a ReLU or ReLU6 that the encoding's range stands in for.
-        if let (Op::Quantize(encoding), true) = (&node.op, removed)
-            && encoding.divides
-            && encoding.is_per_tensor()
-            && let (0.0, high) = encoding.range(0)
-        {
-            let max = if (high - 6.0).abs() < 1e-3 { 6.0 } else { f64::INFINITY };
-            operands[0] = rw.unary(driftscope_graph::op::Unary::Clamp { min: 0.0, max }, operands[0]);
-        }
-        let result = if removed {
-            rw.cast(operands.swap_remove(0), driftscope_graph::DType::F32)
-        } else {
-            rw.copy_with(value, &operands)
+        let range = match &node.op {
+            Op::Quantize(encoding) if removed && encoding.is_per_tensor() => match encoding.range(0) {
+                range if keeps_range(&graph[node.inputs[0]].origin) => Some(range),
+                // ONNX Runtime deletes a ReLU or ReLU6 that the encoding's range stands in for.
+                (0.0, high) if encoding.divides => {
+                    Some((0.0, if (high - 6.0).abs() < 1e-3 { 6.0 } else { f64::INFINITY }))
+                }
+                _ => None,
+            },
+            _ => None,
         };
+        range.into_iter().for_each(|(min, max)| operands[0] = rw.unary(Unary::Clamp { min, max }, operands[0]));
+        let result =
+            if removed { rw.cast(operands.swap_remove(0), DType::F32) } else { rw.copy_with(value, &operands) };
         if rw[result].dtype.is_float() {
             rw.node_mut(result).encoding = None;
         }

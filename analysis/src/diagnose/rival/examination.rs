@@ -76,6 +76,14 @@ impl<'a> Examination<'a> {
         all
     }
 
+    /// One of the region's values, as the candidate computes it.
+    pub fn value(&self, wanted: ValueId) -> Option<Tensor> {
+        let mut run = Run::new(self.program?, &[]);
+        run.watch(wanted);
+        self.border.iter().for_each(|(&value, [held, _])| run.replace(value, held.clone()));
+        run.take(wanted).ok()
+    }
+
     /// The node's reals with no activation quantized but the one that is `kept`, and that one's reals before it is.
     pub fn recomputed(&self, kept: Option<ValueId>) -> Option<(Tensor, Option<Tensor>)> {
         let (program, graph) = (self.program?, self.graph());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Op, Origin, Tensor, ValueId};
-use driftscope_reference::{dequantize, quantize};
+use driftscope_reference::{Run, compute, dequantize, quantize};
 
 use super::Rival;
 use super::examination::Examination;
@@ -75,6 +75,64 @@ impl Inquiry<'_> {
             self.suspect(Kind::Layout, summary, "Give this tensor the baseline's order of axes.")
                 .with("permutation", order),
         )
+    }
+
+    /// An operand that reaches the candidate's operator in another order, by moves that are not aligned.
+    fn operand_layout(&self) -> Option<Suspect> {
+        let (baseline, graphs) = (&self.rival.subject.baseline.program, [self.map.graph, self.node.graph()]);
+        let behind = |side: usize, value: ValueId| {
+            std::iter::successors(Some(value), move |&step| graphs[side][step].inputs.first().copied())
+        };
+        let passes_on =
+            |op: &Op| matches!(op, Op::Identity | Op::Quantize(_) | Op::Dequantize(_) | Op::Cast(_) | Op::RoundTo(_));
+        let operator =
+            |side: usize, value: ValueId| behind(side, value).find(|&step| !passes_on(&graphs[side][step].op));
+        let (own, other) = (operator(0, self.node.pair.baseline)?, operator(1, self.node.pair.candidate)?);
+        let (inputs, mut run) = (&graphs[0][own].inputs, Run::new(baseline, &self.node.hybrid.probes[0].inputs));
+        inputs.iter().for_each(|&input| run.watch(input));
+        let operands: Vec<Tensor> = inputs.iter().map(|&input| run.take(input).ok()).collect::<Option<_>>()?;
+        let sorted = |tensor: &Tensor| {
+            let mut values = tensor.values::<f32>().into_owned();
+            values.sort_by(f32::total_cmp);
+            Tensor::vector(values)
+        };
+        let at = (0..operands.len().min(graphs[1][other].inputs.len()))
+            .filter(|&at| !baseline.is_fixed(inputs[at]))
+            .find(|&at| {
+                let Some(got) =
+                    self.node.value(graphs[1][other].inputs[at]).filter(|got| got.shape() == operands[at].shape())
+                else {
+                    return false;
+                };
+                let mut changed = operands.clone();
+                changed[at] = got.cast(operands[at].dtype());
+                let explains = |(result, _)| compare_output(&self.node.got, &result).sqnr_db() > 15.0;
+                compare_output(&operands[at], &got).sqnr_db() < 10.0
+                    && compare_output(&sorted(&operands[at]), &sorted(&got)).sqnr_db() > 25.0
+                    && compute(&graphs[0][own].op, &changed).is_ok_and(explains)
+            })?;
+        // Where the two sides part is most likely a transposition that only one of them has.
+        let moved_by = |side: usize, operand: ValueId| {
+            let moves: Vec<ValueId> = behind(side, operand)
+                .take_while(|&step| graphs[side][step].op.only_moves_data() || passes_on(&graphs[side][step].op))
+                .collect();
+            let is = |test: fn(&Op) -> bool| moves.iter().copied().rfind(|&step| test(&graphs[side][step].op));
+            graphs[side]
+                [is(|op| matches!(op, Op::Permute(_))).or(is(|op| matches!(op, Op::Reshape))).unwrap_or(operand)]
+            .origin
+            .clone()
+        };
+        let (origin, candidate) = (moved_by(0, inputs[at]), moved_by(1, graphs[1][other].inputs[at]));
+        let summary = format!(
+            "{} hands {} the right values, and the candidate's {} hands it the same in another order. A transposition is missing, or a reshape stands in for one.",
+            describe(&origin),
+            self.what,
+            describe(&candidate)
+        );
+        let suspect = self
+            .suspect(Kind::Layout, summary, "Give this tensor the baseline's order of axes.")
+            .with("reader", &self.origin.name);
+        Some(Suspect { nodes: vec![origin], candidate_node: Some(candidate.name.clone()), ..suspect })
     }
 
     fn integer_overflow(&self) -> Option<Suspect> {
@@ -252,6 +310,7 @@ impl Inquiry<'_> {
             self.map,
             vec![self.map.graph[source].origin.clone()],
             &Loss::of_quantizing(exact, encoding)?,
+            || true,
         );
         let cheaper = match suspect.kind {
             Kind::Saturation => "Calibrating on data like the inputs",
@@ -311,9 +370,12 @@ impl Inquiry<'_> {
                 let loss = Loss::between(expected, got, Some(encoding.clone()), true);
                 let suspect = match self.map.roles.is_weight(row.pair.baseline) {
                     true => encodings::weight_precision(self.map, vec![self.origin.clone()], &loss, encoding),
-                    false => {
-                        encodings::explain(self.map, vec![self.map.graph[row.pair.baseline].origin.clone()], &loss)
-                    }
+                    false => encodings::explain(
+                        self.map,
+                        vec![self.map.graph[row.pair.baseline].origin.clone()],
+                        &loss,
+                        || true,
+                    ),
                 };
                 let advice = "Keep this node in float. More bits or more scales for the constant should do too, but were not tried.";
                 Suspect { remedies: vec![Remedy::Advice(advice.to_owned())], ..suspect }
@@ -420,6 +482,9 @@ pub fn explain(rival: &Rival, map: &Map, node: &Examination, alone: Option<Quali
     ];
     let found =
         plain.iter().find_map(|test| test(&inquiry)).map_or_else(|| inquiry.constant(), |found| Ok(Some(found)))?;
-    let suspect = found.or_else(|| inquiry.folded_weights()).unwrap_or_else(|| inquiry.arithmetic());
+    let suspect = found
+        .or_else(|| inquiry.folded_weights())
+        .or_else(|| inquiry.operand_layout())
+        .unwrap_or_else(|| inquiry.arithmetic());
     Ok(suspect.with_figure("local_sqnr_db", node.row.local.sqnr_db()))
 }

@@ -1,0 +1,135 @@
+//! Plants faults of every kind at random places in random networks, and counts how many are blamed rightly.
+
+mod network;
+
+use driftscope_analysis::report::{Kind, Report};
+use driftscope_analysis::{Job, Outcome, Purpose, SampleSource, Thresholds, diff, diff_artifacts};
+use driftscope_graph::Tensor;
+use driftscope_targets::{Chip, Recipe, Target};
+use network::{Block, Random, network};
+use rayon::prelude::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    LargeActivations,
+    TinyEpsilon,
+    FarPositions,
+    HugeMask,
+    ActivationOutlier,
+    WeightOutlier,
+    TinyWeights,
+    FaintCalibration,
+    OldChip,
+    OtherOperator,
+    OtherWeights,
+    Reshaped,
+    OtherScale,
+    /// The healthy twin of `OtherScale`.
+    SameScale,
+    EmptyRow,
+    /// Healthy in float, and a fault once a target drops the guard.
+    EmptyRowGuarded,
+    DriftedWeights,
+}
+
+/// A fault, the block that hosts it, its finding, and the targets to draw from. With none, it is in a second artifact.
+const CASES: [(Fault, Block, Kind, &[&str]); 16] = [
+    (Fault::LargeActivations, Block::Perceptron, Kind::Overflow, &["float:fp16", "tosa:fp16"]),
+    (Fault::TinyEpsilon, Block::UnitRows, Kind::Underflow, &["float:fp16", "htp:fp16"]),
+    (Fault::FarPositions, Block::Rotation, Kind::Precision, &["float:fp16", "htp:fp16"]),
+    (Fault::HugeMask, Block::Attention, Kind::RangeCollapse, &["tosa:8a8w", "tosa:16a8w"]),
+    (Fault::ActivationOutlier, Block::Perceptron, Kind::RangeCollapse, &["tosa:8a8w", "htp:8a8w"]),
+    (Fault::WeightOutlier, Block::Perceptron, Kind::WeightPrecision, &["htp:16a8w"]),
+    (Fault::TinyWeights, Block::Perceptron, Kind::Overflow, &["htp:16a8w"]),
+    (Fault::FaintCalibration, Block::Perceptron, Kind::Saturation, &["tosa:8a8w", "htp:16a8w"]),
+    (Fault::OldChip, Block::Attention, Kind::Unsupported, &["htp:16a8w"]),
+    (Fault::EmptyRowGuarded, Block::Attention, Kind::Nonfinite, &["tosa:fp32", "tosa:16a8w"]),
+    (Fault::OtherOperator, Block::Perceptron, Kind::OpMismatch, &[]),
+    (Fault::OtherWeights, Block::Perceptron, Kind::WeightMismatch, &[]),
+    (Fault::Reshaped, Block::Attention, Kind::Layout, &[]),
+    (Fault::OtherScale, Block::Perceptron, Kind::EncodingMismatch, &[]),
+    (Fault::EmptyRow, Block::Attention, Kind::Nonfinite, &[]),
+    (Fault::DriftedWeights, Block::Perceptron, Kind::Noise, &[]),
+];
+const ROUNDS: usize = 22;
+
+/// The report, and the nodes that may be blamed.
+fn report(seed: usize, is_planted: bool) -> (Report, Vec<String>) {
+    let ((fault, host, _, targets), mut random) = (CASES[seed % CASES.len()], Random(seed as u64));
+    let twin = match fault {
+        Fault::OtherScale => Some(Fault::SameScale),
+        Fault::EmptyRow => Some(Fault::EmptyRowGuarded),
+        _ => None,
+    };
+    let make = |fault| network(random.0 * 31, host, fault);
+    let (own, baseline) =
+        (make(if is_planted { Some(fault) } else { twin }), make(twin.filter(|_| fault == Fault::EmptyRow)));
+    let mut samples = |deviation: f32| -> Vec<Vec<Tensor>> {
+        (0..3).map(|_| vec![Tensor::new(own.shape, random.values(own.shape[0] * own.shape[1], deviation))]).collect()
+    };
+    let (inputs, faint) = (samples(1.0), samples(0.05));
+    let named_chip = Chip::named("SA8295").ok().filter(|_| is_planted && fault == Fault::OldChip);
+    let target = targets
+        .get(seed / CASES.len() % targets.len().max(1))
+        .map(|name| Target { named_chip, ..name.parse().unwrap() });
+    // Qualcomm's moving average all but keeps the first of three small samples, which would damage the twins too.
+    let mut rules = "[[rule]]\ntarget = 'htp'\nobserver = 'min-max'\n".to_owned();
+    rules.extend((fault == Fault::TinyWeights).then_some("granularity = 'channel'"));
+    let job = Job {
+        name: "model",
+        graph: if target.is_some() { &own.graph } else { &baseline.graph },
+        targets: target.as_slice(),
+        recipe: &Recipe::parse(&format!("version = 1\n{rules}")).unwrap(),
+        inputs: &inputs,
+        calibration: (is_planted && fault == Fault::FaintCalibration).then_some(&faint as &dyn SampleSource),
+        thresholds: Thresholds::default(),
+        diagnose: true,
+        purpose: Purpose::Diff,
+        progress: &(),
+    };
+    let mut outcome = Outcome::default();
+    match target {
+        Some(_) => diff(&job, &mut outcome),
+        None => diff_artifacts(&job, "candidate", &own.graph, &Default::default(), &mut outcome),
+    }
+    .unwrap();
+    (outcome.report(&job), own.culprits)
+}
+
+fn describe(seed: usize, report: &Report) -> String {
+    let (last, first) = (&report.comparisons[report.comparisons.len() - 1], report.findings.first());
+    let found = first.map(|first| format!("{:?} {} at {}: {}", first.severity, first.kind, first.node, first.summary));
+    format!(
+        "seed {seed}, {:?} on {}, {:.1} dB: {found:?}",
+        CASES[seed % CASES.len()].0,
+        last.candidate,
+        last.outputs[0].sqnr_db.0
+    )
+}
+
+#[test]
+fn at_least_95_percent_of_planted_faults_are_blamed_rightly() {
+    let miss = |seed: usize| {
+        let ((report, culprits), kind) = (report(seed, true), CASES[seed % CASES.len()].2);
+        // Noise has no node, and every matmul is refused alike.
+        let is_right = report
+            .findings
+            .first()
+            .is_some_and(|first| first.kind == kind && (culprits.is_empty() || culprits.contains(&first.node)));
+        (!is_right || !report.has_errors()).then(|| format!("{}; expected {culprits:?}", describe(seed, &report)))
+    };
+    let (count, misses): (_, Vec<String>) =
+        (ROUNDS * CASES.len(), (0..ROUNDS * CASES.len()).into_par_iter().filter_map(miss).collect());
+    println!("{} of {count} were missed:\n{}", misses.len(), misses.join("\n"));
+    assert!(count >= 300 && 20 * misses.len() <= count);
+}
+
+#[test]
+fn at_most_1_percent_of_healthy_twins_raise_an_error() {
+    let alarm =
+        |seed: usize| Some(report(seed, false).0).filter(Report::has_errors).map(|report| describe(seed, &report));
+    let (count, alarms): (_, Vec<String>) =
+        (ROUNDS * CASES.len(), (0..ROUNDS * CASES.len()).into_par_iter().filter_map(alarm).collect());
+    println!("{} of {count} raised an error:\n{}", alarms.len(), alarms.join("\n"));
+    assert!(100 * alarms.len() <= count);
+}

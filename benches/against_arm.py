@@ -23,7 +23,9 @@ from fixtures import arm_flow
 SCHEMA = Path(executorch.backends.arm.tosa.__file__).parent / "schemas/tosa_1.0.fbs"
 TOOLS = Path(sys.executable).parent
 # Operators whose result has the elements of their operand. Arm's passes move them, and their labels go astray.
-REARRANGING = "view reshape unsafe_view permute transpose flatten expand clone dropout squeeze unsqueeze repeat_interleave"
+REARRANGING = (
+    "view reshape unsafe_view permute transpose flatten expand clone dropout squeeze unsqueeze repeat_interleave"
+)
 
 
 def as_json(graph: Path, scratch: Path) -> Any:

@@ -12,9 +12,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
+from huggingface_hub import hf_hub_download
 
-from benches.measuring import sqnr_db
+from benches.measuring import output, sqnr_db
 from benches.workloads import converted, exported
 
 MODELS = ["resnet18", "smollm2", "minilm", "distilgpt2", "t5", "dinov2", "detr", "whisper", "wav2vec2"]
@@ -47,6 +49,17 @@ def worst_output_db(driftscope: str, artifact: Path) -> float:
         return min(sqnr_db(np.load(path), np.load(Path(out, f"output_{at}.npy"))) for at, path in enumerate(expected))
 
 
+def against_runtime_db(driftscope: str, encoder: Path) -> float:
+    ids = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 102]])
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(f"{scratch}/inputs.npz", **feed)
+        ours = output(driftscope, encoder, f"--inputs={scratch}/inputs.npz")
+    return sqnr_db(onnxruntime.InferenceSession(encoder, options).run(None, feed)[0], ours)
+
+
 def pass_seconds(float_pass: str, artifact: Path) -> tuple[float, float]:
     """The median warm pass of driftscope and of PyTorch, over rounds in which they take turns."""
     program = torch.export.load(artifact)
@@ -74,8 +87,8 @@ def measured(command: list[str | Path]) -> tuple[str, float, float]:
     )
     start = time.perf_counter()
     result = subprocess.run([sys.executable, "-c", measure, *command], check=True, stdout=subprocess.PIPE, text=True)
-    output, _, kilobytes = result.stdout.strip().rpartition("\n")
-    return output, time.perf_counter() - start, int(kilobytes) * 1.024 / 1000
+    printed, _, kilobytes = result.stdout.strip().rpartition("\n")
+    return printed, time.perf_counter() - start, int(kilobytes) * 1.024 / 1000
 
 
 def main() -> int:
@@ -105,10 +118,10 @@ def main() -> int:
     print("\n| SmolLM2 `diff` | logits, dB | KL | first finding | seconds | peak, MB |\n|---|---|---|---|---|---|")
     for target in TARGETS:
         artifact, samples = folders["smollm2"] / "exported.pt2", folders["smollm2"] / "calibration"
-        output, seconds, megabytes = measured(
+        printed, seconds, megabytes = measured(
             [driftscope, "diff", artifact, "--calibrate", samples, "--target", target, "--json", "-"]
         )
-        report = json.loads(output)
+        report = json.loads(printed)
         logits = report["comparisons"][-1]["outputs"][0]
         first = next(
             (f"{each['kind']} at `{each['node']}` ({each['severity']})" for each in report["findings"]), "none"
@@ -117,12 +130,17 @@ def main() -> int:
             f"| `{target}` | {logits['sqnr_db']:.1f} | {logits['kl']:.3f} | {first} | {seconds:.0f} | {megabytes:.0f} |"
         )
         met.append(megabytes < MOST_MEGABYTES)
+    for name in ("model.onnx", "model_quantized.onnx"):
+        artifact = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}")
+        print(
+            f"\nall-MiniLM-L6-v2's {name} against ONNX Runtime: {against_runtime_db(driftscope, Path(artifact)):.0f} dB"
+        )
     print("\n| two artifacts | exit status | aligned tensors | output, dB | seconds |\n|---|---|---|---|---|")
     for name, baseline, candidate in PAIRS:
-        output, seconds, _ = measured(
+        printed, seconds, _ = measured(
             [driftscope, "diff", folders[name] / baseline, folders[name] / candidate, "--json", "-"]
         )
-        report = json.loads(output)
+        report = json.loads(printed)
         (comparison,), status = (
             report["comparisons"],
             int(any(each["severity"] == "error" for each in report["findings"])),

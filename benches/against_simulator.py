@@ -21,7 +21,9 @@ BROKEN_BELOW_DB = 30
 def figures(driftscope: str, model: Path, scheme: str, inputs: Path) -> tuple[float, float, float]:
     """The simulator's and our SQNR against float, and ours against the simulator's."""
     exact = np.load(model.with_name("expected_0.npy"))
-    theirs, ours = (output(driftscope, model, f"--target={name}:{scheme}", f"--inputs={inputs}") for name in ("qnn-sim", "htp"))
+    theirs, ours = (
+        output(driftscope, model, f"--target={name}:{scheme}", f"--inputs={inputs}") for name in ("qnn-sim", "htp")
+    )
     return sqnr_db(exact, theirs), sqnr_db(exact, ours), sqnr_db(theirs, ours)
 
 
@@ -34,7 +36,10 @@ def main() -> int:
         sys.exit(__doc__)
     os.environ.setdefault("DRIFTSCOPE_PYTHON", sys.executable)
     driftscope, data, met = sys.argv[1], Path(sys.argv[2]).resolve(), []
-    rows = {folder.name.removesuffix("-onnx"): folder / "in.npy" for folder in sorted(exported("stacks", data).glob("*-onnx"))}
+    rows = {
+        folder.name.removesuffix("-onnx"): folder / "in.npy"
+        for folder in sorted(exported("stacks", data).glob("*-onnx"))
+    }
     print("| stack |", " | ".join(SCHEMES), "|\n|---|---|---|---|")
     for name, inputs in (rows | {"resnet18": exported("resnet18", data) / "samples/0.npy"}).items():
         folder, cells = data / name if name == "resnet18" else inputs.parent, []
@@ -51,9 +56,11 @@ def main() -> int:
             met.append((name, scheme) != ("resnet18", "16a8w") or mutual >= 70)
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
     folder = exported("smollm2", data)
-    for form, is_broken in (("onnx", True), ("fused.onnx", False)):
+    for form, is_broken in (("swapped.onnx", True), ("fused.onnx", False)):
         theirs, ours, mutual = figures(driftscope, converted(folder, form) or folder, "fp16", folder / "inputs.npz")
-        print(f"| smollm2, norms {'spelled out' if is_broken else 'as one operator'} | | | {cell((theirs, ours, mutual))} |")
+        print(
+            f"| smollm2, norms {'spelled out' if is_broken else 'as one operator'} | | | {cell((theirs, ours, mutual))} |"
+        )
         met += [(not db >= BROKEN_BELOW_DB) == is_broken for db in (theirs, ours)]
     return 0 if all(met) else 1
 

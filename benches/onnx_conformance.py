@@ -4,13 +4,10 @@ Exits 1 if any test gives a wrong answer, or fewer than 95% of those for the cor
 """
 
 import collections
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnx

@@ -64,7 +64,9 @@ def main() -> int:
     counts: collections.Counter[str] = collections.Counter()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         tests = generated(sys.argv[3:] or OPERATORS.split(), seed, Path(scratch))
-        for test, (verdict, message) in zip(tests, pool.map(lambda test: outcome(driftscope, test), tests), strict=True):
+        for test, (verdict, message) in zip(
+            tests, pool.map(lambda test: outcome(driftscope, test), tests), strict=True
+        ):
             counts[verdict] += 1
             if verdict == "failed":
                 print(f"{test.parent.name}: {' '.join(message.split())[:300]}", flush=True)

@@ -114,6 +114,7 @@ fn warnings(flow: &Flow, lowered: &Lowered, graph: &Graph, has_calibration: bool
             path.join(" > ")
         ));
     }
+    warnings.extend(lowered.note().map(str::to_owned));
     warnings.extend(
         lowered
             .refused

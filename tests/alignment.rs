@@ -119,7 +119,7 @@ fn nothing_aligning_is_no_success() {
 fn a_dump_of_our_own_reads_back_on_either_side_with_its_encodings() {
     let scratch = Scratch::new();
     scratch.run("models/cnn.pt2 --target htp:16a8w --all");
-    let direct = scratch.diff("models/cnn.pt2 --target htp:16a8w")["comparisons"][1]["outputs"][0]["sqnr_db"].clone();
+    let direct = scratch.diff("models/cnn.pt2 --target htp:16a8w")["comparisons"][2]["outputs"][0]["sqnr_db"].clone();
     for pair in ["models/cnn.pt2 @/out", "@/out models/cnn.pt2"] {
         let report = scratch.diff(pair);
         assert_eq!(

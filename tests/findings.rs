@@ -5,14 +5,13 @@ mod common;
 use common::{Scratch, assert_mentions, number};
 use serde_json::Value;
 
-/// Checks the first finding, and that no error is left once its recipe is applied.
+/// Checks the first finding, and that no error is left once the recipe of its fixes is applied.
 fn blames(arguments: &str, kind: &str, node: &str) -> Value {
     let scratch = Scratch::new();
-    let finding = scratch.diff(arguments)["findings"][0].clone();
+    let finding = scratch.diff(&format!("{arguments} --fix-out @/fix.toml"))["findings"][0].clone();
     assert_eq!([&finding["kind"], &finding["severity"], &finding["node"]], [kind, "error", node], "{finding:#}");
     assert_eq!(finding["fix"]["verified"], true, "{finding:#}");
-    if let Some(rules) = finding["fix"]["recipe"].as_str() {
-        scratch.write("fix.toml", format!("version = 1\n{rules}"));
+    if finding["fix"]["recipe"].is_string() {
         let after = scratch.diff(&format!("{arguments} --recipe @/fix.toml"));
         assert_ne!(after["findings"][0]["severity"], "error", "{:#}", after["findings"]);
     }
@@ -33,7 +32,7 @@ fn a_square_that_overflows_fp16_is_one_finding_for_all_its_norms() {
 #[test]
 fn a_norm_that_is_one_operator_does_not_overflow() {
     let scratch = Scratch::new();
-    assert_eq!(scratch.diff("models/llama-outlier.pt2 --target htp:fp16")["findings"], serde_json::json!([]));
+    assert_ne!(scratch.diff("models/llama-outlier.pt2 --target htp:fp16")["findings"][0]["severity"], "error");
     scratch.write("spelled-out.toml", "version = 1\n[options]\nrecompose_norms = false");
     assert_eq!(
         scratch.diff("models/llama-outlier.pt2 --target htp:fp16 --recipe @/spelled-out.toml")["findings"][0]["kind"],
@@ -107,4 +106,57 @@ fn healthy_models_raise_no_error() {
         let report = Scratch::new().diff(&format!("models/{model} {targets}"));
         assert_ne!(report["findings"][0]["severity"], "error", "{model}: {:#}", report["findings"]);
     }
+}
+
+#[test]
+fn hazards_are_warnings() {
+    let summaries = |arguments: &str| {
+        let report = Scratch::new().diff(arguments);
+        let warnings = report["findings"].as_array().unwrap().iter().filter(|finding| finding["severity"] == "warning");
+        warnings.map(|finding| finding["summary"].as_str().unwrap().to_owned()).collect::<String>()
+    };
+    assert_mentions(
+        &summaries("models/encoder.pt2 --target tosa:8a8w"),
+        &["epsilon of 1e-5", "lost to its encoding's step"],
+    );
+    assert_mentions(
+        &summaries("models/hazards.pt2 --target float:fp16"),
+        &["would overflow", "`b_scratch` (buffer) looks uninitialised"],
+    );
+    assert_mentions(&summaries("models/hazards.pt2 --target htp:16a8w"), &["of what an int32 holds"]);
+    assert_mentions(
+        &summaries(
+            "models/cnn.pt2 --calibrate models/cnn-faint-samples --target htp:8a8w --min-sqnr -20 --min-slice-sqnr -20 --max-kl 100",
+        ),
+        &["`x` (input) runs from"],
+    );
+}
+
+#[test]
+fn a_row_that_is_wholly_masked_is_nan_only_after_decomposition() {
+    let report = Scratch::new().diff("models/empty-row.pt2 --target tosa:fp32");
+    let first = &report["findings"][0];
+    assert_eq!(
+        [&first["kind"], &first["node"], &first["evidence"]["step"]],
+        ["nonfinite", "scaled_dot_product_attention", "scaled_dot_product_attention/sub"]
+    );
+    assert_eq!(report["comparisons"][0]["outputs"][0]["sqnr_db"], "-inf");
+}
+
+#[test]
+fn an_int64_that_the_target_narrows_is_an_overflow() {
+    assert_mentions(
+        blames("models/hashed.pt2 --target tosa:fp32", "overflow", "mul")["summary"].as_str().unwrap(),
+        &["int32"],
+    );
+}
+
+#[test]
+fn the_user_sets_the_thresholds() {
+    let scratch = Scratch::new();
+    for threshold in ["--min-sqnr 60", "--max-kl 1e-7"] {
+        let first = scratch.diff(&format!("models/cnn.pt2 --target tosa:8a8w {threshold}"))["findings"][0].clone();
+        assert_eq!(first["severity"], "error", "{threshold}");
+    }
+    assert_mentions(&scratch.refusal("diff models/cnn.pt2 --target tosa:8a8w --max-kl 0"), &["above 0"]);
 }

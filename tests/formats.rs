@@ -33,8 +33,13 @@ fn targets_run_on_onnx_wholly_in_integers() {
     for arguments in ["cnn.onnx --target tosa:8a8w", "cnn-qdq.onnx --target htp", "llama.onnx --target htp:16a8w"] {
         let inputs = arguments.split('.').next().unwrap();
         let report = Scratch::new().diff(&format!("artifacts/{arguments} --inputs artifacts/{inputs}-inputs.npz"));
-        assert_eq!(report["findings"], serde_json::json!([]), "{arguments}");
-        assert!(common::number(&report["comparisons"][1]["outputs"][0]["sqnr_db"]) > 25.0, "{arguments}");
+        let is_fine =
+            |finding: &serde_json::Value| finding["severity"] == "warning" && finding["kind"] != "unsupported";
+        assert!(report["findings"].as_array().unwrap().iter().all(is_fine), "{arguments}");
+        assert!(
+            common::number(&report["comparisons"].as_array().unwrap().last().unwrap()["outputs"][0]["sqnr_db"]) > 25.0,
+            "{arguments}"
+        );
     }
 }
 

@@ -122,7 +122,7 @@ fn a_wrong_target_or_chip_gets_the_nearest_name() {
         ("--target tosa:16a4w", "not a scheme of tosa"),
         ("--target toas:8a8w", "did you mean `tosa`"),
         ("--target tosa", "needs a scheme"),
-        ("--target htp:fp16 --soc SA8259", "did you mean `SA8295`"),
+        ("--target htp:fp16 --soc SA8259", "did you mean SA8295"),
         ("--target htp:fp16 --arch v74", "v73"),
         ("", "--target"),
     ];

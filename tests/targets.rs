@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Scratch, assert_mentions, named_tensors, number, sqnr_db, tensor};
+use common::{Scratch, named_tensors, number, sqnr_db, tensor};
 use driftscope_graph::DType;
 use serde_json::Value;
 
@@ -98,11 +98,10 @@ fn every_scheme_runs_wholly_on_its_target_and_close_to_fake_quant() {
             }
             let stages = report["comparisons"].as_array().unwrap();
             let is_integer = target.contains('w') && !target.starts_with("fakequant");
-            assert_eq!(
-                (stages.len(), &stages[stages.len() - 1]["candidate"]),
-                (1 + usize::from(is_integer), &Value::from(target))
-            );
-            let (first, last) = (output_db(&stages[0]), output_db(&stages[stages.len() - 1]));
+            let count = 1 + usize::from(is_integer) + usize::from(is_integer || target.starts_with("tosa"));
+            assert_eq!((stages.len(), &stages[count - 1]["candidate"]), (count, &Value::from(target)));
+            let (first, last) =
+                (output_db(&stages[count - 1 - usize::from(is_integer)]), output_db(&stages[count - 1]));
             assert!(last >= least_db, "{model} on {target}: {last} dB");
             // TOSA's 16-bit tables are coarser than fake-quant.
             assert!(
@@ -152,27 +151,40 @@ fn an_operator_with_no_integer_form_stays_in_float_with_a_warning() {
     let report = Scratch::new().diff("models/unusual.pt2 --target tosa:8a8w");
     let finding = &report["findings"][0];
     assert_eq!([&finding["kind"], &finding["severity"], &finding["node"]], ["unsupported", "warning", "atan2"]);
-    assert!(output_db(&report["comparisons"][1]) > 30.0);
+    assert!(output_db(&report["comparisons"][2]) > 30.0);
 }
 
 #[test]
-fn what_a_chip_refuses_is_an_error_until_the_remedy_is_applied() {
+fn decomposition_is_a_stage_whose_steps_stand_under_their_parent() {
+    let report = Scratch::new().diff("models/encoder.pt2 --target tosa:16a8w");
+    let stages = report["comparisons"].as_array().unwrap();
+    let chain: Vec<_> =
+        stages.iter().map(|stage| (stage["candidate"].as_str().unwrap(), stage["previous"].as_str())).collect();
+    assert_eq!(
+        chain,
+        [("decomposed", None), ("fakequant:16a8w", Some("decomposed")), ("tosa:16a8w", Some("fakequant:16a8w"))]
+    );
+    assert!(output_db(&stages[0]) > 110.0);
     let scratch = Scratch::new();
-    scratch.write("narrow.toml", "version = 1\n[[rule]]\nsecond_operand_bits = 8");
-    let first = |arguments: &str| scratch.diff(&format!("models/encoder.pt2 {arguments}"))["findings"][0].clone();
-    let refused = first("--target htp:16a8w --soc sa8295");
-    assert_eq!([&refused["kind"], &refused["severity"]], ["unsupported", "error"]);
-    assert_eq!(refused["nodes"], serde_json::json!(["layer_norm", "scaled_dot_product_attention"]));
-    for accepted in [
-        "--target htp:16a8w --arch v73",
-        "--target htp:16a8w --arch v68 --recipe @/narrow.toml",
-        "--target htp:fp16 --soc SA8295",
-    ] {
-        assert_eq!(first(accepted), Value::Null, "{accepted}");
-    }
-    assert_mentions(first("--target htp:fp16 --soc QCM6490")["summary"].as_str().unwrap(), &["no fp16"]);
-    assert_mentions(
-        &scratch.refusal("run models/encoder.pt2 --target htp:16a8w --arch v69 --out @"),
-        &["v73", "second_operand_bits"],
+    let llama = "models/llama-mask-input.pt2 --inputs models/llama-mild-mask.npz --target";
+    let [fake, real] =
+        ["fakequant", "tosa"].map(|name| scratch.run(&format!("{llama} {name}:16a8w")).remove(0).cast(DType::F64));
+    let reported =
+        number(&scratch.diff(&format!("{llama} tosa:16a8w"))["comparisons"][2]["outputs"][0]["previous_sqnr_db"]);
+    assert!((reported - sqnr_db(&fake, &real)).abs() < 1e-3);
+    let norm = stages[2]["tensors"].as_array().unwrap().iter().find(|row| row["node"] == "layer_norm").unwrap();
+    let root =
+        norm["steps"].as_array().unwrap().iter().find(|step| step["candidate_node"] == "layer_norm/rsqrt").unwrap();
+    assert!((30.0..80.0).contains(&number(&root["sqnr_db"])) && root["encoding"]["bits"] == 16, "{root:#}");
+}
+
+#[test]
+fn our_lowering_of_a_16_bit_encoder_equals_arms() {
+    let scratch = Scratch::new();
+    let arms =
+        scratch.run("artifacts/encoder-tosa.pte --inputs artifacts/encoder-inputs.npz")[0].bits::<f32>().to_vec();
+    assert_eq!(
+        scratch.run("artifacts/encoder-int16.pt2 --inputs artifacts/encoder-inputs.npz --target tosa")[0].bits::<f32>(),
+        arms
     );
 }

@@ -140,6 +140,7 @@ fn diff_target(job: &Job, baseline: &Baseline, target: Target, outcome: &mut Out
     ];
     outcome.notes.extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()));
     let lowered = flow.lower()?;
+    outcome.notes.extend(lowered.note().map(str::to_owned));
     let decomposed = flow.decomposed().map(|graph| Baseline::new("decomposed", graph.clone()));
     let (fake_quant, program) =
         (lowered.has_integer_stage().then(|| Program::new(lowered.fake_quant())), Program::new(lowered.graph()));

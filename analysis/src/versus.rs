@@ -95,6 +95,7 @@ pub fn diff_artifacts(
     for &target in job.targets {
         let samples = Fed(job.calibration.unwrap_or(job.inputs), &feed);
         let lowered = calibrated(candidate, target, job.recipe, &samples, job.progress)?.lower()?;
+        outcome.notes.extend(lowered.note().map(str::to_owned));
         if lowered.has_integer_stage() {
             compare(outcome, &fake_quant_label(target), lowered.fake_quant(), Role::Fakequant, Some(target))?;
         }

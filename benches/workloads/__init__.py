@@ -1,11 +1,8 @@
 """Real models for the benchmarks, downloaded and exported when they are first needed."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def exported(name: str, data: Path) -> Path:

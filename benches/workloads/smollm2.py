@@ -5,12 +5,15 @@ inputs.safetensors             one sample of English text for it; expected_0.npy
 calibration/                   eight other samples
 """
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
+from transformers.integrations.executorch import convert_and_export_with_cache
 
 from fixtures.saving import save_program
 
@@ -110,3 +113,9 @@ def export(out: Path) -> None:
     program = torch.export.export(whole, (ids,))
     save_program(program, out / "exported.pt2", compress=False)
     save_program(program.run_decompositions(), out / "decomposed.pt2", compress=False)
+    np.save(out / "tokens.npy", ids[0].numpy())
+    shutil.copyfile(hf_hub_download(MODEL, "tokenizer.json"), out / "tokenizer.json")
+    cache = {"batch_size": 1, "max_cache_len": LENGTH}
+    config = GenerationConfig(use_cache=True, cache_implementation="static", cache_config=cache)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, generation_config=config).eval()
+    save_program(convert_and_export_with_cache(model), out / "decode.pt2", compress=False)

@@ -34,7 +34,9 @@ class Attention(nn.Module):
         self.register_buffer("mask", mask)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = (each(x).view(1, LENGTH, 2, -1).transpose(1, 2) for each in (self.query, self.key, self.value))
+        query, key, value = (
+            each(x).view(1, LENGTH, 2, -1).transpose(1, 2) for each in (self.query, self.key, self.value)
+        )
         scores = query @ key.transpose(2, 3)
         weights = (scores if self.mask is None else scores + self.mask).softmax(-1)
         return self.out((weights @ value).transpose(1, 2).reshape(SEQUENCE))

@@ -130,7 +130,6 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     let (mut b, mut values) = (Builder::default(), Vec::<ValueId>::new());
     for (position, node) in file.nodes.into_iter().enumerate() {
         if b.origin != node.origin {
-            contents.count(&node.origin.op);
             b.origin = node.origin.clone();
         }
         let mut add = || {
@@ -162,6 +161,7 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     }
     let graph = b.finish();
     let port = |name: &String, value: ValueId| Port::new(name, Some(graph[value].dtype), graph[value].dims.clone());
+    graph.nodes().filter(|(_, node)| node.name.is_some()).for_each(|(_, node)| contents.count(&node.origin.op));
     contents.format = format!("driftscope graph, version {VERSION}");
     contents.inputs = graph.inputs.iter().map(|input| port(&input.name, input.value)).collect();
     contents.outputs = graph.outputs.iter().map(|output| port(&output.name, output.value)).collect();

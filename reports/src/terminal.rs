@@ -10,6 +10,7 @@ use crate::columns::{aligned, shortened, wrapped};
 const WIDTH: usize = 100;
 /// What fits one screen.
 const DETAILED_FINDINGS: usize = 2;
+const FEW_STAGES: usize = 4;
 const LISTED_FINDINGS: usize = 6;
 const WORST_LAYERS: usize = 6;
 
@@ -165,7 +166,10 @@ fn detailed(finding: &Finding, all: bool) -> String {
 
 fn findings(report: &Report, all: bool) -> Vec<String> {
     let is_detailed = |index: usize| {
-        all || index == 0 || (index < DETAILED_FINDINGS && report.findings[index].severity == Severity::Error)
+        all || index == 0
+            || (index < DETAILED_FINDINGS
+                && report.comparisons.len() <= FEW_STAGES
+                && report.findings[index].severity == Severity::Error)
     };
     let (full, brief): (Vec<_>, Vec<_>) =
         report.findings.iter().enumerate().partition(|(index, _)| is_detailed(*index));

@@ -111,11 +111,10 @@ impl Simulation {
         let has_outputs = |own: &Self| own.file(own.samples - 1, "output_0").exists();
         let mut refusal = own.call(artifact, target, false)?;
         // ONNX Runtime keeps some operators for itself, such as those on shapes. What the simulator refuses is an error.
-        if refusal.as_ref().is_some_and(|log| log.contains("CPU EP") && !log.contains("0xc26")) && !has_outputs(&own) {
+        if refusal.as_ref().is_some_and(|log| log.contains("CPU EP") && !log.contains("0xc26")) {
+            let when = if has_outputs(&own) { " once its intermediates were exposed" } else { "" };
             refusal = own.call(artifact, target, true)?;
-            own.notes.push(format!(
-                "{target} did not take every node. ONNX Runtime ran the rest on the CPU, which flatters the result."
-            ));
+            own.notes.push(format!("{target} did not take every node{when}. ONNX Runtime ran the rest on the CPU, which flatters the result."));
         }
         match refusal {
             Some(log) if !has_outputs(&own) => {

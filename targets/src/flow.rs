@@ -49,7 +49,9 @@ pub struct Lowered {
     target: Target,
     /// The nodes that the recipe keeps in float, with their types.
     float_types: HashMap<String, DType>,
+    lifted: HashSet<String>,
     truncates: bool,
+    narrows_matmuls: bool,
     /// What the chip refuses, or leaves to the CPU.
     pub refused: Vec<Refusal>,
     pub nonfinite: Vec<Trail>,
@@ -134,11 +136,26 @@ impl Flow {
         let origins = simulated.nodes().map(|(_, node)| &node.origin);
         let float_types =
             origins.filter_map(|origin| Some((origin.name.clone(), settings.of(origin).float?))).collect();
+        let origins = simulated.nodes().map(|(_, node)| &node.origin);
+        let lifted = origins.filter(|origin| settings.of(origin).is_lifted).map(|origin| origin.name.clone()).collect();
         let truncates = self.target.backend == Backend::Htp && settings.options.truncate_accumulators != Some(false);
-        let mut lowered =
-            Lowered { simulated, target: self.target, float_types, truncates, refused: Vec::new(), nonfinite };
+        let narrows_matmuls = self.target.backend == Backend::Htp
+            && self.keeps_own_encodings()
+            && settings.options.narrow_matmuls != Some(false);
+        let mut lowered = Lowered {
+            simulated,
+            target: self.target,
+            float_types,
+            lifted,
+            truncates,
+            narrows_matmuls,
+            refused: Vec::new(),
+            nonfinite,
+        };
         if let Some(chip) = self.target.chip() {
-            lowered.refused = chip.refusals(&lowered.rounded(&lowered.simulated, &HashSet::new()));
+            lowered.refused = chip.refusals(
+                &lowered.rounded(&lowered.as_deployed(lowered.simulated.clone(), &|_| true), &HashSet::new()),
+            );
         }
         Ok(lowered)
     }
@@ -163,7 +180,8 @@ impl Lowered {
     /// The graph with the tensors of the `exact` nodes neither quantized nor rounded, and with integer arithmetic only
     /// in the nodes that are `in_integers`.
     pub fn variant(&self, exact: &HashSet<String>, in_integers: &dyn Fn(&Origin) -> bool) -> Graph {
-        let paired = pairs::exempted(&self.simulated, &|origin| exact.contains(&origin.name));
+        let paired =
+            self.as_deployed(pairs::exempted(&self.simulated, &|origin| exact.contains(&origin.name)), in_integers);
         let keeps_float = |origin: &Origin| self.float_types.contains_key(&origin.name) || !in_integers(origin);
         let vendor = self.target.vendor().filter(|_| self.has_integer_stage());
         let arithmetic = vendor.map(|vendor| integer::Arithmetic { vendor, truncates: self.truncates });
@@ -171,16 +189,22 @@ impl Lowered {
         if !self.target.is_accelerator() {
             return graph;
         }
-        narrowing::apply(&graph, &|origin| {
-            exact.contains(&origin.name)
-                || (self.float_types.get(&origin.name) == Some(&DType::F32)
-                    && self.target.float_type() != Some(DType::F32))
-        })
+        narrowing::apply(&graph, &|origin| exact.contains(&origin.name) || self.lifted.contains(&origin.name))
     }
 
     /// The graph in float, except that these nodes' tensors are clipped to their encodings' ranges.
     pub fn only_clipped(&self, nodes: &HashSet<String>) -> Graph {
         pairs::only_clipped(&self.simulated, &|origin| nodes.contains(&origin.name))
+    }
+
+    fn as_deployed(&self, paired: Graph, in_integers: &dyn Fn(&Origin) -> bool) -> Graph {
+        if self.narrows_matmuls { pairs::narrowed_matmuls(&paired, in_integers) } else { paired }
+    }
+
+    /// What the user should know of how the target differs from the artifact as it is written.
+    pub fn note(&self) -> Option<&'static str> {
+        let is_changed = self.as_deployed(self.simulated.clone(), &|_| true).len() > self.simulated.len();
+        is_changed.then_some("htp narrows the second operand of unsigned 16-bit matmuls to 8 bits, as ONNX Runtime does. `narrow_matmuls = false` among a recipe's options turns that off.")
     }
 
     fn rounded(&self, graph: &Graph, exact: &HashSet<String>) -> Graph {

@@ -24,6 +24,7 @@ pub(crate) struct Options {
     pub masked_softmax: Option<bool>,
     pub kv_8bit: Option<bool>,
     pub truncate_accumulators: Option<bool>,
+    pub narrow_matmuls: Option<bool>,
 }
 
 impl Options {
@@ -36,6 +37,7 @@ impl Options {
         Self {
             recompose_norms: later.recompose_norms.or(self.recompose_norms),
             masked_softmax: later.masked_softmax.or(self.masked_softmax),
+            narrow_matmuls: later.narrow_matmuls.or(self.narrow_matmuls),
             kv_8bit: later.kv_8bit.or(self.kv_8bit),
             truncate_accumulators: later.truncate_accumulators.or(self.truncate_accumulators),
         }

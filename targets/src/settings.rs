@@ -19,6 +19,8 @@ pub struct Format {
 pub struct Settings {
     /// The type that the node computes in, if it is not quantized.
     pub float: Option<DType>,
+    /// Whether the recipe takes it off the accelerator.
+    pub is_lifted: bool,
     activation_bits: u32,
     activation_symmetric: Option<bool>,
     pub weight: Format,
@@ -59,6 +61,7 @@ impl Settings {
             self.set_scheme(scheme);
         }
         if let Some(float) = rule.float {
+            self.is_lifted = float;
             self.float = if float { Some(DType::F32) } else { target.float_type() };
         }
         self.activation_bits = rule.activation_bits.unwrap_or(self.activation_bits);
@@ -102,6 +105,7 @@ impl SettingsTable {
         };
         let mut default = Settings {
             float: None,
+            is_lifted: false,
             activation_bits: 8,
             activation_symmetric: None,
             weight: Format { bits: 8, symmetric: true },

@@ -63,7 +63,8 @@ impl Gate {
         let (kl, mut message) = (old.kl.zip(new.kl), format!("{:.1} dB, from {:.1}", new.sqnr_db.0, old.sqnr_db.0));
         message.extend(kl.map(|(old, new)| format!("; KL {}, from {}", figure(new.0), figure(old.0))));
         let keeps_kl = kl.is_none_or(|(old, new)| {
-            !old.0.is_finite() || new.0 <= old.0 * (1.0 + tolerances.kl_growth) + LEAST_KL_GROWTH
+            !(old.0 + tolerances.kl_growth).is_finite()
+                || new.0 <= old.0 * (1.0 + tolerances.kl_growth) + LEAST_KL_GROWTH
         });
         self.check(key, name, keeps_kl && fall(old.sqnr_db, new.sqnr_db) <= tolerances.output_db, message + ".");
     }

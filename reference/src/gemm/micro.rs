@@ -118,8 +118,10 @@ fn float_portable<const R: usize, const V: usize>(block: &Block<f32>, sums: &mut
 }
 
 fn pairs_portable<const R: usize, const V: usize>(block: &Block<i32>, sums: &mut [i32]) {
-    let product = |a: i32, b: i32| (a >> 16) * (b >> 16) + i32::from(a as i16) * i32::from(b as i16);
-    let multiply_add = |a: [i32; 8], b: [i32; 8], sum: [i32; 8]| std::array::from_fn(|i| product(a[i], b[i]) + sum[i]);
+    // A panel's unused columns hold stale values, whose sums may wrap.
+    let product = |a: i32, b: i32| ((a >> 16) * (b >> 16)).wrapping_add(i32::from(a as i16) * i32::from(b as i16));
+    let multiply_add =
+        |a: [i32; 8], b: [i32; 8], sum: [i32; 8]| std::array::from_fn(|i| product(a[i], b[i]).wrapping_add(sum[i]));
     tile!(block, sums, i32, 8, |value| [value; 8], multiply_add, |_| ())
 }
 

@@ -1,7 +1,9 @@
 //! Changes to a graph that has its quantize and dequantize pairs.
 
+use std::sync::Arc;
+
 use driftscope_graph::op::Unary;
-use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
+use driftscope_graph::{DType, Encoding, Graph, Op, Origin, ValueId};
 
 /// Whether the artifact quantizes its activations itself.
 pub fn has_own_encodings(graph: &Graph) -> bool {
@@ -83,5 +85,32 @@ fn without_pairs(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool, keeps_range
             rw.node_mut(result).encoding = None;
         }
         rw.stand_for(value, result)
+    })
+}
+
+/// ONNX Runtime gives QNN a matmul's second operand in 8 bits, over the same range, if it is an unsigned 16-bit activation.
+pub fn narrowed_matmuls(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> Graph {
+    let fixed = graph.fixed_values();
+    let wide = |operand: ValueId| match &graph[graph.skip_identities(operand)].op {
+        Op::Dequantize(encoding) if encoding.dtype == DType::U16 && encoding.is_per_tensor() => Some(encoding),
+        _ => None,
+    };
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let is_due = matches!(node.op, Op::MatMul)
+            && node.origin.op.starts_with("onnx.")
+            && !fixed[node.inputs[1].index()]
+            && is_chosen(&node.origin);
+        let Some(encoding) = is_due.then(|| wide(node.inputs[0]).and(wide(node.inputs[1]))).flatten() else {
+            return rw.copy(value);
+        };
+        let ((low, high), mut operands) = (encoding.range(0), rw.moved_inputs(value));
+        let scale = f64::from(((high - low) / 255.0) as f32);
+        let narrow =
+            Arc::new(Encoding::per_tensor(DType::U8, (0, 255), scale, (-low / scale).round_ties_even() as i32));
+        let codes = rw.add(Op::Quantize(narrow.clone()), &[operands[1]]);
+        operands[1] = rw.add(Op::Dequantize(narrow), &[codes]);
+        let product = rw.copy_with(value, &operands);
+        rw.stand_for(value, product)
     })
 }

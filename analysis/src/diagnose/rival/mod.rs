@@ -50,7 +50,12 @@ impl Rival<'_> {
             }
             (_, Some(DType::F32)) => local.sqnr_db() < 60.0,
             (_, Some(_)) => local.sqnr_db() < self.subject.limits.sqnr_db,
-            (_, None) => false,
+            // A dump's tensors are recomputed from its own inputs, so only their own rounding is expected.
+            (_, None) => {
+                matches!(self.subject.candidate, Candidate::Dump(_))
+                    && local.sqnr_db() < self.subject.limits.sqnr_db
+                    && local.largest_error() > 2.0 * step
+            }
         }
     }
 
@@ -153,7 +158,12 @@ impl Rival<'_> {
             if let Some(whole) = whole.filter(|_| is_damaged && self.job.diagnose) {
                 suspects = self.causes(&hybrid, &map, whole)?;
             }
-            let verdict = if is_damaged && suspects.is_empty() { Verdict::Guilty } else { Verdict::Open };
+            // Without outputs, nothing shows that a wrong node is harmless.
+            let verdict = if (is_damaged && suspects.is_empty()) || measurement.outputs.is_empty() {
+                Verdict::Guilty
+            } else {
+                Verdict::Open
+            };
             let origin = |row: &Row| map.graph[row.pair.baseline].origin.clone();
             let is_new = |row: &&Row| suspects.iter().all(|known| !known.tensors.contains(&origin(row).name));
             let groups = grouped(mismatches.into_iter().filter(is_new), |row| role(&origin(row)));

@@ -1,0 +1,5 @@
+"""The slow checks against peers."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"

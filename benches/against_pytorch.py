@@ -132,9 +132,7 @@ def main() -> int:
         met.append(megabytes < MOST_MEGABYTES)
     for name in ("model.onnx", "model_quantized.onnx"):
         artifact = hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{name}")
-        print(
-            f"\nall-MiniLM-L6-v2's {name} against ONNX Runtime: {against_runtime_db(driftscope, Path(artifact)):.0f} dB"
-        )
+        print(f"\nall-MiniLM-L6-v2's {name}, dB: {against_runtime_db(driftscope, Path(artifact)):.0f}")
     print("\n| two artifacts | exit status | aligned tensors | output, dB | seconds |\n|---|---|---|---|---|")
     for name, baseline, candidate in PAIRS:
         printed, seconds, _ = measured(

@@ -150,7 +150,7 @@ pub(crate) fn compare(
         _ => None,
     };
     let (inputs, calibration) = (
-        stored.map_or_else(|| Source::find(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
+        stored.map_or_else(|| setup.samples(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
         setup.calibration(&artifact)?,
     );
     let (simulated, targets): (Vec<_>, Vec<_>) =

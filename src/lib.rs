@@ -12,6 +12,7 @@
 
 mod bisect;
 mod catalogue;
+mod decode;
 mod diff;
 mod fixes;
 mod gate;
@@ -19,9 +20,11 @@ mod inspect;
 mod run;
 mod setup;
 mod simulator;
+mod text;
 
 pub use bisect::bisect;
 pub use catalogue::{Catalogue, targets};
+pub use decode::{DecodeOptions, decode};
 pub use diff::{DiffOptions, diff};
 pub use driftscope_analysis::{Number, Progress, Thresholds, report};
 pub use fixes::recipe_with_fixes;

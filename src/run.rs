@@ -9,7 +9,7 @@ use driftscope_reference::{Program, Run};
 use driftscope_targets::{Backend, Flow, Lowered};
 
 use crate::Error;
-use crate::setup::{Setup, Source, failure};
+use crate::setup::{Setup, failure};
 use crate::simulator::Simulation;
 
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
     let target = setup.targets(options.target.as_slice())?.pop();
     let artifact = setup.open(path)?;
     let (recipe, inputs, calibration) =
-        (setup.recipe(&artifact.graph)?, Source::find(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
+        (setup.recipe(&artifact.graph)?, setup.samples(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
     let writer = |index: usize| {

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use driftscope_analysis::{AnalysisError, SampleSource};
+use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
 use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_graph::{Graph, Tensor};
 use driftscope_targets::{Backend, Chip, Recipe, Sdk, Target};
 
 use crate::Error;
+use crate::text::{Tokenizer, text_files};
 
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -17,6 +18,8 @@ pub struct Setup {
     pub inputs: Vec<PathBuf>,
     /// With none, the inputs calibrate.
     pub calibration: Vec<PathBuf>,
+    /// A `tokenizer.json`, with which text files serve as samples.
+    pub tokenizer: Option<PathBuf>,
     pub recipe: Option<PathBuf>,
     /// A chip, such as `SM8650`.
     pub soc: Option<String>,
@@ -74,7 +77,33 @@ impl Setup {
     }
 
     pub(crate) fn calibration<'a>(&self, artifact: &'a Artifact) -> Result<Option<Source<'a>>, Error> {
-        (!self.calibration.is_empty()).then(|| Source::find(&self.calibration, artifact)).transpose()
+        (!self.calibration.is_empty()).then(|| self.samples(&self.calibration, artifact)).transpose()
+    }
+
+    pub(crate) fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
+        self.tokenizer.as_deref().map(Tokenizer::open).transpose()
+    }
+
+    /// A text is cut into as many samples as it fills.
+    pub(crate) fn samples<'a>(&self, paths: &[PathBuf], artifact: &'a Artifact) -> Result<Source<'a>, Error> {
+        let (texts, others) = text_files(paths);
+        let Some(tokenizer) = self.tokenizer()?.filter(|_| !texts.is_empty()) else {
+            return Source::new(Samples::find(paths, artifact).map_err(Error::of)?, artifact);
+        };
+        let mut windows = Vec::new();
+        for path in texts {
+            let own = whole_sequence_inputs(&artifact.graph, &tokenizer.tokens(&read_text(&path)?)?)
+                .map_err(|error| failure(&artifact.path, error))?;
+            windows.extend(
+                Some(own).filter(|own| !own.is_empty()).ok_or_else(|| Error::in_file(&path, "this text is empty"))?,
+            );
+        }
+        let rest = if others.is_empty() {
+            Samples::of(Vec::new())
+        } else {
+            Samples::find(&others, artifact).map_err(Error::of)?
+        };
+        Source::new(Samples::of(windows).followed_by(rest), artifact)
     }
 }
 
@@ -85,10 +114,6 @@ pub(crate) struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    pub fn find(paths: &[PathBuf], artifact: &'a Artifact) -> Result<Self, Error> {
-        Self::new(Samples::find(paths, artifact).map_err(Error::of)?, artifact)
-    }
-
     pub fn new(samples: Samples, artifact: &'a Artifact) -> Result<Self, Error> {
         let source = Self { samples, artifact, notes: Mutex::default() };
         // A bad file is better found now than after minutes of work.

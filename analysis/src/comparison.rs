@@ -27,7 +27,7 @@ fn summarised(encoding: &Encoding, source: Scale) -> EncodingSummary {
     }
 }
 
-fn tensor_row(baseline: &Baseline, row: &Row) -> TensorRow {
+pub fn tensor_row(baseline: &Baseline, row: &Row) -> TensorRow {
     let (node, stats, encoding) = (
         &baseline.graph()[row.pair.baseline],
         &row.accumulated,

@@ -66,6 +66,7 @@ impl Outcome {
             fixes: self.fixes.clone(),
             bisections: self.bisections.clone(),
             gate: None,
+            decode: None,
         }
     }
 

@@ -29,7 +29,7 @@ pub trait DumpSource: Sync {
 }
 
 /// Runtimes make names fit for files, and Qualcomm's adds `@index`.
-fn plain_name(name: &str) -> String {
+pub(crate) fn plain_name(name: &str) -> String {
     let name = name.rsplit_once('@').filter(|(_, index)| index.parse::<u32>().is_ok()).map_or(name, |(name, _)| name);
     name.replace(|letter: char| !letter.is_alphanumeric(), "_").trim_start_matches('_').to_owned()
 }
@@ -61,7 +61,7 @@ pub fn dumped_names<'a>(
 
 impl DumpedTensor {
     /// The types that it may be read in, for a tensor like `like`. A raw file's size tells only their width.
-    fn readings(&self, like: &Tensor) -> Vec<Tensor> {
+    pub(crate) fn readings(&self, like: &Tensor) -> Vec<Tensor> {
         if !self.is_raw {
             return Vec::from_iter((self.tensor.len() == like.len()).then(|| self.tensor.clone()));
         }

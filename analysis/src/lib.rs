@@ -3,6 +3,7 @@
 mod align;
 mod bisect;
 mod comparison;
+mod decode;
 mod diagnose;
 mod diff;
 mod dump;
@@ -19,6 +20,7 @@ mod slices;
 mod versus;
 
 pub use bisect::{Repro, ReproSide};
+pub use decode::{DecodeJob, Feeding, Io, Model, StepFolder, Vocabulary, decode, whole_sequence_inputs};
 pub use diagnose::refusals;
 pub use diff::{Job, Outcome, Purpose, calibrated, diff};
 use driftscope_graph::Tensor;
@@ -37,6 +39,9 @@ pub enum AnalysisError {
     /// Two sides that cannot be compared.
     #[error("{0}")]
     Mismatch(String),
+    /// Roles that could not be inferred, with an `--io` file to fill in.
+    #[error("{problem}")]
+    Ambiguous { problem: String, template: String },
     #[error(transparent)]
     Sample(Box<dyn std::error::Error + Send + Sync>),
 }

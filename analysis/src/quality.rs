@@ -125,6 +125,12 @@ pub fn compare_output(baseline: &Tensor, candidate: &Tensor) -> Stats {
 
 impl OutputRow {
     pub fn new(name: &str, baseline: &Baseline, value: ValueId) -> Self {
+        let (is_logits, is_channels_first) =
+            (is_logits(baseline.graph(), value), baseline.roles.is_channels_first(value));
+        Self { is_logits, is_channels_first, ..Self::of_logits(name, value) }
+    }
+
+    pub fn of_logits(name: &str, value: ValueId) -> Self {
         let (stats, agreement, slices) = Default::default();
         Self {
             name: name.to_owned(),
@@ -133,8 +139,8 @@ impl OutputRow {
             from_previous: None,
             agreement,
             slices,
-            is_logits: is_logits(baseline.graph(), value),
-            is_channels_first: baseline.roles.is_channels_first(value),
+            is_logits: true,
+            is_channels_first: false,
         }
     }
 

@@ -3,6 +3,7 @@
 exported.pt2, decomposed.pt2   128 tokens at once, no cache, eager attention
 inputs.safetensors             one sample of English text for it; expected_0.npy is PyTorch's logits
 calibration/                   eight other samples
+decode.pt2                     one token at a time, with a static cache; tokens.npy and tokenizer.json go with it
 """
 
 import shutil

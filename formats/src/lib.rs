@@ -21,7 +21,7 @@ mod stored;
 mod tensors;
 mod tosa;
 
-pub use artifact::{Artifact, Reading};
+pub use artifact::{Artifact, Reading, methods};
 pub use contents::{Contents, Delegate, Port};
 pub use dump::{Dump, Dumped};
 pub use error::FormatError;

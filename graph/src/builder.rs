@@ -70,6 +70,10 @@ impl Builder {
         value
     }
 
+    pub(crate) fn order_inputs_like(&mut self, other: &Graph) {
+        self.graph.inputs.sort_by_cached_key(|own| other.inputs.iter().position(|input| input.name == own.name));
+    }
+
     pub fn output(&mut self, name: &str, value: ValueId) {
         self.graph.outputs.push(Output { name: name.to_owned(), value });
     }

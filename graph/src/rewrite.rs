@@ -3,8 +3,9 @@
 use std::ops::{Deref, DerefMut};
 
 use crate::builder::Builder;
-use crate::graph::{Graph, ValueId};
+use crate::graph::{Graph, Input, Output, State, ValueId};
 use crate::op::Op;
+use crate::tensor::Tensor;
 
 /// A builder of the new graph that knows what each old value has become.
 pub struct Rewriter<'a> {
@@ -47,6 +48,8 @@ impl Graph {
         }
         let Rewriter { mut builder, moved, .. } = rewriter;
         self.outputs.iter().for_each(|output| builder.output(&output.name, moved[output.value.index()]));
+        // Inputs keep their order, which need not be that of the nodes.
+        builder.order_inputs_like(self);
         // Leaves are always copied, so the new graph's are in the old one's order.
         let buffers = |graph: &Graph| -> Vec<ValueId> {
             graph.nodes().filter(|(_, node)| matches!(node.op, Op::State(_))).map(|(value, _)| value).collect()
@@ -56,6 +59,26 @@ impl Graph {
             builder.state(new[old.partition_point(|&read| read < state.read)], moved[state.write.index()]);
         }
         Ok(builder.finish())
+    }
+}
+
+impl Graph {
+    /// The same graph with each buffer as one more input and one more output, and the buffers' initial values.
+    pub fn with_explicit_state(&self) -> (Self, Vec<Tensor>) {
+        let (mut graph, mut initial) = (self.clone(), Vec::new());
+        for State { read, write } in std::mem::take(&mut graph.states) {
+            let Op::State(tensor) = std::mem::replace(&mut graph.nodes[read.index()].op, Op::Input) else { continue };
+            let name = self[read].label().to_owned();
+            graph.inputs.push(Input { name: name.clone(), value: read, symbols: Vec::new() });
+            graph.outputs.push(Output { name, value: write });
+            initial.push(tensor);
+        }
+        (graph, initial)
+    }
+
+    /// The part that one output needs, with all the inputs.
+    pub fn with_only_output(&self, index: usize) -> Self {
+        Self { outputs: vec![self.outputs[index].clone()], ..self.clone() }.pruned()
     }
 }
 

@@ -1,6 +1,6 @@
 //! One pass over a graph, driven by its caller.
 
-use driftscope_graph::{Tensor, ValueId};
+use driftscope_graph::{Graph, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
 use crate::program::Program;
@@ -45,6 +45,10 @@ impl<'p> Run<'p> {
             }
         }
         run
+    }
+
+    pub fn graph(&self) -> &'p Graph {
+        self.program.graph()
     }
 
     /// Keeps a value until it is taken. Watch before running past it.

@@ -1,6 +1,7 @@
 //! Renders a report. Names come from users' files, so every renderer keeps them plain text.
 
 mod columns;
+mod decoding;
 mod junit;
 mod markdown;
 mod table;

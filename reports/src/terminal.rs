@@ -6,8 +6,9 @@ use driftscope_analysis::report::{
 use driftscope_analysis::{Number, figure};
 
 use crate::columns::{aligned, shortened, wrapped};
+use crate::decoding;
 
-const WIDTH: usize = 100;
+pub(crate) const WIDTH: usize = 100;
 /// What fits one screen.
 const DETAILED_FINDINGS: usize = 2;
 const FEW_STAGES: usize = 4;
@@ -52,7 +53,10 @@ pub(crate) fn verdict(report: &Report) -> String {
         Some(_) => "The gate fails. ",
         None => "",
     };
-    format!("{gate}{}, {}: {outcome}", report.artifact, counted(report.samples, "sample"))
+    let extent = report.decode.as_ref().map_or(counted(report.samples, "sample"), |own| {
+        counted(own.tokens.len().saturating_sub(own.prompt_len), "step")
+    });
+    format!("{gate}{}, {extent}: {outcome}", report.artifact)
 }
 
 fn headline(finding: &Finding) -> String {
@@ -296,7 +300,9 @@ pub fn terminal(report: &Report, all: bool) -> String {
     let is_several =
         |fix: &&JointFix| report.findings.iter().filter(|own| own.target == fix.target && own.fix.verified).count() > 1;
     sections.push(report.fixes.iter().filter(is_several).map(|fix| wrapped(&joint_fix(fix), "", WIDTH)).collect());
+    sections.extend(report.decode.iter().map(decoding::texts));
     sections.push(stages(report, all));
+    sections.extend(report.decode.iter().map(|decode| decoding::steps(decode, all)));
     if all {
         sections.extend(report.comparisons.iter().map(every_row));
     } else {
@@ -324,7 +330,7 @@ pub fn terminal(report: &Report, all: bool) -> String {
             comparison.unaligned.len()
         )
     };
-    sections.push(searched.map(coverage).collect());
+    sections.push(report.decode.as_ref().map_or_else(|| searched.map(coverage).collect(), decoding::conventions));
     let hint = (!all).then_some("--all shows every finding and tensor.");
     sections.push(report.notes.iter().map(String::as_str).chain(hint).map(|note| wrapped(note, "", WIDTH)).collect());
     sections.retain(|section| !section.is_empty());

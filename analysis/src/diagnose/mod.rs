@@ -9,7 +9,7 @@ mod map;
 mod noise;
 mod rival;
 mod search;
-mod suspect;
+pub mod suspect;
 mod symptoms;
 
 use std::collections::HashSet;

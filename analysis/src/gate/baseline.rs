@@ -65,6 +65,7 @@ fn rounded(db: Number) -> Number {
 fn key(comparison: &Comparison) -> String {
     match comparison.role {
         Role::Artifact => "artifact".to_owned(),
+        Role::Decode => "decode".to_owned(),
         role => format!(
             "{} {}",
             format!("{role:?}").to_lowercase(),

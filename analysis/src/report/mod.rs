@@ -1,5 +1,6 @@
 //! The report, as it is written to JSON. The comments here are the descriptions in its schema.
 
+mod decode;
 mod sections;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::decode::{CacheError, Decode, DecodeRun, Generated, Step};
 pub use self::sections::{BisectedNode, Bisection, Check, Gate, JointFix, Movement};
 use crate::Number;
 
@@ -36,6 +38,8 @@ pub struct Report {
     /// From `gate`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gate: Option<Gate>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub decode: Option<Decode>,
 }
 
 impl Report {
@@ -75,6 +79,8 @@ pub enum Role {
     Target,
     /// A second artifact, or a dump.
     Artifact,
+    /// The graphs of `decode` as they are written.
+    Decode,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -279,6 +285,11 @@ pub enum Kind {
     WeightMismatch,
     Unsupported,
     Noise,
+    KvStale,
+    KvLayout,
+    KvPosition,
+    KvMask,
+    KvEncoding,
 }
 
 impl std::fmt::Display for Kind {

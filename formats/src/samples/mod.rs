@@ -102,6 +102,11 @@ impl Samples {
         }
     }
 
+    pub fn followed_by(mut self, other: Self) -> Self {
+        self.sources.extend(other.sources);
+        self
+    }
+
     /// Samples that are in memory already.
     pub fn of(samples: Vec<Vec<Tensor>>) -> Self {
         Self { sources: samples.into_iter().map(Source::Stored).collect() }

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use driftscope::{DiffOptions, GateOptions, Setup};
+use driftscope::{DecodeOptions, DiffOptions, GateOptions, Setup};
 
 const TARGETS: &str = "\
 Targets:
@@ -29,6 +29,18 @@ pub struct Arguments {
     pub threads: Option<NonZeroUsize>,
 }
 
+impl Arguments {
+    /// `gate --decode ...` is `decode --baseline ...`.
+    pub fn from_command_line() -> Self {
+        let mut words: Vec<_> = std::env::args_os().collect();
+        let has = |flag: &str| words.iter().any(|word| word.to_string_lossy().split('=').next() == Some(flag));
+        if words.get(1).is_some_and(|command| command == "gate") && has("--decode") && has("--baseline") {
+            words[1] = "decode".into();
+        }
+        Self::parse_from(words)
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Compare a model with each stage of each target, a second artifact or a dump, layer by layer
@@ -45,11 +57,16 @@ pub enum Command {
     /// Find the fewest nodes that explain a failure, and cut them out for a bug report
     #[command(after_help = "Example:\n  driftscope bisect model.pt2 model.onnx --inputs samples/ --repro bug/")]
     Bisect(Bisect),
-    /// Fail if an output or a layer has got worse than a stored baseline
+    /// Fail if an output or a layer has got worse than a stored baseline; takes diff's or decode's arguments
     #[command(
         after_help = "Example:\n  driftscope gate model.pt2 --target tosa:8a8w --baseline accuracy.json --update\n  driftscope gate model.pt2 --target tosa:8a8w --baseline accuracy.json --junit gate.xml"
     )]
     Gate(Gate),
+    /// Find out why a language model's prefill is right and its decode is not
+    #[command(
+        after_help = "Example:\n  driftscope decode --prefill prefill.pt2 --decode decode.pt2 --prompt \"Once upon a time\" --tokenizer tokenizer.json"
+    )]
+    Decode(Box<Decode>),
     /// List the back ends, schemes and chips, and each chip's rules
     #[command(after_help = "Example:\n  driftscope targets --json -")]
     Targets {
@@ -185,31 +202,111 @@ pub struct Bisect {
 }
 
 #[derive(Args)]
+#[command(mut_arg("baseline", |baseline| baseline.required(true)))]
 pub struct Gate {
-    /// The file of stored figures
-    #[arg(long, value_name = "FILE")]
-    baseline: PathBuf,
-    /// Store this run's figures, and check nothing
-    #[arg(long)]
-    update: bool,
-    /// A TOML file of tolerances and accepted findings
-    #[arg(long, value_name = "FILE")]
-    tolerances: Option<PathBuf>,
-    /// Write the checks as JUnit XML
-    #[arg(long, value_name = "FILE")]
-    pub junit: Option<PathBuf>,
-    /// Write the result as Markdown, for a pull request
-    #[arg(long, value_name = "FILE")]
-    pub markdown: Option<PathBuf>,
     #[command(flatten)]
     pub diff: Diff,
+    #[command(flatten)]
+    pub holding: Holding,
 }
 
-impl Gate {
-    pub fn options(&self) -> GateOptions {
-        let mut options = GateOptions::new(&self.baseline);
+#[derive(Args)]
+#[command(next_help_heading = "The gate")]
+pub struct Holding {
+    /// The file of stored figures
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+    /// Store this run's figures, and check nothing
+    #[arg(long, requires = "baseline")]
+    update: bool,
+    /// A TOML file of tolerances and accepted findings
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    tolerances: Option<PathBuf>,
+    /// Write the checks as JUnit XML
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    pub junit: Option<PathBuf>,
+    /// Write the result as Markdown, for a pull request
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    pub markdown: Option<PathBuf>,
+}
+
+impl Holding {
+    pub fn options(&self) -> Option<GateOptions> {
+        let mut options = GateOptions::new(self.baseline.as_ref()?);
         (options.update, options.tolerances) = (self.update, self.tolerances.clone());
-        options
+        Some(options)
+    }
+}
+
+#[derive(Args)]
+pub struct Decode {
+    /// The graph that takes a token and the caches
+    #[arg(long, value_name = "ARTIFACT")]
+    decode: PathBuf,
+    /// The graph that takes the prompt [default: the decode graph, or a .pte's prefill method]
+    #[arg(long, value_name = "ARTIFACT")]
+    prefill: Option<PathBuf>,
+    /// The truth: a graph over all the tokens at once [default: the prefill graph]
+    #[arg(long, value_name = "ARTIFACT")]
+    reference: Option<PathBuf>,
+    /// The prefill method of a .pte; --method names the decode method
+    #[arg(long, value_name = "NAME")]
+    prefill_method: Option<String>,
+    /// The ids to feed, as a .npy file, or a text with --tokenizer
+    #[arg(long, value_name = "FILE", required_unless_present = "prompt", conflicts_with = "prompt")]
+    tokens: Option<PathBuf>,
+    /// How many of the tokens go through the prefill [default: half]
+    #[arg(long, value_name = "N", conflicts_with = "prompt")]
+    prompt_len: Option<usize>,
+    /// A text to continue greedily on each side
+    #[arg(long, value_name = "TEXT", requires = "tokenizer")]
+    prompt: Option<String>,
+    /// The model's tokenizer.json
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+    /// Put the prompt into the model's chat template
+    #[arg(long, conflicts_with = "tokens")]
+    chat: bool,
+    /// How many tokens to generate at most [default: 32]
+    #[arg(long, value_name = "N", conflicts_with = "tokens")]
+    steps: Option<usize>,
+    /// A TOML file with the inputs' roles and the habits of your runner
+    #[arg(long, value_name = "FILE")]
+    io: Option<PathBuf>,
+    /// A folder of step_N folders with what your runner saved
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+    /// BACKEND:SCHEME; may be repeated
+    #[arg(long = "target", value_name = "T")]
+    targets: Vec<String>,
+    /// Files of tokens or text whose steps calibrate the targets [default: the fed tokens]
+    #[arg(long, value_name = "PATH")]
+    calibrate: Vec<PathBuf>,
+    #[command(flatten)]
+    lowering: Lowering,
+    /// Name the faults without proving them by a repair
+    #[arg(long)]
+    no_diagnose: bool,
+    #[command(flatten)]
+    thresholds: Thresholds,
+    #[command(flatten)]
+    outputs: Outputs,
+    #[command(flatten)]
+    holding: Holding,
+}
+
+impl Decode {
+    pub fn split(self) -> (DecodeOptions, Outputs, Holding) {
+        let mut own = DecodeOptions::new(self.decode);
+        (own.prefill, own.reference, own.prefill_method, own.io, own.dump) =
+            (self.prefill, self.reference, self.prefill_method, self.io, self.dump);
+        (own.tokens, own.prompt_len, own.prompt, own.chat, own.steps) =
+            (self.tokens, self.prompt_len, self.prompt, self.chat, self.steps.unwrap_or(own.steps));
+        (own.targets, own.setup, own.thresholds, own.diagnose) =
+            (self.targets, self.lowering.into(), self.thresholds.into(), !self.no_diagnose);
+        (own.setup.calibration, own.setup.tokenizer, own.gate) =
+            (self.calibrate, self.tokenizer, self.holding.options());
+        (own, self.outputs, self.holding)
     }
 }
 
@@ -238,6 +335,9 @@ pub struct Shared {
     /// Samples to calibrate on, given like the inputs [default: the inputs]
     #[arg(long, value_name = "PATH")]
     calibrate: Vec<PathBuf>,
+    /// A tokenizer.json, with which .txt files serve as samples
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
     #[command(flatten)]
     lowering: Lowering,
 }
@@ -245,7 +345,7 @@ pub struct Shared {
 impl From<Shared> for Setup {
     fn from(shared: Shared) -> Self {
         let mut setup = Self::from(shared.lowering);
-        (setup.inputs, setup.calibration) = (shared.inputs, shared.calibrate);
+        (setup.inputs, setup.calibration, setup.tokenizer) = (shared.inputs, shared.calibrate, shared.tokenizer);
         setup
     }
 }

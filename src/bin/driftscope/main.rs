@@ -9,9 +9,8 @@ use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
 use bars::Bars;
-use clap::Parser;
 use driftscope::report::Report;
-use driftscope::{DiffOptions, InspectOptions, RunOptions};
+use driftscope::{DiffOptions, InspectOptions, RunOptions, Setup};
 use driftscope_formats::write_atomically;
 use driftscope_reports::{plain, terminal, write_csv, write_json, write_junit, write_markdown};
 
@@ -20,7 +19,7 @@ type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 type Outcome = Fallible<bool>;
 
 fn main() -> ExitCode {
-    let Arguments { command, threads } = Arguments::parse();
+    let Arguments { command, threads } = Arguments::from_command_line();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, usize::from)).stack_size(16 << 20).build();
     // Work that starts inside the pool hands nothing over between threads for its many small steps.
     let outcome = pool.map_err(Into::into).and_then(|pool| {
@@ -30,6 +29,7 @@ fn main() -> ExitCode {
             }
             Command::Bisect(arguments) => bisect(arguments),
             Command::Gate(arguments) => gate(arguments),
+            Command::Decode(arguments) => decode(*arguments),
             Command::Targets { json } => describe(&driftscope::targets(), json.as_deref()).map(|()| false),
             Command::Run(arguments) => run(arguments),
             Command::Inspect(arguments) => inspect(arguments),
@@ -61,16 +61,23 @@ fn compare(
     arguments: arguments::Diff,
     command: impl FnOnce(&DiffOptions) -> Result<Report, driftscope::Error>,
 ) -> Fallible<Report> {
-    let (options, outputs) = (DiffOptions::from(arguments.compared), arguments.outputs);
+    let options = DiffOptions::from(arguments.compared);
+    reported(arguments.outputs, &options.setup, || command(&options))
+}
+
+fn reported(
+    outputs: arguments::Outputs,
+    setup: &Setup,
+    command: impl FnOnce() -> Result<Report, driftscope::Error>,
+) -> Fallible<Report> {
     let is_csv = |path: &Path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
     if let Some(path) = outputs.table.as_ref().filter(|path| !is_csv(path)) {
         return Err(format!("{}: a table's name must end in .csv", path.display()).into());
     }
-    let report = command(&options)?;
+    let report = command()?;
     publish(&terminal(&report, outputs.all), outputs.json.as_deref(), |out| write_json(&report, out))?;
     save(outputs.table, |out| write_csv(&report, out))?;
-    let recipe =
-        outputs.fix_out.as_ref().map(|_| driftscope::recipe_with_fixes(&report, &options.setup)).transpose()?;
+    let recipe = outputs.fix_out.as_ref().map(|_| driftscope::recipe_with_fixes(&report, setup)).transpose()?;
     save(outputs.fix_out, |out| out.write_all(recipe.unwrap_or_default().as_bytes()))?;
     Ok(report)
 }
@@ -85,12 +92,21 @@ fn bisect(arguments: arguments::Bisect) -> Outcome {
     Ok(report.has_errors() || report.bisections.iter().any(|bisection| bisection.fails))
 }
 
+/// Where there is a gate, it alone decides the exit status.
+fn held(report: &Report, holding: arguments::Holding) -> Outcome {
+    save(holding.junit, |out| write_junit(report, out))?;
+    save(holding.markdown, |out| write_markdown(report, out))?;
+    Ok(report.gate.as_ref().map_or(report.has_errors(), |gate| !gate.passed))
+}
+
 fn gate(arguments: arguments::Gate) -> Outcome {
-    let gate = arguments.options();
-    let report = compare(arguments.diff, |options| driftscope::gate(options, &gate, &Bars::new()))?;
-    save(arguments.junit, |out| write_junit(&report, out))?;
-    save(arguments.markdown, |out| write_markdown(&report, out))?;
-    Ok(report.gate.is_some_and(|gate| !gate.passed))
+    let gate = arguments.holding.options().ok_or("give --baseline")?;
+    held(&compare(arguments.diff, |options| driftscope::gate(options, &gate, &Bars::new()))?, arguments.holding)
+}
+
+fn decode(arguments: arguments::Decode) -> Outcome {
+    let (options, outputs, holding) = arguments.split();
+    held(&reported(outputs, &options.setup, || driftscope::decode(&options, &Bars::new()))?, holding)
 }
 
 fn run(arguments: arguments::Run) -> Outcome {

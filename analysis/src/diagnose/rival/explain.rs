@@ -12,7 +12,7 @@ use crate::diagnose::encodings::{self, Loss};
 use crate::diagnose::map::Map;
 use crate::diagnose::suspect::{Remedy, Suspect, describe};
 use crate::lockstep::Row;
-use crate::metrics::decibels;
+use crate::metrics::affine_fit;
 use crate::quality::{Quality, compare_output};
 use crate::report::Kind;
 use crate::{Number, Result, figure};
@@ -25,21 +25,6 @@ struct Inquiry<'a> {
     what: String,
     /// The damage that the node does alone, if experiments are run.
     alone: Option<Quality>,
-}
-
-/// `slope` and `offset`, if `got` is `slope * expected + offset` wherever it is not at one of its extremes.
-fn affine_fit(expected: &Tensor, got: &Tensor) -> Option<(f64, f64)> {
-    let (expected, got) = (expected.values::<f64>(), got.values::<f64>());
-    let (low, high) = got.iter().fold((f64::INFINITY, f64::NEG_INFINITY), |(low, high), &y| (low.min(y), high.max(y)));
-    let pairs = || expected.iter().zip(got.iter()).filter(|(_, y)| low < **y && **y < high);
-    let mean =
-        |term: &dyn Fn(f64, f64) -> f64| pairs().map(|(&x, &y)| term(x, y)).sum::<f64>() / pairs().count() as f64;
-    let (x0, y0) = (mean(&|x, _| x), mean(&|_, y| y));
-    let slope = mean(&|x, y| (x - x0) * (y - y0)) / mean(&|x, _| (x - x0).powi(2));
-    let residue = mean(&|x, y| (y - y0 - slope * (x - x0)).powi(2));
-    let explains = decibels(mean(&|x, y| (y - x).powi(2)), residue) > 12.0
-        && decibels(mean(&|_, y| (y - y0).powi(2)), residue) > 15.0;
-    (pairs().count() >= 8 && explains).then_some((slope, y0 - slope * x0))
 }
 
 fn scaled_by((slope, offset): (f64, f64)) -> String {

@@ -1,0 +1,323 @@
+//! Names the fault of one attention whose result is wrong, from what it sees.
+
+use driftscope_graph::{DType, Tensor};
+
+use super::driver::Call;
+use super::io::Role;
+use super::sites::{View, picked};
+use super::truth::Layer;
+use crate::figure;
+use crate::metrics::{affine_fit, decibels};
+use crate::report::Kind;
+
+#[derive(Clone)]
+pub struct Fault {
+    pub kind: Kind,
+    /// Whether it is in the keys (1) or the values (2).
+    pub operand: usize,
+    /// What is wrong, as a sentence about "it", the layer.
+    pub what: String,
+    pub advice: &'static str,
+    pub repair: Repair,
+}
+
+/// What is put right to prove a fault.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repair {
+    Mask,
+    /// The keys and values, with the layer's own query.
+    Entries,
+    Everything,
+}
+
+pub struct Scene<'a> {
+    pub call: &'a Call<'a>,
+    pub view: &'a View,
+    pub layers: &'a [Layer],
+    pub layer: usize,
+    pub position: usize,
+    /// Tensors that agree to this are the same.
+    pub same_db: f64,
+}
+
+fn sqnr_db(expected: &[f32], got: &[f32]) -> f64 {
+    let sum = |term: &dyn Fn(f64, f64) -> f64| expected.iter().zip(got).map(|(&a, &b)| term(a.into(), b.into())).sum();
+    Some(decibels(sum(&|a, _| a * a), sum(&|a, b| (a - b).powi(2))))
+        .filter(|db| !db.is_nan() && expected.len() == got.len())
+        .unwrap_or(f64::NEG_INFINITY)
+}
+
+/// All heads' values at one row or slot.
+fn entry(tensor: &Tensor, at: usize) -> Vec<f32> {
+    picked(tensor, 1, [at]).map_or(Vec::new(), |entry| entry.values::<f32>().into_owned())
+}
+
+/// How many heads in a row are copies of one, as in grouped-query attention.
+pub fn copies(tensor: &Tensor) -> usize {
+    let (heads, values) = (tensor.shape()[0], tensor.values::<f32>());
+    let head = |at: usize| &values[at * values.len() / heads..][..values.len() / heads];
+    (1..heads).take_while(|&at| head(at) == head(0)).count() + 1
+}
+
+fn fault(kind: Kind, operand: usize, what: String, advice: &'static str) -> Fault {
+    Fault { kind, operand, what, advice, repair: Repair::Entries }
+}
+
+const PARTS: [&str; 3] = ["query", "keys", "values"];
+
+impl Scene<'_> {
+    fn seen(&self, operand: usize) -> &Tensor {
+        [&self.view.query, &self.view.keys, &self.view.values][operand]
+    }
+
+    fn right(&self, layer: usize, operand: usize) -> &Tensor {
+        let layer = &self.layers[layer];
+        [&layer.query, &layer.keys, &layer.values][operand]
+    }
+
+    fn is_same(&self, expected: &[f32], got: &[f32]) -> bool {
+        sqnr_db(expected, got) >= self.same_db
+    }
+
+    /// The truth's entry for a position, and what the attention has in its place.
+    fn entries(&self, operand: usize, position: usize) -> [Vec<f32>; 2] {
+        let at = if operand == 0 { position - self.call.positions.start } else { self.call.slots[position] };
+        [entry(self.right(self.layer, operand), position), entry(self.seen(operand), at)]
+    }
+
+    fn wrong_positions(&self, operand: usize) -> Vec<usize> {
+        (0..=self.position)
+            .filter(
+                |&position| matches!(self.entries(operand, position), [right, seen] if !self.is_same(&right, &seen)),
+            )
+            .collect()
+    }
+
+    /// A rotary embedding turns pairs of a head's values, either neighbours or half a head apart, and keeps their lengths.
+    fn is_rotated(&self, operand: usize, position: usize) -> bool {
+        let width = self.seen(operand).shape()[2];
+        let lengths = |entry: &[f32], apart: usize| -> Vec<f32> {
+            (0..entry.len())
+                .filter(|at| (at % width / apart).is_multiple_of(2))
+                .map(|at| entry[at].hypot(*entry.get(at + apart).unwrap_or(&0.0)))
+                .collect()
+        };
+        let [right, seen] = self.entries(operand, position);
+        [1, width / 2, width / 4, width / 8]
+            .into_iter()
+            .any(|apart| apart > 0 && self.is_same(&lengths(&right, apart), &lengths(&seen, apart)))
+    }
+
+    fn rotation(&self, operand: usize, position: usize) -> Fault {
+        let fed = self
+            .call
+            .stage
+            .ports
+            .roles
+            .iter()
+            .position(|&role| role == Role::Position)
+            .map(|input| self.call.inputs[input].values::<i64>()[0]);
+        let cause = match fed.filter(|&fed| fed != self.call.positions.start as i64) {
+            Some(fed) => format!("The runner gives position {fed} where {} is due.", self.call.positions.start),
+            None => "The rotary angles are looked up at another position than the token's.".to_owned(),
+        };
+        let what = format!(
+            "its {} for position {position} have the right lengths and another rotation. {cause}",
+            ["queries", "keys"][operand]
+        );
+        Fault {
+            repair: Repair::Everything,
+            ..fault(
+                Kind::KvPosition,
+                1,
+                what,
+                "Give each token its own position, counted from the start of the prompt.",
+            )
+        }
+    }
+
+    fn mask(&self) -> Option<Fault> {
+        let (visible, slots) =
+            (self.view.visible.get(self.position - self.call.positions.start)?, &self.call.slots[..=self.position]);
+        let hidden: Vec<usize> =
+            (0..slots.len()).filter(|&position| visible.get(slots[position]) != Some(&true)).collect();
+        let shown: Vec<usize> = (0..visible.len()).filter(|slot| visible[*slot] && !slots.contains(slot)).collect();
+        let list = |all: &[usize]| {
+            all.iter().take(4).map(usize::to_string).collect::<Vec<_>>().join(", ")
+                + if all.len() > 4 { " and more" } else { "" }
+        };
+        let parts = [(&hidden, "hides the token at position"), (&shown, "shows the empty slot")]
+            .into_iter()
+            .filter(|(all, _)| !all.is_empty());
+        let what = parts
+            .map(|(all, words)| format!("{words} {}", list(all)))
+            .reduce(|first, second| format!("{first}, and {second}"))?;
+        let what = format!("its mask {what}. The cache itself is right.");
+        Some(Fault {
+            repair: Repair::Mask,
+            ..fault(
+                Kind::KvMask,
+                1,
+                what,
+                "Unmask just the slots that hold the tokens so far, the current one included.",
+            )
+        })
+    }
+
+    fn crossed(&self, operand: usize, position: usize) -> Option<Fault> {
+        let seen = &self.entries(operand, position)[1];
+        let mut others = (0..self.layers.len()).flat_map(|layer| [(layer, 1), (layer, 2)]);
+        let (layer, part) =
+            others.find(|&(layer, part)| self.is_same(&entry(self.right(layer, part), position), seen))?;
+        let whose = if layer == self.layer { "its own".to_owned() } else { format!("layer {layer}'s") };
+        let what = format!(
+            "where it expects its {} it finds {whose} {}. Two caches of the same shape are wired the wrong way round.",
+            PARTS[operand], PARTS[part]
+        );
+        Some(fault(Kind::KvLayout, operand, what, "Feed each cache from its own output, and read it in its own place."))
+    }
+
+    fn rescaled(&self, operand: usize, wrong: &[usize]) -> Option<Fault> {
+        let [right, seen]: [Vec<f32>; 2] = [0, 1]
+            .map(|side| wrong.iter().flat_map(|&position| self.entries(operand, position)[side].clone()).collect());
+        let (slope, offset) = affine_fit(&Tensor::vector(right), &Tensor::vector(seen))?;
+        let change = if (slope - 1.0).abs() < 0.02 {
+            format!("shifted by {}", figure(offset))
+        } else {
+            format!("{} times as large as they were written", figure(slope))
+        };
+        let what = format!(
+            "it reads its {} {change}. The cache's codes are written with one scale or zero point, and read with another.",
+            PARTS[operand]
+        );
+        Some(fault(
+            Kind::KvEncoding,
+            operand,
+            what,
+            "Give the cache one encoding in both graphs, or requantize it between them.",
+        ))
+    }
+
+    /// Tries every order of heads, positions and width in which the cache may be written, against every order of reading.
+    fn reordered(&self, operand: usize) -> Option<Fault> {
+        const ORDERS: [[usize; 3]; 6] = [[0, 1, 2], [1, 0, 2], [0, 2, 1], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+        let (right, seen, past) = (self.right(self.layer, operand), self.seen(operand), self.call.positions.start);
+        let heads = || (0..right.shape()[0]).step_by(copies(right));
+        let wanted = picked(&picked(right, 0, heads())?, 1, 0..past).filter(|_| past > 0)?.cast(DType::F32);
+        // The current tokens may be appended to the cache proper.
+        let lengths = [seen.shape()[1], seen.shape()[1].saturating_sub(self.call.rows)];
+        let trials = lengths
+            .into_iter()
+            .flat_map(|length| ORDERS.into_iter().flat_map(move |read| ORDERS.map(|written| (length, read, written))));
+        let judge = |(length, read, written): (usize, [usize; 3], [usize; 3])| {
+            let own = picked(&picked(seen, 0, heads())?, 1, 0..length)?;
+            let back = [0, 1, 2].map(|axis| written.iter().position(|&from| from == axis).unwrap_or(0));
+            let restored =
+                own.permuted(&read).ok()?.reshaped(written.map(|axis| own.shape()[axis])).ok()?.permuted(&back).ok()?;
+            Some((
+                sqnr_db(wanted.bits(), picked(&restored, 1, self.call.slots[..past].iter().copied())?.bits()),
+                read,
+                written,
+            ))
+        };
+        let (as_is, ..) = judge((lengths[0], ORDERS[0], ORDERS[0]))?;
+        let (_, read, written) = trials
+            .filter_map(judge)
+            .filter(|(db, ..)| *db > (as_is + 3.0).max(4.0))
+            .reduce(|best, next| if next.0 > best.0 { next } else { best })?;
+        let [read, written] =
+            [read, written].map(|order| format!("[B,{}]", order.map(|axis| ["N", "S", "H"][axis]).join(",")));
+        let what = format!(
+            "its {} are stored as {written} and read as {read}, for N heads, S positions and H values a head. A reshape stands in for a transposition, or the graphs disagree.",
+            PARTS[operand]
+        );
+        Some(fault(Kind::KvLayout, operand, what, "Read the cache in the order of axes in which it is written."))
+    }
+
+    fn misplaced(&self, operand: usize, position: usize) -> Option<Fault> {
+        // Two equal tokens have equal values in the first layer, so a slot that belongs to another does not count.
+        let is_taken = |slot: usize| {
+            (0..=self.position)
+                .any(|other| self.call.slots[other] == slot && !self.wrong_positions(operand).contains(&other))
+        };
+        let right = &self.entries(operand, position)[0];
+        let slot = (0..self.seen(operand).shape()[1])
+            .find(|&slot| self.is_same(right, &entry(self.seen(operand), slot)) && !is_taken(slot))?;
+        let what = format!(
+            "its {} for position {position} are in slot {slot}, and belong in slot {}. The write goes to the wrong place.",
+            PARTS[operand], self.call.slots[position]
+        );
+        Some(fault(Kind::KvPosition, operand, what, "Write each token's entry at the slot that the mask shows for it."))
+    }
+
+    fn stale(&self, operand: usize, position: usize) -> Option<Fault> {
+        let seen = &self.entries(operand, position)[1];
+        let was_fed = |value: f32| {
+            self.call
+                .inputs
+                .iter()
+                .any(|input| input.dtype().is_float() && input.rank() >= 3 && input.values::<f32>().contains(&value))
+        };
+        let is_lost = seen.iter().all(|&value| value == seen[0])
+            || position < self.call.positions.start
+            || seen.iter().take(3).all(|&value| was_fed(value));
+        let what = format!(
+            "its cache never got the {} of position {position}: that slot holds something older. The new entries are not written, not returned or not fed back.",
+            PARTS[operand]
+        );
+        is_lost.then(|| {
+            fault(
+                Kind::KvStale,
+                operand,
+                what,
+                "Keep each step's new entries: write them, return them, and feed them to the next step.",
+            )
+        })
+    }
+
+    pub fn fault(&self) -> Fault {
+        let elsewhere = |what: &str| Fault {
+            repair: Repair::Everything,
+            ..fault(
+                Kind::OpMismatch,
+                0,
+                what.to_owned(),
+                "Compare the two graphs up to this layer; the cache is not the cause.",
+            )
+        };
+        if matches!(self.entries(0, self.position), [right, seen] if !self.is_same(&right, &seen)) {
+            return match self.is_rotated(0, self.position) {
+                true => self.rotation(0, self.position),
+                false => elsewhere(
+                    "its query is wrong already. The graphs differ before it, in a weight, an operator or a learned position.",
+                ),
+            };
+        }
+        let Some((operand, wrong)) = [1, 2]
+            .into_iter()
+            .map(|operand| (operand, self.wrong_positions(operand)))
+            .find(|(_, wrong)| !wrong.is_empty())
+        else {
+            return self.mask().unwrap_or_else(|| {
+                elsewhere(
+                    "its query, cache and mask are right, and its result is not. Its scale or its operator differs.",
+                )
+            });
+        };
+        let first = wrong[0];
+        (self.crossed(operand, first))
+            .or_else(|| {
+                self.misplaced(operand, first)
+                    .filter(|_| wrong.iter().take(4).all(|&other| self.misplaced(operand, other).is_some()))
+            })
+            .or_else(|| self.rescaled(operand, &wrong))
+            .or_else(|| self.reordered(operand))
+            .or_else(|| (operand == 1 && self.is_rotated(1, first)).then(|| self.rotation(1, first)))
+            .or_else(|| self.stale(operand, first))
+            .unwrap_or_else(|| {
+                elsewhere(
+                    "its new keys or values are wrong as they are computed. The graphs differ in that projection.",
+                )
+            })
+    }
+}

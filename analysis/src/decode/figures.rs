@@ -1,0 +1,192 @@
+//! The figures of one candidate: its logits by step, and its caches by layer, head and position.
+
+use driftscope_graph::{Tensor, ValueId};
+use driftscope_reference::Run;
+
+use super::Session;
+use super::classify::copies;
+use super::driver::{Call, Memory};
+use super::sites::picked;
+use super::truth::Logits;
+use crate::Number;
+use crate::align::Pair;
+use crate::comparison::tensor_row;
+use crate::lockstep::Row;
+use crate::logits::Agreement;
+use crate::quality::{OutputRow, Quality, compare_output};
+use crate::report::{CacheError, Comparison, DecodeRun, Found, Role, Scale, Step};
+
+/// A cache, with what it should hold and what it does, both as `[heads, positions, width]`.
+pub struct CachePair {
+    value: ValueId,
+    layer: usize,
+    holds_keys: bool,
+    tensors: [Tensor; 2],
+}
+
+impl Session<'_> {
+    /// Over the decoded positions, or over those of the prompt.
+    fn logits_row(&self, name: &str, logits: &Logits, is_prompt: bool) -> OutputRow {
+        let mut row =
+            OutputRow::of_logits(name, self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value);
+        for (position, got) in logits.iter().filter(|(position, _)| (**position < self.prompt_len) == is_prompt) {
+            self.truth.logits.get(position).into_iter().for_each(|right| _ = row.add(right, got));
+        }
+        row
+    }
+
+    fn outputs(&self, logits: &Logits) -> Vec<OutputRow> {
+        [("logits", false), ("prompt logits", true)]
+            .into_iter()
+            .map(|(name, is_prompt)| self.logits_row(name, logits, is_prompt))
+            .filter(|row| row.stats.count + row.stats.spoiled > 0)
+            .collect()
+    }
+
+    pub(super) fn quality(&self, logits: &Logits) -> Quality {
+        Quality::of(&self.outputs(logits), self.limits)
+    }
+
+    pub(super) fn perplexity(&self, logits: &Logits) -> Number {
+        let surprise = |(position, logits): (&usize, &Tensor)| {
+            let scores = logits.values::<f64>();
+            let (own, peak) = (
+                scores.get(usize::try_from(*self.tokens.get(position + 1)?).ok()?)?,
+                scores.iter().copied().fold(f64::NEG_INFINITY, f64::max),
+            );
+            Some(peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln() - own)
+        };
+        let all: Vec<f64> = logits.iter().filter_map(surprise).collect();
+        Number((all.iter().sum::<f64>() / all.len() as f64).exp())
+    }
+
+    /// The caches as the attentions read them in the last call.
+    pub(super) fn caches_as_read(&self, call: &Call) -> Vec<CachePair> {
+        let (sites, fresh) = (&call.stage.sites, Run::new(&call.stage.program, &call.inputs));
+        let mut run = fresh.clone();
+        sites.iter().for_each(|site| site.watch(&mut run));
+        let mut pairs = Vec::new();
+        for (layer, (site, right)) in
+            sites.iter().zip(&self.truth.layers).enumerate().filter(|_| sites.len() == self.truth.layers.len())
+        {
+            let Some(view) = site.view(&mut run, &fresh) else { continue };
+            for (operand, right, seen) in [(1, &right.keys, &view.keys), (2, &right.values, &view.values)] {
+                let heads = || (0..right.shape()[0]).step_by(copies(right));
+                let both = picked(right, 0, heads())
+                    .zip(picked(seen, 0, heads()).and_then(|seen| picked(&seen, 1, call.slots.clone())));
+                let value = site.cache(call.stage.graph(), operand).unwrap_or(site.operands[operand]);
+                pairs.extend(both.filter(|(right, seen)| right.shape() == seen.shape()).map(|both| CachePair {
+                    value,
+                    layer,
+                    holds_keys: operand == 1,
+                    tensors: both.into(),
+                }));
+            }
+        }
+        pairs
+    }
+
+    /// A target's caches against those of the float run.
+    pub(super) fn caches_as_held(&self, float: &Memory, own: &Memory) -> Vec<CachePair> {
+        let (decode, layers) = (self.driver.decode, self.caches_by_layer());
+        let pair = |(layer, part, index): (usize, usize, usize)| {
+            let (cache, axis) = (&decode.ports.caches[index], decode.ports.caches[index].axis?);
+            let arranged = |memory: &Memory| {
+                let tensor = memory.caches.get(index)?.as_ref()?;
+                // Of the other axes, the shortest that is not 1 has the heads.
+                let mut order: Vec<usize> = (0..tensor.rank()).filter(|&at| at != axis).collect();
+                order.sort_by_key(|&at| tensor.shape()[at]);
+                order.insert(order.len().checked_sub(1)?, axis);
+                let (moved, length) = (tensor.permuted(&order).ok()?, tensor.shape()[axis]);
+                let width = moved.shape()[order.len() - 1];
+                picked(
+                    &moved.reshaped([moved.len().checked_div(length * width)?, length, width]).ok()?,
+                    1,
+                    0..length.min(self.tokens.len()),
+                )
+            };
+            Some(CachePair {
+                value: decode.graph().inputs[cache.input?].value,
+                layer,
+                holds_keys: part == 0,
+                tensors: [arranged(float)?, arranged(own)?],
+            })
+        };
+        layers
+            .iter()
+            .enumerate()
+            .flat_map(|(layer, both)| [0, 1].map(|part| (layer, part, both[part])))
+            .filter_map(pair)
+            .collect()
+    }
+
+    pub(super) fn figures(
+        &self,
+        label: &str,
+        role: Role,
+        logits: &Logits,
+        caches: &[CachePair],
+    ) -> (Comparison, DecodeRun) {
+        let step = |(&position, got): (&usize, &Tensor)| {
+            let (right, mut agreement) =
+                (self.truth.logits.get(&position).filter(|right| right.shape() == got.shape())?, Agreement::default());
+            agreement.add(right, got, 0);
+            Some(Step {
+                position,
+                sqnr_db: Number(compare_output(right, got).sqnr_db()),
+                kl: Number(agreement.kl()?),
+                same_top1: agreement.top1()? > 0.5,
+            })
+        };
+        let error = |cache: &CachePair| {
+            let [right, seen] = &cache.tensors;
+            let along = |axis: usize| {
+                (0..right.shape()[axis])
+                    .filter_map(|at| {
+                        Some(Number(compare_output(&picked(right, axis, [at])?, &picked(seen, axis, [at])?).sqnr_db()))
+                    })
+                    .collect()
+            };
+            let name = self.names.graph()[cache.value].label().to_owned();
+            CacheError {
+                name,
+                layer: cache.layer,
+                holds_keys: cache.holds_keys,
+                sqnr_db_by_head: along(0),
+                sqnr_db_by_position: along(1),
+            }
+        };
+        let row = |cache: &CachePair| {
+            let pair = Pair {
+                baseline: cache.value,
+                candidate: cache.value,
+                encoding: None,
+                scale: Scale::Stored,
+                layout: crate::align::Layout::Same,
+                found: Found::Topology,
+            };
+            let mut row = Row::new(&pair, self.names.graph()[cache.value].label());
+            row.local = row.add(self.names, &cache.tensors[0], &cache.tensors[1]);
+            let module = self.names.graph()[self.driver.decode.sites[cache.layer].output].origin.module.clone();
+            crate::report::TensorRow { module, fingerprint: Some(Default::default()), ..tensor_row(self.names, &row) }
+        };
+        let comparison = Comparison {
+            baseline: self.names.label.clone(),
+            candidate: label.to_owned(),
+            target: None,
+            role,
+            previous: None,
+            outputs: self.outputs(logits).iter().map(OutputRow::report).collect(),
+            tensors: caches.iter().map(row).collect(),
+            unaligned: Vec::new(),
+        };
+        let run = DecodeRun {
+            candidate: label.to_owned(),
+            steps: logits.iter().filter_map(step).collect(),
+            caches: caches.iter().map(error).collect(),
+            perplexity: self.perplexity(logits),
+            generated: None,
+        };
+        (comparison, run)
+    }
+}

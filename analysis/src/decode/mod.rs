@@ -1,0 +1,329 @@
+//! Decoding with a cache, against the same tokens all at once.
+
+mod classify;
+mod driver;
+mod evidence;
+mod faults;
+mod figures;
+mod generate;
+mod io;
+mod ports;
+mod precision;
+mod sites;
+mod truth;
+
+use std::collections::BTreeMap;
+
+use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
+
+pub use self::driver::whole_sequence_inputs;
+use self::driver::{Call, Driver, Memory, Stage};
+pub use self::evidence::StepFolder;
+use self::evidence::{Saved, Twist};
+pub use self::generate::Vocabulary;
+pub use self::io::Io;
+use self::truth::{Logits, Truth};
+use crate::diagnose::Ranked;
+use crate::diagnose::suspect::{Remedy, Suspect, Verdict};
+use crate::diff::{Job, Outcome};
+use crate::lockstep::Baseline;
+use crate::quality::{Limits, Quality};
+use crate::report::{Decode, DecodeRun, Kind, Report, Role, Severity};
+use crate::versus::float_type;
+use crate::{AnalysisError, Result};
+
+/// In float32, a cache changes nothing but the order of some sums.
+const FLOAT32_MIN_SQNR_DB: f64 = 60.0;
+
+#[derive(Clone, Copy)]
+pub struct Model<'a> {
+    pub label: &'a str,
+    pub graph: &'a Graph,
+}
+
+pub enum Feeding<'a> {
+    Tokens {
+        tokens: &'a [i64],
+        prompt_len: Option<usize>,
+    },
+    /// The truth continues the prompt, and both sides are fed that.
+    Prompt {
+        tokens: &'a [i64],
+        steps: usize,
+        vocabulary: &'a dyn Vocabulary,
+    },
+}
+
+pub struct DecodeJob<'a> {
+    /// For the decode graph. Its samples are not used.
+    pub job: Job<'a>,
+    pub prefill: Option<Model<'a>>,
+    pub reference: Option<Model<'a>>,
+    pub feeding: Feeding<'a>,
+    pub io: &'a Io,
+    /// Its name, and its steps.
+    pub dump: Option<(&'a str, &'a [StepFolder])>,
+    /// Texts to calibrate the targets on. With none, the fed tokens calibrate.
+    pub calibration: &'a [Vec<i64>],
+}
+
+#[derive(Clone, Copy)]
+struct Session<'a> {
+    job: &'a Job<'a>,
+    driver: Driver<'a>,
+    tokens: &'a [i64],
+    prompt_len: usize,
+    truth: &'a Truth,
+    /// The decode graph, under the truth's label.
+    names: &'a Baseline,
+    float_type: Option<DType>,
+    limits: Limits,
+}
+
+/// The graphs as they are, or on what a runner saved.
+#[derive(Default)]
+struct Candidate {
+    label: String,
+    /// By the first position of a call.
+    saved: BTreeMap<usize, Saved>,
+    /// With the length of the prompt.
+    twist: Option<(Twist, usize)>,
+}
+
+impl Candidate {
+    fn adjust(&self, call: &mut Call) {
+        self.saved
+            .get(&call.positions.start)
+            .into_iter()
+            .flat_map(|own| own.inputs.clone())
+            .for_each(|(at, tensor)| call.inputs[at] = tensor);
+        self.twist.iter().for_each(|(twist, prompt_len)| _ = twist.apply(call, *prompt_len));
+    }
+
+    fn adjust_outputs(&self, call: &Call, outputs: &mut [Tensor]) {
+        self.saved
+            .get(&call.positions.start)
+            .into_iter()
+            .flat_map(|own| own.outputs.clone())
+            .for_each(|(at, tensor)| outputs[at] = tensor);
+    }
+}
+
+/// One run over all the tokens.
+struct Pass<'a> {
+    logits: Logits,
+    memory: Memory,
+    last: Option<Call<'a>>,
+}
+
+impl<'a> Session<'a> {
+    /// The indices of each attention's key and value caches.
+    fn caches_by_layer(&self) -> Vec<[usize; 2]> {
+        let (stage, graph) = (self.driver.decode, self.driver.decode.graph());
+        let index = |value| {
+            stage
+                .ports
+                .caches
+                .iter()
+                .position(|cache| cache.input.is_some_and(|input| graph.inputs[input].value == value))
+        };
+        stage
+            .sites
+            .iter()
+            .filter_map(|site| Some([index(site.cache(graph, 1)?)?, index(site.cache(graph, 2)?)?]))
+            .collect()
+    }
+
+    /// Where the candidate has saved logits they stand in for the graphs'.
+    fn pass<'d>(&self, driver: Driver<'d>, candidate: &Candidate) -> Result<Pass<'d>> {
+        self.job.progress.start(&format!("decoding {}", candidate.label), None);
+        let (mut logits, mut last) = (Logits::new(), None);
+        let memory = driver.drive(self.tokens, self.prompt_len, &mut |call| {
+            candidate.adjust(call);
+            let mut outputs = call.stage.program.run(&call.inputs)?;
+            candidate.adjust_outputs(call, &mut outputs);
+            logits.extend(call.logits(&outputs[call.stage.ports.logits]));
+            last = Some(call.clone());
+            self.job.progress.advance();
+            Ok(outputs)
+        })?;
+        Ok(Pass { logits, memory, last })
+    }
+
+    /// Damage that nothing was found for.
+    fn unexplained(&self, label: &str, quality: Quality, reason: &str) -> Ranked {
+        let (graph, stage) = (self.driver.decode.graph(), self.driver.decode);
+        let summary =
+            format!("The logits have only {:.1} dB, and no fault of a cache was found. {reason}", quality.sqnr_db);
+        let kind = if self.float_type.is_some() { Kind::OpMismatch } else { Kind::Noise };
+        let suspect = Suspect::new(kind, vec![graph[graph.outputs[stage.ports.logits].value].origin.clone()], summary)
+            .ranked_at(quality.db);
+        let advice = Remedy::Advice("Compare a single step with `diff`, which looks at every node.".to_owned());
+        suspect.remedy(advice).judged(Verdict::Guilty).into_finding(label)
+    }
+
+    /// Adds a candidate's comparison and findings.
+    fn examine(&self, candidate: &Candidate, role: Role, outcome: &mut Outcome) -> Result<(DecodeRun, Pass<'a>)> {
+        let pass = self.pass(self.driver, candidate)?;
+        let caches = pass.last.iter().flat_map(|call| self.caches_as_read(call)).collect::<Vec<_>>();
+        let ((comparison, run), quality) =
+            (self.figures(&candidate.label, role, &pass.logits, &caches), self.quality(&pass.logits));
+        outcome.comparisons.push(comparison);
+        let mut findings = if quality.db < FLOAT32_MIN_SQNR_DB { self.faults(candidate, quality)? } else { Vec::new() };
+        if quality.db < self.limits.sqnr_db && findings.iter().all(|(finding, _)| finding.severity != Severity::Error) {
+            let reason = match (self.truth.layers.len(), self.driver.decode.sites.len()) {
+                (own, other) if own != other || own == 0 => {
+                    "The graphs' attentions could not be paired, so none was looked for."
+                }
+                _ if role == Role::Artifact => {
+                    "The graphs do not give these logits from what the runner saved, so the device computes something else."
+                }
+                _ => "The graphs differ outside their attentions, or by many small errors.",
+            };
+            findings.push(self.unexplained(&candidate.label, quality, reason));
+        }
+        outcome.ranked.extend(findings);
+        Ok((run, pass))
+    }
+
+    fn examine_dump(&self, label: &str, folders: &[StepFolder], outcome: &mut Outcome) -> Result<DecodeRun> {
+        // A device computes in fp16 or in integers, whatever the graphs say.
+        let session = Self { float_type: None, limits: self.job.thresholds.limits(None), ..*self };
+        let mut candidate = Candidate { label: label.to_owned(), saved: session.matched(folders)?, twist: None };
+        let logits = session.pass(self.driver, &candidate)?.logits;
+        let has_logits = |position: &usize| {
+            candidate.saved.get(position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
+        };
+        if !(self.prompt_len..self.tokens.len()).all(|position| has_logits(&position)) {
+            outcome.notes.push("Where the dump has no logits, they are the graphs' on what it has.".to_owned());
+        }
+        let strict = Self { limits: self.job.thresholds.limits(Some(DType::F16)), ..session };
+        candidate.twist = strict.explaining_twist(&candidate, &logits)?.map(|twist| (twist, self.prompt_len));
+        outcome.notes.extend(candidate.twist.is_some().then(|| "The dump does not show its fault directly. It was found by trying faults until the graphs gave the dump's logits.".to_owned()));
+        Ok(session.examine(&candidate, Role::Artifact, outcome)?.0)
+    }
+}
+
+fn check_names(io: &Io, graphs: &[&Graph]) -> Result<()> {
+    let known = || {
+        graphs.iter().flat_map(|graph| {
+            graph
+                .inputs
+                .iter()
+                .map(|input| &*input.name)
+                .chain(graph.states.iter().map(|state| graph[state.read].label()))
+        })
+    };
+    match io.input_names().find(|name| !known().any(|own| own == *name)) {
+        Some(name) => Err(AnalysisError::Mismatch(format!(
+            "the --io file names `{name}`, which no graph has as an input{}",
+            did_you_mean(name, known())
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub fn decode(given: &DecodeJob) -> Result<Report> {
+    let DecodeJob { job, io, .. } = given;
+    let graphs: Vec<&Graph> =
+        [given.prefill, given.reference].into_iter().flatten().map(|model| model.graph).chain([job.graph]).collect();
+    check_names(io, &graphs)?;
+    let (decode, prefill) = (
+        Stage::new(job.name, job.graph, io)?,
+        given.prefill.map(|model| Stage::new(model.label, model.graph, io)).transpose()?,
+    );
+    let driver = Driver { prefill: prefill.as_ref().unwrap_or(&decode), decode: &decode, io };
+    // The truth is run as it should be, whatever habits the user's runner has.
+    let whole = given.reference.or(given.prefill).unwrap_or(Model { label: job.name, graph: job.graph });
+    let (whole, mut outcome) = (Stage::new(whole.label, whole.graph, &io.roles_only())?, Outcome::default());
+    if whole.capacity().1 == 1 {
+        if job.targets.is_empty() && given.dump.is_none() {
+            return Err(AnalysisError::Mismatch(format!(
+                "{} takes one token at a time, so there is nothing to compare with; give --reference or --prefill",
+                whole.label
+            )));
+        }
+        outcome.notes.push(
+            "With no --reference or --prefill the truth is the decode graph itself, so a fault of its own cannot show."
+                .to_owned(),
+        );
+    }
+    let (tokens, prompt_len, right) = match given.feeding {
+        Feeding::Tokens { tokens, prompt_len } => {
+            (tokens.to_vec(), prompt_len.unwrap_or((tokens.len() / 2).min(driver.prefill.context())), Vec::new())
+        }
+        Feeding::Prompt { tokens, steps, vocabulary } => {
+            job.progress.start("generating", None);
+            let right = generate::by_truth(
+                &whole,
+                tokens,
+                steps.min(whole.context().min(decode.context()).saturating_sub(tokens.len())),
+                vocabulary,
+            )?;
+            ([tokens, &right].concat(), tokens.len(), right)
+        }
+    };
+    if prompt_len == 0 || prompt_len >= tokens.len() {
+        return Err(AnalysisError::Mismatch(format!(
+            "of the {} tokens that fit, the prompt has {prompt_len}; it needs one at least, and must leave one to decode",
+            tokens.len()
+        )));
+    }
+    let (truth, names, float_type) =
+        (Truth::new(&whole, &tokens, true)?, Baseline::new(&whole.label, decode.graph().clone()), float_type(&graphs));
+    if truth.logits.range(prompt_len..).count() < tokens.len() - prompt_len {
+        return Err(AnalysisError::Mismatch(format!(
+            "{} does not give logits for every token; give a --reference that does",
+            whole.label
+        )));
+    }
+    let mut thresholds = job.thresholds;
+    thresholds.min_sqnr_db = thresholds.min_sqnr_db.or((float_type == Some(DType::F32)).then_some(FLOAT32_MIN_SQNR_DB));
+    let session = Session {
+        job,
+        driver,
+        tokens: &tokens,
+        prompt_len,
+        truth: &truth,
+        names: &names,
+        float_type,
+        limits: thresholds.limits(float_type),
+    };
+    let continued = |driver: Driver| {
+        let Feeding::Prompt { tokens, steps, vocabulary } = given.feeding else { return Ok(None) };
+        let own = generate::by_driver(
+            driver,
+            tokens,
+            steps.min(decode.context() - tokens.len()).min(whole.context() - tokens.len()),
+            vocabulary,
+        )?;
+        Result::Ok(Some(generate::described(own, &right, vocabulary)))
+    };
+
+    let mut runs = Vec::from_iter(
+        given.dump.map(|(label, folders)| session.examine_dump(label, folders, &mut outcome)).transpose()?,
+    );
+    let known = std::mem::take(&mut outcome.ranked);
+    let (run, float) = session.examine(
+        &Candidate { label: job.name.to_owned(), ..Candidate::default() },
+        Role::Decode,
+        &mut outcome,
+    )?;
+    runs.push(DecodeRun { generated: continued(driver)?, ..run });
+    for &target in job.targets {
+        runs.push(session.on_target(target, given.calibration, &float, &continued, &mut outcome)?);
+    }
+    outcome.ranked.splice(..0, known);
+    let stages = prefill.iter().chain([&decode]).chain(given.reference.map(|_| &whole));
+    let vocabulary = if let Feeding::Prompt { vocabulary, .. } = given.feeding { Some(vocabulary) } else { None };
+    let section = Decode {
+        conventions: stages.map(|stage| stage.ports.describe(&stage.label, stage.graph(), io)).collect(),
+        prompt_len,
+        prompt: vocabulary.map(|vocabulary| vocabulary.text(&tokens[..prompt_len])),
+        generated: vocabulary.map(|vocabulary| generate::described(right.clone(), &right, vocabulary)),
+        perplexity: session.perplexity(&truth.logits),
+        tokens: tokens.clone(),
+        runs,
+    };
+    Ok(Report { samples: 1, decode: Some(section), ..outcome.report(job) })
+}

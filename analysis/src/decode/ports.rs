@@ -1,0 +1,345 @@
+//! Infers what each input and output of a language model's graph is for.
+
+use driftscope_graph::op::Unary;
+use driftscope_graph::{DType, Graph, Op, ValueId};
+
+use super::io::{Io, Role, template};
+use super::sites::{Site, carries, nearest};
+use crate::{AnalysisError, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Style {
+    /// The output is the input with the new entries written into it.
+    Whole,
+    /// The output has the new entries alone.
+    Slices,
+    /// The input is as long as the past, and the output longer.
+    Growing,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cache {
+    /// A prefill graph may have none, and then gives the entries of its own tokens.
+    pub input: Option<usize>,
+    pub output: usize,
+    pub style: Style,
+    /// The axis of the positions. A buffer that is no cache, such as a counter, has none.
+    pub axis: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ports {
+    /// By input.
+    pub roles: Vec<Role>,
+    pub tokens: usize,
+    pub logits: usize,
+    pub caches: Vec<Cache>,
+}
+
+struct Clues<'a> {
+    graph: &'a Graph,
+    io: &'a Io,
+    sites: &'a [Site],
+    consumers: Vec<Vec<ValueId>>,
+}
+
+fn has_word(name: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| name.to_lowercase().contains(word))
+}
+
+/// What is left of a cache's name without the words that tell its input from its output.
+fn stem(name: &str) -> String {
+    const SIDES: [&str; 12] =
+        ["past", "present", "cache", "new", "in", "out", "input", "output", "updated", "next", "old", "slice"];
+    let name = name.to_lowercase().replace("past_key_values", "");
+    name.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !SIDES.contains(word)).collect()
+}
+
+impl Clues<'_> {
+    /// The first node that `is_goal` holds for, given the operand by which it is reached, past those that `passes` holds for.
+    fn reaches(
+        &self,
+        from: ValueId,
+        passes: impl Fn(&Op) -> bool,
+        is_goal: impl Fn(&driftscope_graph::Node, ValueId) -> bool,
+    ) -> bool {
+        let onward = |step: ValueId| {
+            self.consumers[step.index()].iter().copied().filter(|&reader| passes(&self.graph[reader].op)).collect()
+        };
+        nearest(from, onward, |step| {
+            self.consumers[step.index()].iter().any(|&reader| is_goal(&self.graph[reader], step))
+        })
+        .is_some()
+    }
+
+    fn role(&self, index: usize, vocabulary: Option<usize>) -> Option<Role> {
+        let (graph, input) = (self.graph, &self.graph.inputs[index]);
+        let (node, name) = (&graph[input.value], input.name.as_str());
+        let is_index = matches!(node.dtype, DType::I32 | DType::I64);
+        let is_cache = || {
+            self.sites.iter().any(|site| [1, 2].iter().any(|&operand| site.cache(graph, operand) == Some(input.value)))
+        };
+        let on_the_side = |op: &Op| {
+            !matches!(op, Op::Linear | Op::Conv(_) | Op::Attention { .. } | Op::Size { .. } | Op::Softmax { .. })
+        };
+        let looks_up = |reader: &driftscope_graph::Node, step: ValueId| {
+            matches!(reader.op, Op::Gather { .. }) && reader.inputs[0] != step
+        };
+        let embeds = |reader: &driftscope_graph::Node, step| {
+            looks_up(reader, step)
+                && graph[reader.inputs[0]].size(0) == vocabulary
+                && graph[reader.inputs[0]].rank() == Some(2)
+        };
+        let places = |reader: &driftscope_graph::Node, step: ValueId| {
+            looks_up(reader, step)
+                || matches!(reader.op, Op::Unary(Unary::Sin | Unary::Cos))
+                || (matches!(reader.op, Op::Scatter { .. }) && reader.inputs[2..].contains(&step))
+        };
+        let masks = |reader: &driftscope_graph::Node, step: ValueId| {
+            matches!(reader.op, Op::Softmax { .. })
+                || (matches!(reader.op, Op::Attention { .. }) && reader.inputs.get(3) == Some(&step))
+        };
+        Some(match () {
+            _ if let Some(&role) = self.io.inputs.get(name) => role,
+            _ if self.io.caches.contains_key(name) || node.origin.op != "input" || is_cache() => Role::Cache,
+            _ if has_word(name, &["mask"]) => Role::Mask,
+            _ if is_index && has_word(name, &["pos"]) => Role::Position,
+            _ if is_index && has_word(name, &["type"]) => Role::Zeros,
+            _ if is_index
+                && (has_word(name, &["token", "input_ids"])
+                    || self.reaches(
+                        input.value,
+                        |op| {
+                            !matches!(op, Op::Gather { .. })
+                                && (carries(op) || matches!(op, Op::Binary(_) | Op::Compare(_)))
+                        },
+                        embeds,
+                    )) =>
+            {
+                Role::Tokens
+            }
+            _ if is_index
+                && self.reaches(
+                    input.value,
+                    |op| on_the_side(op) && !matches!(op, Op::Compare(_) | Op::Cast(DType::Bool)),
+                    places,
+                ) =>
+            {
+                Role::Position
+            }
+            _ if self.reaches(input.value, |op| on_the_side(op) && !matches!(op, Op::MatMul), masks) => Role::Mask,
+            _ if node.rank() >= Some(3) && has_word(name, &["cache", "past"]) => Role::Cache,
+            _ => return None,
+        })
+    }
+
+    /// The write into a cache, and the cache's axis along which it goes if that can be followed.
+    fn write(&self, cache: ValueId) -> Option<(ValueId, Option<usize>)> {
+        let is_write = |step: ValueId| matches!(self.graph[step].op, Op::Concat { .. } | Op::Scatter { .. });
+        let onward = |step: ValueId| {
+            self.consumers[step.index()].iter().copied().filter(|&reader| carries(&self.graph[reader].op)).collect()
+        };
+        let write = nearest(cache, onward, is_write)?;
+        let mut axis = match self.graph[write].op {
+            Op::Concat { axis } => Some(axis),
+            Op::Scatter { axis, .. } => Some(axis).filter(|_| self.graph[write].inputs.len() == 3),
+            _ => None,
+        };
+        let behind = |&operand: &ValueId| {
+            std::iter::successors(Some(operand), |&step| {
+                self.graph[step].inputs.first().copied().filter(|_| step != cache)
+            })
+        };
+        let path: Vec<ValueId> =
+            self.graph[write].inputs.iter().map(behind).find(|path| path.clone().last() == Some(cache))?.collect();
+        for step in path {
+            axis = match &self.graph[step].op {
+                Op::Permute(order) => axis.and_then(|axis| order.get(axis).copied()),
+                Op::Reshape if self.graph[step].dims != self.graph[self.graph[step].inputs[0]].dims => None,
+                _ => axis,
+            };
+        }
+        Some((write, axis))
+    }
+
+    /// The output that has what is written into a cache, or what that makes of it.
+    fn written_output(&self, cache: ValueId, outputs: &[usize]) -> Option<usize> {
+        let source = |value: ValueId| {
+            let mut steps = std::iter::successors(Some(value), |&step| self.graph[step].inputs.first().copied());
+            steps.find(|&step| {
+                !carries(&self.graph[step].op) || matches!(self.graph[step].op, Op::Concat { .. } | Op::Scatter { .. })
+            })
+        };
+        let (write, _) = self.write(cache)?;
+        let related: Vec<_> = self.graph[write].inputs.iter().chain([&write]).map(|&value| source(value)).collect();
+        outputs.iter().copied().find(|&output| related.contains(&source(self.graph.outputs[output].value)))
+    }
+
+    /// By the file, by name, by order or by the graph. An order that the graph contradicts in one layer only is kept,
+    /// since that is a fault which a runner would meet.
+    fn outputs_of(&self, inputs: &[usize], outputs: &[usize]) -> Vec<Option<usize>> {
+        let (graph, named) = (self.graph, |is_it: &dyn Fn(&str) -> bool| {
+            outputs.iter().copied().find(|&output| is_it(&self.graph.outputs[output].name))
+        });
+        let by_name: Vec<_> = inputs
+            .iter()
+            .map(|&input| {
+                named(&|name| name == graph.inputs[input].name)
+                    .or_else(|| named(&|name| stem(name) == stem(&graph.inputs[input].name)))
+            })
+            .collect();
+        let by_order: Vec<_> =
+            (0..inputs.len()).map(|at| outputs.get(at).copied().filter(|_| inputs.len() == outputs.len())).collect();
+        let by_graph: Vec<_> =
+            inputs.iter().map(|&input| self.written_output(graph.inputs[input].value, outputs)).collect();
+        let is_whole = |all: &[Option<usize>]| {
+            all.iter().flatten().collect::<std::collections::HashSet<_>>().len() == inputs.len()
+        };
+        let disputes = by_order.iter().zip(&by_graph).filter(|(a, b)| a != b).count();
+        let inferred = [(true, by_name), (disputes <= 2 || !is_whole(&by_graph), by_order)]
+            .into_iter()
+            .find(|(holds, all)| *holds && is_whole(all));
+        let given = |(&input, inferred): (&usize, Option<usize>)| {
+            self.io.caches.get(&graph.inputs[input].name).map_or(inferred, |wanted| named(&|name| name == wanted))
+        };
+        inputs.iter().zip(inferred.map_or(by_graph, |(_, all)| all)).map(given).collect()
+    }
+
+    fn cache(&self, input: usize, output: usize) -> Option<Cache> {
+        let (value, name) = (self.graph.inputs[input].value, &self.graph.inputs[input].name);
+        let (own, other) = (
+            self.graph[value].dims.clone()?,
+            self.graph[self.graph.outputs[output].value].dims.clone().unwrap_or_default(),
+        );
+        let free = own.iter().rposition(Option::is_none).filter(|&axis| axis > 0);
+        let (write, written_axis) = self.write(value).unzip();
+        let differing = (0..own.len().min(other.len())).find(|&axis| {
+            own[axis].is_some()
+                && own[axis] != other[axis]
+                && (other[axis].is_some() || written_axis == Some(Some(axis)))
+        });
+        // Without a write to go by, it is the one axis that is as long as a row of the scores.
+        let slots = self
+            .sites
+            .iter()
+            .find_map(|site| self.graph[site.operands[2]].dims.as_ref()?.iter().rev().nth(1).copied()?);
+        let long: Vec<usize> = (0..own.len()).filter(|&axis| own[axis] == slots).collect();
+        let axis = self
+            .io
+            .sequence_axes
+            .get(name)
+            .copied()
+            .filter(|&axis| axis < own.len())
+            .or(free)
+            .or(differing)
+            .or(written_axis.flatten())
+            .or(long.first().copied());
+        let is_appended = write.is_some_and(|write| matches!(self.graph[write].op, Op::Concat { .. }));
+        let style = match (free, differing) {
+            (Some(_), _) => Style::Growing,
+            (_, Some(_)) => Style::Slices,
+            _ if is_appended && axis.is_some_and(|axis| slots > own[axis]) => Style::Slices,
+            _ => Style::Whole,
+        };
+        let is_buffer = self.graph[value].origin.op != "input";
+        (axis.is_some() || is_buffer).then_some(Cache {
+            input: Some(input),
+            output,
+            style,
+            axis: axis.filter(|_| own.len() >= 3),
+        })
+    }
+}
+
+impl Ports {
+    /// The graph has its buffers as inputs and outputs.
+    pub fn infer(label: &str, graph: &Graph, sites: &[Site], io: &Io) -> Result<Self> {
+        let clues = Clues { graph, io, sites, consumers: graph.consumers() };
+        let named = |is_it: &dyn Fn(&str) -> bool| graph.outputs.iter().position(|output| is_it(&output.name));
+        let from_layer = || {
+            graph.outputs.iter().position(|output| {
+                crate::quality::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
+            })
+        };
+        let logits = named(&|name| io.logits.as_deref() == Some(name))
+            .or(named(&|name| has_word(name, &["logit"])))
+            .or_else(from_layer)
+            .unwrap_or(0);
+        let vocabulary = graph.outputs.get(logits).and_then(|output| *graph[output.value].dims.as_ref()?.last()?);
+        let roles: Vec<Option<Role>> = (0..graph.inputs.len()).map(|index| clues.role(index, vocabulary)).collect();
+        let having = |role: Role| (0..roles.len()).filter(|&index| roles[index] == Some(role)).collect::<Vec<_>>();
+        let (inputs, outputs): (_, Vec<usize>) =
+            (having(Role::Cache), (0..graph.outputs.len()).filter(|&output| output != logits).collect());
+        let partners = clues.outputs_of(&inputs, &outputs);
+        let caches: Vec<Option<Cache>> =
+            inputs.iter().zip(&partners).map(|(&input, &output)| clues.cache(input, output?)).collect();
+
+        let name = |input: usize| graph.inputs[input].name.as_str();
+        let unknown = (0..roles.len())
+            .filter(|&index| roles[index].is_none())
+            .map(|index| format!("what input `{}` is for", name(index)));
+        let unpaired = (0..inputs.len()).filter(|&at| caches[at].is_none()).map(|at| match partners[at] {
+            None => format!("which output feeds `{}`", name(inputs[at])),
+            Some(_) => format!("which axis of `{}` has the positions", name(inputs[at])),
+        });
+        let doubts: Vec<String> = unknown
+            .chain((having(Role::Tokens).len() != 1).then(|| "which one input has the tokens".to_owned()))
+            .chain(unpaired)
+            .take(6)
+            .collect();
+        if !doubts.is_empty() || graph.outputs.is_empty() {
+            let pairs: Vec<_> = inputs
+                .iter()
+                .zip(partners)
+                .map(|(&input, output)| (name(input), output.map(|output| &*graph.outputs[output].name)))
+                .collect();
+            let template = template(
+                &roles.iter().enumerate().map(|(index, role)| (name(index), *role)).collect::<Vec<_>>(),
+                &pairs,
+            );
+            return Err(AnalysisError::Ambiguous {
+                problem: format!("{label}: it cannot be told {}", doubts.join(", or ")),
+                template,
+            });
+        }
+        let made = outputs.iter().filter(|_| inputs.is_empty()).map(|&output| Cache {
+            input: None,
+            output,
+            style: Style::Slices,
+            axis: None,
+        });
+        Ok(Self {
+            tokens: having(Role::Tokens)[0],
+            logits,
+            caches: caches.into_iter().flatten().chain(made).collect(),
+            roles: roles.into_iter().flatten().collect(),
+        })
+    }
+
+    /// What was inferred, in a sentence.
+    pub fn describe(&self, label: &str, graph: &Graph, io: &Io) -> String {
+        let plain = self.roles.iter().zip(&graph.inputs).filter(|(role, _)| **role != Role::Cache);
+        let mut parts: Vec<String> =
+            plain.map(|(role, input)| format!("`{}` {}", input.name, format!("{role:?}").to_lowercase())).collect();
+        let caches: Vec<&Cache> =
+            self.caches.iter().filter(|cache| cache.axis.is_some() || cache.input.is_none()).collect();
+        parts.extend(caches.first().map(|first| {
+            let (count, output) = (caches.len(), &graph.outputs[first.output].name);
+            let Some(input) = first.input.map(|input| &graph.inputs[input]) else {
+                return format!("{count} caches out, from `{output}` on");
+            };
+            let style = match first.style {
+                _ if graph[input.value].origin.op != "input" => "in buffers".to_owned(),
+                Style::Whole => "whole in and out".to_owned(),
+                Style::Slices => format!("as new slices, placed by {:?}", io.update),
+                Style::Growing => "growing".to_owned(),
+            };
+            format!(
+                "{count} caches {style}, such as `{}` from `{output}` with positions on axis {}",
+                input.name,
+                first.axis.unwrap_or(0)
+            )
+        }));
+        format!("{label}: {}; logits `{}`.", parts.join("; "), graph.outputs[self.logits].name)
+    }
+}

@@ -1,0 +1,121 @@
+//! Decoding on a target, calibrated on real steps.
+
+use driftscope_graph::Tensor;
+use driftscope_targets::{Flow, Target};
+
+use super::driver::{Driver, Stage};
+use super::{Candidate, Pass, Session};
+use crate::Result;
+use crate::diagnose::refusals;
+use crate::diff::{Job, Outcome, Purpose, calibrated, diff};
+use crate::report::{DecodeRun, Generated, Kind, Role, Severity};
+
+/// How many of the steps are compared node by node.
+const DIAGNOSED_STEPS: usize = 4;
+/// An integer target has no room for a larger one.
+const INTEGER_MASK_VALUE: f64 = -255.0;
+
+type Samples = Vec<Vec<Tensor>>;
+
+impl Session<'_> {
+    /// The inputs of the prefill calls and of the decode calls, with the caches as the float run has them.
+    fn real_inputs(&self, driver: Driver, texts: &[Vec<i64>]) -> Result<[Samples; 2]> {
+        let mut samples = [Samples::new(), Samples::new()];
+        for text in texts {
+            let text = &text[..text.len().min(driver.decode.context())];
+            driver.drive(text, self.prompt_len.min(text.len()), &mut |call| {
+                samples[usize::from(std::ptr::eq(call.stage, driver.decode))].push(call.inputs.clone());
+                Ok(call.stage.program.run(&call.inputs)?)
+            })?;
+        }
+        Ok(samples)
+    }
+
+    /// Adds the target's comparison, and says what it refuses and why it loses accuracy.
+    pub(super) fn on_target(
+        &self,
+        target: Target,
+        texts: &[Vec<i64>],
+        float: &Pass,
+        continued: &dyn Fn(Driver) -> Result<Option<Generated>>,
+        outcome: &mut Outcome,
+    ) -> Result<DecodeRun> {
+        let Driver { prefill, decode, io } = self.driver;
+        let (label, job, fed) = (target.to_string(), self.job, [self.tokens.to_vec()]);
+        let masked = |stage: &Stage| {
+            stage.with_graph(
+                stage.graph().clone(),
+                (target.float_type().is_none() && io.mask_value.is_none()).then_some(INTEGER_MASK_VALUE),
+            )
+        };
+        let (own_decode, own_prefill) = (masked(decode), (!std::ptr::eq(prefill, decode)).then(|| masked(prefill)));
+        let in_float = Driver { prefill: own_prefill.as_ref().unwrap_or(&own_decode), decode: &own_decode, io };
+        let steps = self.real_inputs(in_float, &fed)?;
+        let calibration = if texts.is_empty() { steps.clone() } else { self.real_inputs(in_float, texts)? };
+        let mut refused = Vec::new();
+        let mut lower = |stage: &Stage, samples: &Samples| {
+            let flow: Flow = calibrated(stage.graph(), target, job.recipe, samples, job.progress)?;
+            outcome.notes.extend((flow.needs_calibration() && texts.is_empty()).then(|| {
+                "The same steps also calibrate, which flatters the result; --calibrate gives other texts.".to_owned()
+            }));
+            let lowered = flow.lower()?;
+            refused.push(refusals(&lowered, target));
+            Result::Ok(stage.with_graph(lowered.graph(), None))
+        };
+        let (low_decode, low_prefill) = (
+            lower(&own_decode, &calibration[1])?,
+            own_prefill.as_ref().map(|stage| lower(stage, &calibration[0])).transpose()?,
+        );
+        let driver = Driver { prefill: low_prefill.as_ref().unwrap_or(&low_decode), decode: &low_decode, io };
+        let session = Self { float_type: None, limits: job.thresholds.limits(target.float_type()), ..*self };
+        let pass = session.pass(driver, &Candidate { label: label.clone(), ..Candidate::default() })?;
+        let (comparison, run) =
+            session.figures(&label, Role::Target, &pass.logits, &self.caches_as_held(&float.memory, &pass.memory));
+        let (run, quality, in_float) = (
+            DecodeRun { generated: continued(driver)?, ..run },
+            session.quality(&pass.logits),
+            self.quality(&float.logits),
+        );
+        outcome.comparisons.push(comparison);
+        drop(pass);
+        drop((low_decode, low_prefill));
+
+        // The decode graph's refusals come first, and the prefill graph's only if they are of another kind.
+        let mut findings = refused.swap_remove(0);
+        if quality.db < session.limits.sqnr_db && in_float.db >= self.limits.sqnr_db {
+            let (graph, mut inner) = (decode.graph().with_only_output(decode.ports.logits), Outcome::default());
+            let samples: Samples =
+                steps[1].iter().rev().step_by(steps[1].len().div_ceil(DIAGNOSED_STEPS).max(1)).cloned().collect();
+            diff(
+                &Job {
+                    graph: &graph,
+                    targets: &[target],
+                    inputs: &samples,
+                    calibration: Some(&calibration[1]),
+                    purpose: Purpose::Diff,
+                    ..*job
+                },
+                &mut inner,
+            )?;
+            findings = inner.ranked;
+            let mut causes = findings
+                .iter_mut()
+                .filter(|(finding, _)| finding.severity == Severity::Error && finding.kind != Kind::Unsupported)
+                .peekable();
+            let is_explained = causes.peek().is_some();
+            causes.for_each(|(finding, _)| {
+                finding.summary += &format!(
+                    " The cache is not the cause: in float the same steps have {:.0} dB.",
+                    in_float.sqnr_db.min(999.0)
+                )
+            });
+            findings.extend((!is_explained).then(|| session.unexplained(&label, quality, "It is right in float, and no single step is damaged: errors add up in the cache, or come from the prefill.")));
+        }
+        let is_new = |(own, _): &&crate::diagnose::Ranked| {
+            findings.iter().all(|(known, _)| known.kind != own.kind || known.fix.summary != own.fix.summary)
+        };
+        let more: Vec<_> = refused.iter().flatten().filter(is_new).cloned().collect();
+        outcome.ranked.extend(findings.into_iter().chain(more));
+        Ok(run)
+    }
+}

@@ -1,0 +1,118 @@
+//! Text to tokens and back, and chat templates.
+
+use std::path::{Path, PathBuf};
+
+use driftscope_analysis::Vocabulary;
+use serde_json::Value;
+
+use crate::Error;
+use crate::setup::read_text;
+
+/// The tokens that end a text or a turn in the common families.
+const ENDS: [&str; 8] =
+    ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"];
+/// For a tokenizer that comes without its template: a token that tells the family, and what goes around the prompt.
+const FAMILIES: [(&str, &str, &str); 3] = [
+    ("<|im_start|>", "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"),
+    (
+        "<|start_header_id|>",
+        "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\n",
+        "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
+    ),
+    ("<start_of_turn>", "<bos><start_of_turn>user\n", "<end_of_turn>\n<start_of_turn>model\n"),
+];
+/// A template is a small program from the user's files, so it gets a budget of instructions and no access to anything.
+const TEMPLATE_FUEL: u64 = 1_000_000;
+
+pub struct Tokenizer {
+    path: PathBuf,
+    inner: tokenizers::Tokenizer,
+    /// `tokenizer_config.json`, if it is beside the tokenizer.
+    config: Value,
+}
+
+impl Tokenizer {
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        let parsed = read_text(path)?.trim_start_matches('\u{feff}').parse::<tokenizers::Tokenizer>();
+        let mut inner = parsed.map_err(|error| Error::in_file(path, format!("expected a tokenizer.json: {error}")))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| Error::in_file(path, error))?;
+        let config = read_text(&path.with_file_name("tokenizer_config.json"))
+            .ok()
+            .and_then(|text| serde_json::from_str(&text).ok());
+        Ok(Self { path: path.to_owned(), inner, config: config.unwrap_or_default() })
+    }
+
+    fn encoded(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>, Error> {
+        let encoding =
+            self.inner.encode(text, adds_special_tokens).map_err(|error| Error::in_file(&self.path, error))?;
+        Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
+    }
+
+    pub fn tokens(&self, text: &str) -> Result<Vec<i64>, Error> {
+        self.encoded(text.trim_start_matches('\u{feff}'), true)
+    }
+
+    fn special(&self, key: &str) -> &str {
+        self.config[key].as_str().or(self.config[key]["content"].as_str()).unwrap_or_default()
+    }
+
+    /// The prompt as a user's turn, and a note if the template had to be guessed.
+    pub fn chat(&self, prompt: &str) -> Result<(Vec<i64>, Option<String>), Error> {
+        let stored = &self.config["chat_template"];
+        let template = read_text(&self.path.with_file_name("chat_template.jinja"))
+            .ok()
+            .or(stored.as_str().or(stored[0]["template"].as_str()).map(str::to_owned));
+        let Some(template) = template else {
+            let missing = "there is no chat_template.jinja or tokenizer_config.json with a template beside it";
+            let family = FAMILIES.iter().find(|(token, ..)| self.inner.token_to_id(token).is_some());
+            let (token, before, after) = family.ok_or_else(|| Error::in_file(&self.path, missing))?;
+            let note = format!(
+                "No chat template is beside the tokenizer, so the usual one for `{token}` is used, without a system turn."
+            );
+            return Ok((self.encoded(&format!("{before}{prompt}{after}"), false)?, Some(note)));
+        };
+        let mut jinja = minijinja::Environment::new();
+        jinja.set_fuel(Some(TEMPLATE_FUEL));
+        jinja.set_trim_blocks(true);
+        jinja.set_lstrip_blocks(true);
+        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        let context = serde_json::json!({
+            "messages": [{"role": "user", "content": prompt}],
+            "add_generation_prompt": true,
+            "bos_token": self.special("bos_token"),
+            "eos_token": self.special("eos_token"),
+        });
+        let text = jinja
+            .render_str(&template, context)
+            .map_err(|error| Error::in_file(&self.path, format!("its chat template fails: {error}")))?;
+        Ok((self.encoded(&text, false)?, None))
+    }
+}
+
+impl Vocabulary for Tokenizer {
+    fn text(&self, tokens: &[i64]) -> String {
+        self.inner.decode(&tokens.iter().map(|&token| token as u32).collect::<Vec<_>>(), false).unwrap_or_default()
+    }
+
+    fn is_end(&self, token: i64) -> bool {
+        self.inner
+            .id_to_token(token as u32)
+            .is_some_and(|token| token == self.special("eos_token") || ENDS.contains(&&*token))
+    }
+}
+
+/// The text files among `paths` and in the folders among them, and the other paths.
+pub fn text_files(paths: &[PathBuf]) -> (Vec<PathBuf>, Vec<PathBuf>) {
+    let is_text = |path: &PathBuf| {
+        path.extension().is_some_and(|extension| ["txt", "md"].iter().any(|own| extension.eq_ignore_ascii_case(own)))
+    };
+    let (mut texts, mut others) = (Vec::new(), Vec::new());
+    for path in paths {
+        let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut found: Vec<PathBuf> = inside.chain([path.clone()]).filter(is_text).collect();
+        found.sort();
+        others.extend(found.is_empty().then(|| path.clone()));
+        texts.extend(found);
+    }
+    (texts, others)
+}

@@ -56,11 +56,10 @@ def main() -> int:
             met.append((name, scheme) != ("resnet18", "16a8w") or mutual >= 70)
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
     folder = exported("smollm2", data)
-    for form, is_broken in (("swapped.onnx", True), ("fused.onnx", False)):
+    for form, is_broken in (("spelled.onnx", True), ("fused.onnx", False)):
         theirs, ours, mutual = figures(driftscope, converted(folder, form) or folder, "fp16", folder / "inputs.npz")
-        print(
-            f"| smollm2, norms {'spelled out' if is_broken else 'as one operator'} | | | {cell((theirs, ours, mutual))} |"
-        )
+        norms = "spelled out" if is_broken else "as one operator"
+        print(f"| smollm2, norms {norms} | | | {cell((theirs, ours, mutual))} |")
         met += [(not db >= BROKEN_BELOW_DB) == is_broken for db in (theirs, ours)]
     return 0 if all(met) else 1
 

@@ -29,7 +29,7 @@ UNPREDICTABLE = 1
 
 
 def generated(operators: list[str], seed: str, folder: Path) -> list[Path]:
-    command = [Path(sys.executable).with_name("tosa_verif_build_tests"), "-o", folder, "--seed", seed]
+    command = [str(Path(sys.executable).with_name("tosa_verif_build_tests")), "-o", str(folder), "--seed", seed]
     choice = ["--filter", f"^({'|'.join(operators)})$", "--tosa-version", "1.0.0", "--extension", *EXTENSIONS]
     limit = ["--test-selection-criteria", "default", "--maximum-tests", str(MOST_TESTS)]
     subprocess.run([*command, *choice, *limit], check=True, capture_output=True)
@@ -38,7 +38,7 @@ def generated(operators: list[str], seed: str, folder: Path) -> list[Path]:
 
 def outcome(driftscope: str, description: Path) -> tuple[str, str]:
     test, folder = json.loads(description.read_text()), description.parent
-    reference = [TOOLS / "tosa_reference_model", "--test_desc", description, "--precise_mode=1"]
+    reference = [str(TOOLS / "tosa_reference_model"), "--test_desc", str(description), "--precise_mode=1"]
     expected = subprocess.run(reference, capture_output=True, text=True)
     inputs = [f"--inputs={name}={folder / file}" for name, file in zip(test["ifm_name"], test["ifm_file"], strict=True)]
     command = [driftscope, "run", str(folder / test["tosa_file"]), *inputs, "--threads=1", f"--out={folder}"]

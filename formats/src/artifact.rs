@@ -88,8 +88,8 @@ impl Artifact {
 
 /// The methods of a `.pte`, and none for any other file.
 pub fn methods(path: &Path) -> Vec<String> {
-    let is_program = Bytes::open(path).is_ok_and(|bytes| bytes.get(4..8) == Some(b"ET12"));
-    if is_program { Artifact::examine(path, &Reading::default()).0.methods } else { Vec::new() }
+    let program = Bytes::open(path).ok().filter(|bytes| bytes.get(4..8) == Some(b"ET12"));
+    program.and_then(|bytes| crate::pte::method_names(&bytes).ok()).unwrap_or_default()
 }
 
 /// What a file of no known format seems to be.

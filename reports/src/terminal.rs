@@ -194,7 +194,8 @@ fn stages(report: &Report, all: bool) -> String {
     let heading = ["stage", "output", "SQNR dB", "vs previous", "cosine", "max error", "top-1", "KL"];
     let mut rows = vec![heading.map(str::to_owned).to_vec()];
     for comparison in &report.comparisons {
-        let worst = comparison.outputs.iter().min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0));
+        let judged = comparison.outputs.iter().take(if report.decode.is_some() { 1 } else { usize::MAX });
+        let worst = judged.min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0));
         let row = |output: &Output| {
             let top1 = output.top1_agreement.map_or_else(String::new, |share| format!("{:.0}%", 100.0 * share.0));
             let figures = [

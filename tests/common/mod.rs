@@ -74,6 +74,12 @@ impl Scratch {
     }
 }
 
+/// The JSON report that a command printed.
+pub fn report_of(mut command: Command) -> Value {
+    let output = command.arg("--json=-").output().unwrap();
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{}", String::from_utf8_lossy(&output.stderr)))
+}
+
 pub fn tensor(path: &Path) -> Tensor {
     read_tensors(path).unwrap().remove(0).1
 }

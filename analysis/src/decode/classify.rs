@@ -59,8 +59,31 @@ pub fn copies(tensor: &Tensor) -> usize {
     (1..heads).take_while(|&at| head(at) == head(0)).count() + 1
 }
 
-fn fault(kind: Kind, operand: usize, what: String, advice: &'static str) -> Fault {
-    Fault { kind, operand, what, advice, repair: Repair::Entries }
+impl Fault {
+    pub fn new(kind: Kind, operand: usize, what: String, advice: &'static str) -> Self {
+        Self { kind, operand, what, advice, repair: Repair::Entries }
+    }
+}
+
+pub mod advice {
+    pub const POSITION: &str = "Give each token its own position, counted from the start of the prompt.";
+    pub const MASK: &str = "Unmask just the slots that hold the tokens so far, the current one included.";
+    pub const CROSSED: &str = "Feed each cache from its own output, and read it in its own place.";
+    pub const ENCODING: &str = "Give the cache one encoding in both graphs, or requantize it between them.";
+    pub const ORDER: &str = "Read the cache in the order of axes in which it is written.";
+    pub const SLOT: &str = "Write each token's entry at the slot that the mask shows for it.";
+    pub const STALE: &str = "Keep each step's new entries: write them, return them, and feed them to the next step.";
+}
+
+/// The orders of heads, positions and width. The first three are in use.
+pub const ORDERS: [[usize; 3]; 6] = [[0, 1, 2], [1, 0, 2], [0, 2, 1], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+
+pub fn layout_words(parts: &str, written: [usize; 3], read: [usize; 3]) -> String {
+    let [written, read] =
+        [written, read].map(|order| format!("[B,{}]", order.map(|axis| ["N", "S", "H"][axis]).join(",")));
+    format!(
+        "its {parts} are stored as {written} and read as {read}, for N heads, S positions and H values a head. A reshape stands in for a transposition, or the graphs disagree."
+    )
 }
 
 const PARTS: [&str; 3] = ["query", "keys", "values"];
@@ -103,9 +126,11 @@ impl Scene<'_> {
                 .collect()
         };
         let [right, seen] = self.entries(operand, position);
-        [1, width / 2, width / 4, width / 8]
-            .into_iter()
-            .any(|apart| apart > 0 && self.is_same(&lengths(&right, apart), &lengths(&seen, apart)))
+        [1, width / 2, width / 4, width / 8].into_iter().any(|apart| {
+            apart > 0
+                && sqnr_db(&lengths(&right, apart), &lengths(&seen, apart))
+                    >= self.same_db.max(sqnr_db(&right, &seen) + 12.0)
+        })
     }
 
     fn rotation(&self, operand: usize, position: usize) -> Fault {
@@ -125,15 +150,7 @@ impl Scene<'_> {
             "its {} for position {position} have the right lengths and another rotation. {cause}",
             ["queries", "keys"][operand]
         );
-        Fault {
-            repair: Repair::Everything,
-            ..fault(
-                Kind::KvPosition,
-                1,
-                what,
-                "Give each token its own position, counted from the start of the prompt.",
-            )
-        }
+        Fault { repair: Repair::Everything, ..Fault::new(Kind::KvPosition, 1, what, advice::POSITION) }
     }
 
     fn mask(&self) -> Option<Fault> {
@@ -153,15 +170,7 @@ impl Scene<'_> {
             .map(|(all, words)| format!("{words} {}", list(all)))
             .reduce(|first, second| format!("{first}, and {second}"))?;
         let what = format!("its mask {what}. The cache itself is right.");
-        Some(Fault {
-            repair: Repair::Mask,
-            ..fault(
-                Kind::KvMask,
-                1,
-                what,
-                "Unmask just the slots that hold the tokens so far, the current one included.",
-            )
-        })
+        Some(Fault { repair: Repair::Mask, ..Fault::new(Kind::KvMask, 1, what, advice::MASK) })
     }
 
     fn crossed(&self, operand: usize, position: usize) -> Option<Fault> {
@@ -174,7 +183,7 @@ impl Scene<'_> {
             "where it expects its {} it finds {whose} {}. Two caches of the same shape are wired the wrong way round.",
             PARTS[operand], PARTS[part]
         );
-        Some(fault(Kind::KvLayout, operand, what, "Feed each cache from its own output, and read it in its own place."))
+        Some(Fault::new(Kind::KvLayout, operand, what, advice::CROSSED))
     }
 
     fn rescaled(&self, operand: usize, wrong: &[usize]) -> Option<Fault> {
@@ -190,17 +199,11 @@ impl Scene<'_> {
             "it reads its {} {change}. The cache's codes are written with one scale or zero point, and read with another.",
             PARTS[operand]
         );
-        Some(fault(
-            Kind::KvEncoding,
-            operand,
-            what,
-            "Give the cache one encoding in both graphs, or requantize it between them.",
-        ))
+        Some(Fault::new(Kind::KvEncoding, operand, what, advice::ENCODING))
     }
 
     /// Tries every order of heads, positions and width in which the cache may be written, against every order of reading.
     fn reordered(&self, operand: usize) -> Option<Fault> {
-        const ORDERS: [[usize; 3]; 6] = [[0, 1, 2], [1, 0, 2], [0, 2, 1], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
         let (right, seen, past) = (self.right(self.layer, operand), self.seen(operand), self.call.positions.start);
         let heads = || (0..right.shape()[0]).step_by(copies(right));
         let wanted = picked(&picked(right, 0, heads())?, 1, 0..past).filter(|_| past > 0)?.cast(DType::F32);
@@ -225,13 +228,7 @@ impl Scene<'_> {
             .filter_map(judge)
             .filter(|(db, ..)| *db > (as_is + 3.0).max(4.0))
             .reduce(|best, next| if next.0 > best.0 { next } else { best })?;
-        let [read, written] =
-            [read, written].map(|order| format!("[B,{}]", order.map(|axis| ["N", "S", "H"][axis]).join(",")));
-        let what = format!(
-            "its {} are stored as {written} and read as {read}, for N heads, S positions and H values a head. A reshape stands in for a transposition, or the graphs disagree.",
-            PARTS[operand]
-        );
-        Some(fault(Kind::KvLayout, operand, what, "Read the cache in the order of axes in which it is written."))
+        Some(Fault::new(Kind::KvLayout, operand, layout_words(PARTS[operand], written, read), advice::ORDER))
     }
 
     fn misplaced(&self, operand: usize, position: usize) -> Option<Fault> {
@@ -247,11 +244,11 @@ impl Scene<'_> {
             "its {} for position {position} are in slot {slot}, and belong in slot {}. The write goes to the wrong place.",
             PARTS[operand], self.call.slots[position]
         );
-        Some(fault(Kind::KvPosition, operand, what, "Write each token's entry at the slot that the mask shows for it."))
+        Some(Fault::new(Kind::KvPosition, operand, what, advice::SLOT))
     }
 
     fn stale(&self, operand: usize, position: usize) -> Option<Fault> {
-        let seen = &self.entries(operand, position)[1];
+        let [right, seen] = &self.entries(operand, position);
         let was_fed = |value: f32| {
             self.call
                 .inputs
@@ -259,26 +256,19 @@ impl Scene<'_> {
                 .any(|input| input.dtype().is_float() && input.rank() >= 3 && input.values::<f32>().contains(&value))
         };
         let is_lost = seen.iter().all(|&value| value == seen[0])
-            || position < self.call.positions.start
-            || seen.iter().take(3).all(|&value| was_fed(value));
+            || (sqnr_db(right, seen) < 6.0
+                && (position < self.call.positions.start || seen.iter().take(3).all(|&value| was_fed(value))));
         let what = format!(
             "its cache never got the {} of position {position}: that slot holds something older. The new entries are not written, not returned or not fed back.",
             PARTS[operand]
         );
-        is_lost.then(|| {
-            fault(
-                Kind::KvStale,
-                operand,
-                what,
-                "Keep each step's new entries: write them, return them, and feed them to the next step.",
-            )
-        })
+        is_lost.then(|| Fault::new(Kind::KvStale, operand, what, advice::STALE))
     }
 
     pub fn fault(&self) -> Fault {
         let elsewhere = |what: &str| Fault {
             repair: Repair::Everything,
-            ..fault(
+            ..Fault::new(
                 Kind::OpMismatch,
                 0,
                 what.to_owned(),

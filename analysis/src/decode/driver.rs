@@ -23,6 +23,8 @@ pub struct Stage {
     initial: Vec<Tensor>,
     /// What a mask input has where a position is visible, and where it is hidden.
     mask_values: [f64; 2],
+    /// Where new slices go, unless the user says otherwise.
+    placing: Update,
 }
 
 /// The caches between two calls, in the decode graph's order.
@@ -60,8 +62,10 @@ impl Stage {
             sites,
             initial,
             mask_values: [0.0; 2],
+            placing: Update::SmartMask,
         };
         stage.mask_values = stage.probed_mask_values(io);
+        stage.placing = stage.probed_placing().unwrap_or(stage.placing);
         Ok(stage)
     }
 
@@ -77,11 +81,34 @@ impl Stage {
             sites: Vec::new(),
             initial: self.initial.clone(),
             mask_values,
+            placing: self.placing,
         }
     }
 
     pub fn graph(&self) -> &Graph {
         self.program.graph()
+    }
+
+    /// The slots that the first attention sees for a token at this position.
+    fn first_visible(&self, position: usize, io: &Io) -> Option<Vec<bool>> {
+        let call = self
+            .call(&vec![0; position + 1], position..position + 1, true, &Memory::default(), &self.own_order(), io)
+            .ok()?;
+        let (fresh, site) = (Run::new(&self.program, &call.inputs), self.sites.first()?);
+        let mut run = fresh.clone();
+        site.watch(&mut run);
+        site.view(&mut run, &fresh)?.visible.into_iter().next()
+    }
+
+    /// A graph that makes its own mask shows at which end of the cache it expects the past.
+    fn probed_placing(&self) -> Option<Update> {
+        let (_, length) = self.first_cache().filter(|(cache, _)| cache.style == Style::Slices)?;
+        let visible = self.first_visible(3, &Io::default())?;
+        (!*visible.first()? && *visible.get(length?.checked_sub(2)?)?).then_some(Update::ShiftPointer)
+    }
+
+    pub fn placing(&self, io: &Io) -> Update {
+        io.update.filter(|&update| update != Update::Never).unwrap_or(self.placing)
     }
 
     /// Tries which values of the mask input make the first attention see something.
@@ -91,11 +118,7 @@ impl Stage {
             (self.graph()[self.graph().inputs[index].value].dtype, io.mask_value.unwrap_or(MASK_VALUE));
         let mut shows = |value: f64| {
             self.mask_values = [value; 2];
-            let call = self.call(&[0], 0..1, true, &Memory::default(), &self.own_order(), io).ok()?;
-            let (fresh, site) = (Run::new(&self.program, &call.inputs), self.sites.first()?);
-            let mut run = fresh.clone();
-            site.watch(&mut run);
-            Some(site.view(&mut run, &fresh)?.visible[0].contains(&true))
+            Some(self.first_visible(0, io)?.contains(&true))
         };
         match (shows(0.0), shows(1.0), dtype.is_float()) {
             (Some(false), Some(false), false) => [dtype.max_value(), 0.0],
@@ -104,10 +127,6 @@ impl Stage {
             _ if dtype == DType::Bool => [1.0, 0.0],
             _ => [0.0, hiding],
         }
-    }
-
-    pub fn hidden_value(&self) -> f64 {
-        self.mask_values[1]
     }
 
     /// For a graph that shares its caches with no other: each one's place in the memory.
@@ -205,7 +224,7 @@ impl Stage {
     ) -> Result<Call<'_>> {
         let (graph, rows, past) = (self.graph(), positions.len().max(self.capacity().0), positions.start);
         let (mask_slots, first) = (
-            self.slots(&(past..past + rows), io.mask_update.unwrap_or(io.update)),
+            self.slots(&(past..past + rows), io.mask_update.unwrap_or(self.placing(io))),
             past as i64 + io.first_position + if is_prompt { 0 } else { io.decode_offset },
         );
         let input = |(index, role): (usize, &Role)| {
@@ -241,7 +260,7 @@ impl Stage {
                         index,
                         place.and_then(|place| memory.caches.get(place)?.as_ref()),
                         past,
-                        io.update,
+                        self.placing(io),
                     )?
                 }
             };
@@ -260,7 +279,7 @@ impl Stage {
             .enumerate()
             .map(|each| input(each).ok_or_else(|| misfit(each.0)))
             .collect::<Result<_>>()?;
-        Ok(Call { stage: self, slots: self.slots(&positions, io.update), positions, is_prompt, rows, inputs })
+        Ok(Call { stage: self, slots: self.slots(&positions, self.placing(io)), positions, is_prompt, rows, inputs })
     }
 }
 
@@ -340,7 +359,7 @@ impl<'a> Driver<'a> {
             )?;
             let outputs = execute(&mut call)?;
             for (cache, place) in
-                stage.ports.caches.iter().zip(&places).filter(|_| is_prompt || self.io.update != Update::Never)
+                stage.ports.caches.iter().zip(&places).filter(|_| is_prompt || self.io.update != Some(Update::Never))
             {
                 let Some(place) = *place else { continue };
                 let (output, held) = (&outputs[cache.output], &mut memory.caches[place]);

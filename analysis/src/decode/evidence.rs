@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use driftscope_graph::{DType, Tensor};
 
 use super::driver::Call;
-use super::io::Role;
-use super::sites::{joined, picked};
 use super::truth::Logits;
-use super::{Candidate, Session};
+use super::twists::Explanation;
+use super::{Candidate, FLOAT32_MIN_SQNR_DB, Session};
+use crate::diagnose::suspect::Verdict;
+use crate::diff::Outcome;
 use crate::dump::{DumpedTensor, plain_name};
 use crate::quality::compare_output;
+use crate::report::{DecodeRun, Role};
 use crate::{AnalysisError, Result};
 
 /// The number of a `step_N` folder, and its tensors by name.
@@ -21,75 +23,6 @@ pub type StepFolder = (usize, BTreeMap<String, DumpedTensor>);
 pub struct Saved {
     pub inputs: BTreeMap<usize, Tensor>,
     pub outputs: BTreeMap<usize, Tensor>,
-}
-
-/// A guess at what went on in a runner or a device that its saved tensors do not show.
-#[derive(Clone)]
-pub enum Twist {
-    /// These caches keep what they had when the prompt ended.
-    Frozen(Vec<usize>),
-    Swapped([usize; 2]),
-    /// These caches lie in memory with two axes the other way round.
-    Transposed(Vec<usize>, [usize; 2]),
-    /// Added to each position after the prompt, and once more for each earlier step.
-    Positions {
-        offset: i64,
-        drift: i64,
-    },
-    /// The mask hides the token this far back.
-    Hidden(usize),
-}
-
-impl Twist {
-    /// `prompt_len` tokens came before the first step.
-    pub fn apply(&self, call: &mut Call, prompt_len: usize) -> Option<()> {
-        let (ports, step) = (&call.stage.ports, call.positions.start.checked_sub(prompt_len)?);
-        let having = |role: Role| ports.roles.iter().position(|&own| own == role);
-        match self {
-            Self::Frozen(caches) => {
-                for cache in caches.iter().map(|&cache| &ports.caches[cache]) {
-                    let (tensor, axis) = (&mut call.inputs[cache.input?], cache.axis?);
-                    let lost = &call.slots[prompt_len..call.positions.start];
-                    let blank = picked(tensor, axis, [0])
-                        .map(|one| Tensor::scalar(0u8).cast(one.dtype()).expanded(one.shape()))?
-                        .ok()?;
-                    let length = tensor.shape()[axis];
-                    *tensor = picked(
-                        &joined(&[tensor.clone(), blank], axis)?,
-                        axis,
-                        (0..length).map(|slot| if lost.contains(&slot) { length } else { slot }),
-                    )?;
-                }
-            }
-            Self::Swapped([a, b]) if step == 0 || ports.caches[*a].style == super::ports::Style::Slices => {
-                let [a, b] = [ports.caches[*a].input?, ports.caches[*b].input?];
-                (call.inputs[a].shape() == call.inputs[b].shape()).then(|| call.inputs.swap(a, b))?;
-            }
-            Self::Transposed(caches, [a, b]) if step == 0 => {
-                for input in caches.iter().filter_map(|&cache| ports.caches[cache].input) {
-                    let mut order = Vec::from_iter(0..call.inputs[input].rank());
-                    (*b < order.len()).then(|| order.swap(*a, *b))?;
-                    call.inputs[input] =
-                        call.inputs[input].permuted(&order).ok()?.reshaped(call.inputs[input].shape()).ok()?;
-                }
-            }
-            &Self::Positions { offset, drift } => {
-                let tensor = &mut call.inputs[having(Role::Position)?];
-                let moved =
-                    tensor.values::<i64>().iter().map(|position| position + offset + drift * step as i64).collect();
-                *tensor = Tensor::new(tensor.shape(), moved).cast(tensor.dtype());
-            }
-            &Self::Hidden(back) => {
-                let (tensor, slot) =
-                    (&mut call.inputs[having(Role::Mask)?], call.slots[call.positions.start.checked_sub(back)?]);
-                let mut values = tensor.values::<f64>().into_owned();
-                *values.get_mut(slot)? = call.stage.hidden_value();
-                *tensor = Tensor::new(tensor.shape(), values).cast(tensor.dtype());
-            }
-            _ => {}
-        }
-        Some(())
-    }
 }
 
 fn read(folder: &BTreeMap<String, DumpedTensor>, names: &[&str], like: &Tensor) -> Option<Tensor> {
@@ -173,56 +106,56 @@ impl Session<'_> {
         Ok(all)
     }
 
-    /// A twist under which the graphs give the dump's logits, where they do not as they are.
-    pub(super) fn explaining_twist(&self, candidate: &Candidate, dumped: &Logits) -> Result<Option<Twist>> {
-        const AGREES_DB: f64 = 25.0;
-        let is_wrong = |(position, logits): &(&usize, &Tensor)| {
-            self.truth
-                .logits
-                .get(position)
-                .is_some_and(|right| compare_output(right, logits).sqnr_db() < self.limits.sqnr_db)
-        };
-        let Some((&position, wanted)) = dumped.range(self.prompt_len..).find(is_wrong) else { return Ok(None) };
-        let mut last = None;
-        self.driver.drive(&self.tokens[..=position], self.prompt_len, &mut |call| {
+    /// Whether the graphs, given what the runner saved, go wrong as the device does at its first wrong step.
+    fn reproduces(&self, candidate: &Candidate, dumped: &Logits) -> Result<bool> {
+        let mut verdict = None;
+        self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
             candidate.adjust(call);
-            last = Some(call.clone());
             let mut outputs = call.stage.program.run(&call.inputs)?;
+            for (position, own) in call.logits(&outputs[call.stage.ports.logits]) {
+                let Some((got, right)) = dumped.get(&position).zip(self.truth.logits.get(&position)) else { continue };
+                let [to_truth, to_graphs] = [right, &own].map(|other| compare_output(other, got).sqnr_db());
+                let is_like = to_graphs > to_truth + 9.0;
+                verdict =
+                    verdict.or((to_truth < FLOAT32_MIN_SQNR_DB && (is_like || to_truth < 25.0)).then_some(is_like));
+            }
             candidate.adjust_outputs(call, &mut outputs);
             Ok(outputs)
         })?;
-        let agreement = |twist: Option<&Twist>| {
-            let mut call = last.clone()?;
-            twist.map_or(Some(()), |twist| twist.apply(&mut call, self.prompt_len))?;
-            let outputs = call.stage.program.run(&call.inputs).ok()?;
-            Some(compare_output(wanted, &call.logits(&outputs[call.stage.ports.logits]).pop()?.1).sqnr_db())
+        Ok(verdict.unwrap_or(false))
+    }
+
+    pub(super) fn examine_dump(&self, label: &str, folders: &[StepFolder], outcome: &mut Outcome) -> Result<DecodeRun> {
+        // A device computes in fp16 or in integers, whatever the graphs say.
+        let session = Self { float_type: None, limits: self.job.thresholds.limits(None), ..*self };
+        let candidate = Candidate { label: label.to_owned(), saved: session.matched(folders)? };
+        let (run, pass) = session.measure(&candidate, Role::Artifact, outcome)?;
+        let (quality, mut dumped) = (session.quality(&pass.logits), pass.logits);
+        let has_logits = |position: usize| {
+            candidate.saved.get(&position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
         };
-        let as_it_is = agreement(None).unwrap_or(f64::INFINITY);
-        let layers = self.caches_by_layer();
-        let groups = layers
-            .iter()
-            .map(|pair| pair.to_vec())
-            .chain([layers.concat()])
-            .chain(layers.concat().into_iter().map(|one| vec![one]));
-        let of_caches = groups.flat_map(|caches| {
-            [[1, 2], [2, 3], [1, 3]]
-                .map(|axes| Twist::Transposed(caches.clone(), axes))
-                .into_iter()
-                .chain([Twist::Frozen(caches)])
-        });
-        let positions = [(1, 0), (-1, 0), (0, 1), (1, 1), (0, -1), (-(self.prompt_len as i64), 0)]
-            .map(|(offset, drift)| Twist::Positions { offset, drift });
-        let twists = positions
-            .into_iter()
-            .chain([Twist::Hidden(0), Twist::Hidden(1)])
-            .chain(layers.iter().copied().map(Twist::Swapped))
-            .chain(of_caches);
-        let judged = twists
-            .filter(|_| as_it_is < self.limits.sqnr_db)
-            .filter_map(|twist| Some((agreement(Some(&twist))?, twist)));
-        Ok(judged
-            .filter(|(db, _)| *db > AGREES_DB.max(as_it_is + 10.0))
-            .max_by(|a, b| a.0.total_cmp(&b.0))
-            .map(|(_, twist)| twist))
+        dumped.retain(|&position, _| position >= self.prompt_len && has_logits(position));
+        if dumped.len() < self.tokens.len() - self.prompt_len {
+            outcome.notes.push("Where the dump has no logits, they are the graphs' on what it has.".to_owned());
+        }
+        let is_hidden =
+            quality.db < FLOAT32_MIN_SQNR_DB && self.job.diagnose && !session.reproduces(&candidate, &dumped)?;
+        let Some(Explanation { twist, position, sqnr_db: [before, after] }) =
+            is_hidden.then(|| session.explaining_twist(&dumped)).transpose()?.flatten()
+        else {
+            let reason = "The graphs do not give these logits from what the runner saved, with or without any common fault, so the device computes something else.";
+            outcome.ranked.extend(session.findings(&candidate, quality, reason)?);
+            return Ok(run);
+        };
+        let mut suspect = session
+            .suspect(&twist.layers, &twist.fault(), position)
+            .ranked_at(quality.db)
+            .with_figure("sqnr_db_with_fault", after);
+        suspect.summary += &format!(
+            " The graphs give the dump's logits to {:.0} dB with this fault put in, and to {before:.0} dB without.",
+            after.min(999.0)
+        );
+        outcome.ranked.push(suspect.judged(Verdict::Guilty).into_finding(label));
+        Ok(run)
     }
 }

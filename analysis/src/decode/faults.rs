@@ -109,7 +109,7 @@ impl Session<'_> {
         Ok(logits)
     }
 
-    fn suspect(&self, layers: &[usize], fault: &Fault, position: usize) -> Suspect {
+    pub(super) fn suspect(&self, layers: &[usize], fault: &Fault, position: usize) -> Suspect {
         let (graph, sites) = (self.driver.decode.graph(), &self.driver.decode.sites);
         let place = |&layer: &usize| {
             let attention = &graph[sites[layer].output].origin;

@@ -8,7 +8,8 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Io {
-    pub(super) update: Update,
+    /// Without one, the rule that the graph's own mask follows, or else SmartMask.
+    pub(super) update: Option<Update>,
     /// The rule by which the mask is built, if it is not the one by which the cache is.
     pub(super) mask_update: Option<Update>,
     pub(super) mask_value: Option<f64>,

@@ -11,6 +11,7 @@ mod ports;
 mod precision;
 mod sites;
 mod truth;
+mod twists;
 
 use std::collections::BTreeMap;
 
@@ -18,8 +19,8 @@ use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
 
 pub use self::driver::whole_sequence_inputs;
 use self::driver::{Call, Driver, Memory, Stage};
+use self::evidence::Saved;
 pub use self::evidence::StepFolder;
-use self::evidence::{Saved, Twist};
 pub use self::generate::Vocabulary;
 pub use self::io::Io;
 use self::truth::{Logits, Truth};
@@ -86,8 +87,6 @@ struct Candidate {
     label: String,
     /// By the first position of a call.
     saved: BTreeMap<usize, Saved>,
-    /// With the length of the prompt.
-    twist: Option<(Twist, usize)>,
 }
 
 impl Candidate {
@@ -97,7 +96,6 @@ impl Candidate {
             .into_iter()
             .flat_map(|own| own.inputs.clone())
             .for_each(|(at, tensor)| call.inputs[at] = tensor);
-        self.twist.iter().for_each(|(twist, prompt_len)| _ = twist.apply(call, *prompt_len));
     }
 
     fn adjust_outputs(&self, call: &Call, outputs: &mut [Tensor]) {
@@ -162,46 +160,32 @@ impl<'a> Session<'a> {
         suspect.remedy(advice).judged(Verdict::Guilty).into_finding(label)
     }
 
-    /// Adds a candidate's comparison and findings.
-    fn examine(&self, candidate: &Candidate, role: Role, outcome: &mut Outcome) -> Result<(DecodeRun, Pass<'a>)> {
+    /// Adds a candidate's comparison.
+    fn measure(&self, candidate: &Candidate, role: Role, outcome: &mut Outcome) -> Result<(DecodeRun, Pass<'a>)> {
         let pass = self.pass(self.driver, candidate)?;
         let caches = pass.last.iter().flat_map(|call| self.caches_as_read(call)).collect::<Vec<_>>();
-        let ((comparison, run), quality) =
-            (self.figures(&candidate.label, role, &pass.logits, &caches), self.quality(&pass.logits));
+        let (comparison, run) = self.figures(&candidate.label, role, &pass.logits, &caches);
         outcome.comparisons.push(comparison);
-        let mut findings = if quality.db < FLOAT32_MIN_SQNR_DB { self.faults(candidate, quality)? } else { Vec::new() };
-        if quality.db < self.limits.sqnr_db && findings.iter().all(|(finding, _)| finding.severity != Severity::Error) {
-            let reason = match (self.truth.layers.len(), self.driver.decode.sites.len()) {
-                (own, other) if own != other || own == 0 => {
-                    "The graphs' attentions could not be paired, so none was looked for."
-                }
-                _ if role == Role::Artifact => {
-                    "The graphs do not give these logits from what the runner saved, so the device computes something else."
-                }
-                _ => "The graphs differ outside their attentions, or by many small errors.",
-            };
-            findings.push(self.unexplained(&candidate.label, quality, reason));
-        }
-        outcome.ranked.extend(findings);
         Ok((run, pass))
     }
 
-    fn examine_dump(&self, label: &str, folders: &[StepFolder], outcome: &mut Outcome) -> Result<DecodeRun> {
-        // A device computes in fp16 or in integers, whatever the graphs say.
-        let session = Self { float_type: None, limits: self.job.thresholds.limits(None), ..*self };
-        let mut candidate = Candidate { label: label.to_owned(), saved: session.matched(folders)?, twist: None };
-        let logits = session.pass(self.driver, &candidate)?.logits;
-        let has_logits = |position: &usize| {
-            candidate.saved.get(position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
-        };
-        if !(self.prompt_len..self.tokens.len()).all(|position| has_logits(&position)) {
-            outcome.notes.push("Where the dump has no logits, they are the graphs' on what it has.".to_owned());
+    /// The faults of a candidate whose logits have this quality. If it has none and is damaged, that is for `reason`.
+    fn findings(&self, candidate: &Candidate, quality: Quality, reason: &str) -> Result<Vec<Ranked>> {
+        let mut findings = if quality.db < FLOAT32_MIN_SQNR_DB { self.faults(candidate, quality)? } else { Vec::new() };
+        if quality.db < self.limits.sqnr_db && findings.iter().all(|(finding, _)| finding.severity != Severity::Error) {
+            let are_paired = !self.truth.layers.is_empty() && self.truth.layers.len() == self.driver.decode.sites.len();
+            let reason =
+                if are_paired { reason } else { "The graphs' attentions could not be paired, so none was looked for." };
+            findings.push(self.unexplained(&candidate.label, quality, reason));
         }
-        let strict = Self { limits: self.job.thresholds.limits(Some(DType::F16)), ..session };
-        candidate.twist = strict.explaining_twist(&candidate, &logits)?.map(|twist| (twist, self.prompt_len));
-        outcome.notes.extend(candidate.twist.is_some().then(|| "The dump does not show its fault directly. It was found by trying faults until the graphs gave the dump's logits.".to_owned()));
-        Ok(session.examine(&candidate, Role::Artifact, outcome)?.0)
+        Ok(findings)
     }
+}
+
+/// Such caches may be quantized by plain arithmetic, with no operator that says so.
+fn has_coded_caches(stage: &Stage) -> bool {
+    let dtype = |output: usize| stage.graph()[stage.graph().outputs[output].value].dtype;
+    stage.ports.caches.iter().any(|cache| cache.axis.is_some() && !dtype(cache.output).is_float())
 }
 
 fn check_names(io: &Io, graphs: &[&Graph]) -> Result<()> {
@@ -269,8 +253,11 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
             tokens.len()
         )));
     }
-    let (truth, names, float_type) =
-        (Truth::new(&whole, &tokens, true)?, Baseline::new(&whole.label, decode.graph().clone()), float_type(&graphs));
+    let (truth, names, float_type) = (
+        Truth::new(&whole, &tokens, true)?,
+        Baseline::new(&whole.label, decode.graph().clone()),
+        float_type(&graphs).filter(|_| !has_coded_caches(&decode)),
+    );
     if truth.logits.range(prompt_len..).count() < tokens.len() - prompt_len {
         return Err(AnalysisError::Mismatch(format!(
             "{} does not give logits for every token; give a --reference that does",
@@ -304,11 +291,10 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         given.dump.map(|(label, folders)| session.examine_dump(label, folders, &mut outcome)).transpose()?,
     );
     let known = std::mem::take(&mut outcome.ranked);
-    let (run, float) = session.examine(
-        &Candidate { label: job.name.to_owned(), ..Candidate::default() },
-        Role::Decode,
-        &mut outcome,
-    )?;
+    let written = Candidate { label: job.name.to_owned(), ..Candidate::default() };
+    let (run, float) = session.measure(&written, Role::Decode, &mut outcome)?;
+    let reason = "The graphs differ outside their attentions, or by many small errors.";
+    outcome.ranked.extend(session.findings(&written, session.quality(&float.logits), reason)?);
     runs.push(DecodeRun { generated: continued(driver)?, ..run });
     for &target in job.targets {
         runs.push(session.on_target(target, given.calibration, &float, &continued, &mut outcome)?);
@@ -317,7 +303,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
     let stages = prefill.iter().chain([&decode]).chain(given.reference.map(|_| &whole));
     let vocabulary = if let Feeding::Prompt { vocabulary, .. } = given.feeding { Some(vocabulary) } else { None };
     let section = Decode {
-        conventions: stages.map(|stage| stage.ports.describe(&stage.label, stage.graph(), io)).collect(),
+        conventions: stages.map(|stage| stage.ports.describe(&stage.label, stage.graph(), stage.placing(io))).collect(),
         prompt_len,
         prompt: vocabulary.map(|vocabulary| vocabulary.text(&tokens[..prompt_len])),
         generated: vocabulary.map(|vocabulary| generate::described(right.clone(), &right, vocabulary)),

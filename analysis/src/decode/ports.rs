@@ -3,7 +3,7 @@
 use driftscope_graph::op::Unary;
 use driftscope_graph::{DType, Graph, Op, ValueId};
 
-use super::io::{Io, Role, template};
+use super::io::{Io, Role, Update, template};
 use super::sites::{Site, carries, nearest};
 use crate::{AnalysisError, Result};
 
@@ -317,7 +317,7 @@ impl Ports {
     }
 
     /// What was inferred, in a sentence.
-    pub fn describe(&self, label: &str, graph: &Graph, io: &Io) -> String {
+    pub fn describe(&self, label: &str, graph: &Graph, placing: Update) -> String {
         let plain = self.roles.iter().zip(&graph.inputs).filter(|(role, _)| **role != Role::Cache);
         let mut parts: Vec<String> =
             plain.map(|(role, input)| format!("`{}` {}", input.name, format!("{role:?}").to_lowercase())).collect();
@@ -331,7 +331,7 @@ impl Ports {
             let style = match first.style {
                 _ if graph[input.value].origin.op != "input" => "in buffers".to_owned(),
                 Style::Whole => "whole in and out".to_owned(),
-                Style::Slices => format!("as new slices, placed by {:?}", io.update),
+                Style::Slices => format!("as new slices, placed by {placing:?}"),
                 Style::Growing => "growing".to_owned(),
             };
             format!(

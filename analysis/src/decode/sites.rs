@@ -66,7 +66,12 @@ pub fn nearest(
 fn factor_of(graph: &Graph, operand: ValueId) -> f64 {
     let mut steps = std::iter::successors(Some(&graph[operand]), |node| Some(&graph[*node.inputs.first()?]));
     let last = steps.find(|node| !carries(&node.op) || matches!(node.op, Op::Concat { .. } | Op::Scatter { .. }));
-    let number = |node: &driftscope_graph::Node| graph[graph.skip_identities(*node.inputs.get(1)?)].scalar();
+    // A factor on integers is the scale of a quantized cache.
+    let number = |node: &driftscope_graph::Node| {
+        let source = &graph[graph.skip_identities(*node.inputs.first()?)];
+        let is_coded = matches!(source.op, Op::Cast(_)) && !graph[source.inputs[0]].dtype.is_float();
+        graph[graph.skip_identities(*node.inputs.get(1)?)].scalar().filter(|_| !is_coded)
+    };
     match last.map(|node| (&node.op, number(node))) {
         Some((Op::Binary(Binary::Mul), Some(number))) => number,
         Some((Op::Binary(Binary::Div), Some(number))) => 1.0 / number,
@@ -112,10 +117,20 @@ impl Site {
     /// The input or stored tensor that the keys (1) or values (2) are read from, if they come from a cache.
     pub fn cache(&self, graph: &Graph, operand: usize) -> Option<ValueId> {
         let scaled = |step: ValueId| {
-            matches!(graph[step].op, Op::Binary(Binary::Mul | Binary::Div)) && factor_of(graph, step) != 1.0
+            let is_fixed = |operand: &ValueId| graph[graph.skip_identities(*operand)].constant().is_some();
+            matches!(graph[step].op, Op::Binary(Binary::Mul | Binary::Div | Binary::Sub))
+                && graph[step].inputs.iter().any(is_fixed)
         };
         let back = |step: ValueId| {
-            graph[step].inputs.iter().copied().filter(|_| carries(&graph[step].op) || scaled(step)).collect()
+            graph[step]
+                .inputs
+                .iter()
+                .copied()
+                .filter(|&input| {
+                    carries(&graph[step].op)
+                        || (scaled(step) && graph[graph.skip_identities(input)].constant().is_none())
+                })
+                .collect()
         };
         let is_cache = |step: ValueId| {
             let node = &graph[step];

@@ -200,7 +200,7 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
         let (attributes, op): (Vec<_>, _) = (node.attributes.iter().filter_map(resolved).collect(), qualified(node));
         let takes_sequence = ["SequenceAt", "ConcatFromSequence"].contains(&op.as_str());
         let input = |(at, name): (usize, &String)| {
-            (!name.is_empty() && !(takes_sequence && at == 0)).then(|| scope.tensor(name)).transpose()
+            (!(name.is_empty() || takes_sequence && at == 0)).then(|| scope.tensor(name)).transpose()
         };
         let inputs = node.inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
         let call = Call {

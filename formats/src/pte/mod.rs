@@ -4,6 +4,8 @@ mod describe;
 mod schema;
 mod signatures;
 
+pub(crate) use schema::method_names;
+
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;

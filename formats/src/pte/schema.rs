@@ -183,11 +183,15 @@ pub fn external_data(path: &Path) -> Result<HashMap<String, Bytes>> {
     Ok(data)
 }
 
+pub fn method_names(bytes: &Bytes) -> Result<Vec<String>> {
+    Table::root(bytes)?.tables(1)?.iter().map(|plan| plan.text(0).map(str::to_owned)).collect()
+}
+
 impl<'a> Method<'a> {
     pub fn read(bytes: &'a Bytes, wanted: Option<&str>) -> Result<Self> {
         let root = Table::root(bytes)?;
         let (plans, segments, inline) = (root.tables(1)?, root.tables(4)?, root.tables(3)?);
-        let mut names = plans.iter().map(|plan| plan.text(0).map(str::to_owned)).collect::<Result<Vec<_>>>()?;
+        let mut names = method_names(bytes)?;
         let sole = (wanted.is_none() && names.len() == 1).then_some(0);
         let Some(chosen) = names.iter().position(|name| name == wanted.unwrap_or("forward")).or(sole) else {
             refuse!(

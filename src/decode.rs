@@ -8,7 +8,7 @@ use driftscope_analysis::{
 };
 use driftscope_formats::{Artifact, Dump, Dumped, Reading, read_tensors, write_atomically};
 
-use crate::setup::{Setup, failure, file_name, read_text};
+use crate::setup::{Setup, failure, file_name, files_in, read_text};
 use crate::text::{Tokenizer, text_files};
 use crate::{Error, GateOptions};
 
@@ -107,19 +107,6 @@ fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>) -> Result<Vec<i64>, E
         .ok_or_else(|| Error::in_file(path, "expected one row of token ids, as integers from 0"))
 }
 
-fn files_in(path: &Path) -> Vec<PathBuf> {
-    let mut files: Vec<PathBuf> = path
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .filter(|file| !file_name(file).starts_with('.'))
-        .collect();
-    files.sort();
-    if path.is_dir() { files } else { vec![path.to_owned()] }
-}
-
 fn read_steps(dump: &Path) -> Result<Vec<StepFolder>, Error> {
     let numbered = files_in(dump)
         .into_iter()
@@ -192,7 +179,7 @@ fn measure(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, E
         name: &label,
         graph: &artifact.graph,
         targets: &targets,
-        recipe: &setup.recipe(&artifact.graph)?,
+        recipe: &setup.recipe(&artifact)?,
         inputs: &Vec::new(),
         calibration: None,
         thresholds: options.thresholds,

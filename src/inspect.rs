@@ -85,12 +85,12 @@ pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
         findings: Vec::new(),
         targets: Vec::new(),
     };
-    let graph = match artifact {
-        Ok(artifact) => artifact.graph,
+    let artifact = match artifact {
+        Ok(artifact) => artifact,
         Err(error) if inspection.contents.operators.is_empty() || !targets.is_empty() => return Err(Error::of(error)),
         Err(error) => return Ok(Inspection { cannot_run: Some(error.problem), ..inspection }),
     };
-    let recipe = setup.recipe(&graph)?;
+    let (recipe, graph) = (setup.recipe(&artifact)?, artifact.graph);
     targets
         .into_iter()
         .try_for_each(|target| inspection.check(&graph, target, &recipe))

@@ -14,24 +14,30 @@ mod bisect;
 mod catalogue;
 mod decode;
 mod diff;
+mod export;
 mod fixes;
 mod gate;
 mod inspect;
+mod provenance;
 mod run;
 mod setup;
 mod simulator;
 mod text;
+mod tune;
 
 pub use bisect::bisect;
 pub use catalogue::{Catalogue, targets};
 pub use decode::{DecodeOptions, decode};
 pub use diff::{DiffOptions, diff};
-pub use driftscope_analysis::{Number, Progress, Thresholds, report};
+pub use driftscope_analysis::{Goal, Number, Progress, Thresholds, report};
+pub use export::{ExportOptions, export};
 pub use fixes::recipe_with_fixes;
 pub use gate::{GateOptions, gate};
 pub use inspect::{InspectOptions, Inspection, inspect};
+pub use provenance::{read_report, record_provenance};
 pub use run::{RunOptions, RunSummary, run};
 pub use setup::Setup;
+pub use tune::{TuneOptions, tune};
 
 /// Why the job could not be done. Its message names the file or the node, and what to do.
 #[derive(Debug, thiserror::Error)]

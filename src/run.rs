@@ -44,7 +44,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
     let target = setup.targets(options.target.as_slice())?.pop();
     let artifact = setup.open(path)?;
     let (recipe, inputs, calibration) =
-        (setup.recipe(&artifact.graph)?, setup.samples(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
+        (setup.recipe(&artifact)?, setup.samples(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
     let writer = |index: usize| {
@@ -63,8 +63,8 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         return Ok(summary);
     }
     let program = Program::new(match target {
-        None if setup.recipe.is_some() => {
-            return Err(Error::of("a recipe needs a target to apply to: give one with --target"));
+        None if setup.recipe.is_some() || setup.encodings.is_some() => {
+            return Err(Error::of("a recipe needs a target to apply to, and so do encodings: give one with --target"));
         }
         None => artifact.graph.clone(),
         Some(target) => {
@@ -78,6 +78,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
                 ));
             }
             let graph = lowered.graph();
+            summary.warnings.extend(recipe.note());
             summary.warnings.extend(warnings(&flow, &lowered, &graph, calibration.is_some()));
             graph
         }

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
-use driftscope_formats::{Artifact, Reading, Samples};
-use driftscope_graph::{Graph, Tensor};
-use driftscope_targets::{Backend, Chip, Recipe, Sdk, Target};
+use driftscope_formats::{Artifact, Reading, Samples, read_encodings, read_tensors};
+use driftscope_graph::Tensor;
+use driftscope_targets::{Backend, Chip, Recipe, Sdk, Target, has_own_encodings};
 
 use crate::Error;
 use crate::text::{Tokenizer, text_files};
@@ -21,6 +21,8 @@ pub struct Setup {
     /// A `tokenizer.json`, with which text files serve as samples.
     pub tokenizer: Option<PathBuf>,
     pub recipe: Option<PathBuf>,
+    /// AIMET's JSON, whose encodings overrule calibration.
+    pub encodings: Option<PathBuf>,
     /// A chip, such as `SM8650`.
     pub soc: Option<String>,
     /// An architecture, such as `v73`, in place of a chip.
@@ -56,11 +58,26 @@ impl Setup {
         }
     }
 
-    pub(crate) fn recipe(&self, graph: &Graph) -> Result<Recipe, Error> {
-        let Some(path) = &self.recipe else { return Ok(Recipe::default()) };
-        Recipe::parse(&read_text(path)?)
-            .and_then(|recipe| recipe.check(graph).map(|()| recipe))
-            .map_err(|error| Error::in_file(path, error))
+    pub(crate) fn recipe(&self, artifact: &Artifact) -> Result<Recipe, Error> {
+        let read = |path: &PathBuf| {
+            let mut recipe = Recipe::parse(&read_text(path)?).map_err(|error| Error::in_file(path, error))?;
+            if let Some(name) = recipe.scales_file.clone() {
+                if Path::new(&name).file_name() != Some(name.as_ref()) {
+                    return Err(Error::in_file(path, "`scales` must be the name of a file beside the recipe"));
+                }
+                let tensors = read_tensors(&path.with_file_name(name)).map_err(Error::of)?.into_iter();
+                recipe = recipe.with_scales(tensors.map(|(key, scales)| (key.unwrap_or_default(), scales)).collect());
+            }
+            recipe.check(&artifact.graph).map(|()| recipe).map_err(|error| Error::in_file(path, error))
+        };
+        let recipe = self.recipe.as_ref().map(read).transpose()?.unwrap_or_default();
+        match &self.encodings {
+            Some(path) if has_own_encodings(&artifact.graph) => {
+                Err(Error::in_file(path, "the model has encodings of its own; give the float model"))
+            }
+            Some(path) => Ok(recipe.with_encodings(read_encodings(path, artifact).map_err(Error::of)?)),
+            None => Ok(recipe),
+        }
     }
 
     pub(crate) fn reading(&self) -> Reading {
@@ -157,4 +174,18 @@ pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
 
 pub(crate) fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
+}
+
+/// A folder's entries in order, or else the path itself.
+pub(crate) fn files_in(path: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<PathBuf> = path
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|file| !file_name(file).starts_with('.'))
+        .collect();
+    files.sort();
+    if path.is_dir() { files } else { vec![path.to_owned()] }
 }

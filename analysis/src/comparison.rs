@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use driftscope_graph::Encoding;
+use driftscope_graph::{Encoding, Graph, ValueId};
 
 use crate::Number;
 use crate::lockstep::{Baseline, Measurement, Row};
 use crate::metrics::Spread;
 use crate::quality::OutputRow;
-use crate::report::{Channel, Comparison, EncodingSummary, Role, Scale, TensorRow, Values};
+use crate::report::{Channel, Comparison, Detail, EncodingSummary, Role, Scale, TensorRow, Values};
 
 fn values(spread: &Spread) -> Values {
     let finite = |value: f32| Number(if spread.min <= spread.max { value.into() } else { f64::NAN });
@@ -23,6 +23,7 @@ fn summarised(encoding: &Encoding, source: Scale) -> EncodingSummary {
         scales: encoding.scales.len(),
         scale: Number(encoding.scales[widest]),
         zero_point: encoding.zero_point(widest),
+        range: <[f64; 2]>::from(encoding.range(widest)).map(Number),
         source,
     }
 }
@@ -56,8 +57,36 @@ pub fn tensor_row(baseline: &Baseline, row: &Row) -> TensorRow {
         worst_channel: worst_channel.map(|((index, sqnr_db), axis)| Channel { axis, index, sqnr_db: Number(sqnr_db) }),
         encoding,
         steps: Vec::new(),
+        stored: baseline.program.is_fixed(row.pair.baseline),
+        inputs: Vec::new(),
+        rules: Vec::new(),
+        detail: row.detail.clone().map(|detail| {
+            let (channels, profile) = stats.channel_profile(32);
+            Detail {
+                channels,
+                channel_sqnr_db: profile.iter().map(|db| db.clamp(-99.0, 199.0).round() as i32).collect(),
+                ..detail
+            }
+        }),
         fingerprint: None,
     }
+}
+
+/// For each value, the nearest values with a row that it is computed from.
+fn aligned_sources(graph: &Graph, rows: &[Row]) -> Vec<Vec<ValueId>> {
+    const MOST: usize = 8;
+    let (mut has_row, mut sources) = (vec![false; graph.len()], Vec::<Vec<ValueId>>::new());
+    rows.iter().for_each(|row| has_row[row.pair.baseline.index()] = true);
+    for (_, node) in graph.nodes() {
+        let mut own = Vec::new();
+        for input in &node.inputs {
+            for source in if has_row[input.index()] { std::slice::from_ref(input) } else { &sources[input.index()] } {
+                own.extend((own.len() < MOST && !own.contains(source)).then_some(*source));
+            }
+        }
+        sources.push(own);
+    }
+    sources
 }
 
 impl Measurement {
@@ -72,7 +101,12 @@ impl Measurement {
         for (inner, row) in decomposed.into_iter().flat_map(|inner| self.steps.iter().map(move |row| (inner, row))) {
             steps.entry(&inner.graph()[row.pair.baseline].origin.name).or_default().push(tensor_row(inner, row));
         }
+        let sources = aligned_sources(baseline.graph(), &self.rows);
         let with_steps = |row: &Row| TensorRow {
+            inputs: sources[row.pair.baseline.index()]
+                .iter()
+                .map(|&source| baseline.graph()[source].label().to_owned())
+                .collect(),
             steps: steps.remove(&*baseline.graph()[row.pair.baseline].origin.name).unwrap_or_default(),
             ..tensor_row(baseline, row)
         };

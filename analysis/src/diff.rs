@@ -55,7 +55,10 @@ impl Outcome {
     pub fn report(&self, job: &Job) -> Report {
         let (mut ranked, mut notes) = (self.ranked.clone(), Vec::new());
         ranked.sort_by(|(a, a_db), (b, b_db)| a.severity.cmp(&b.severity).then(a_db.total_cmp(b_db)));
-        self.notes.iter().for_each(|note| notes.extend((!notes.contains(note)).then(|| note.clone())));
+        self.notes
+            .iter()
+            .chain(&job.recipe.note())
+            .for_each(|note| notes.extend((!notes.contains(note)).then(|| note.clone())));
         Report {
             schema: SCHEMA,
             artifact: job.name.to_owned(),
@@ -67,6 +70,9 @@ impl Outcome {
             bisections: self.bisections.clone(),
             gate: None,
             decode: None,
+            tune: None,
+            mean_weight_bits: None,
+            provenance: None,
         }
     }
 
@@ -166,7 +172,10 @@ fn diff_target(job: &Job, baseline: &Baseline, target: Target, outcome: &mut Out
         ..measurements[at].comparison(baseline, decomposed.as_ref(), &labelled[at].0, labelled[at].1)
     };
     outcome.comparisons.extend((0..last).map(comparison));
-    let (comparison, alignment) = (comparison(last), stages.swap_remove(last).alignment);
+    let (mut comparison, alignment) = (comparison(last), stages.swap_remove(last).alignment);
+    for (row, measured) in comparison.tensors.iter_mut().zip(&measurements[last].rows) {
+        row.rules = job.recipe.rules_of(&baseline.graph()[measured.pair.baseline].origin, target);
+    }
     drop(fake_quant);
     let limits = job.thresholds.limits(target.float_type());
     let subject = Subject {

@@ -4,6 +4,7 @@ mod align;
 mod bisect;
 mod comparison;
 mod decode;
+mod detail;
 mod diagnose;
 mod diff;
 mod dump;
@@ -17,6 +18,7 @@ mod quality;
 pub mod report;
 mod roles;
 mod slices;
+mod tune;
 mod versus;
 
 pub use bisect::{Repro, ReproSide};
@@ -28,6 +30,7 @@ pub use dump::{DumpSource, DumpedTensor, dumped_names};
 pub use gate::{GateBaseline, Tolerances};
 pub use number::{Number, figure};
 pub use quality::{Thresholds, compare_output};
+pub use tune::{Draft, Entry, Goal, tune};
 pub use versus::{diff_artifacts, diff_dump};
 
 #[derive(Debug, thiserror::Error)]

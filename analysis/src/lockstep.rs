@@ -11,7 +11,7 @@ use driftscope_reference::{Program, Run, quantize};
 use crate::align::{Alignment, Layout, Likeness, Pair, real};
 use crate::metrics::{Context, Stats};
 use crate::quality::OutputRow;
-use crate::report::{Found, Side, Unaligned};
+use crate::report::{Detail, Found, Side, Unaligned};
 use crate::roles::Roles;
 use crate::{Progress, Result, SampleSource};
 
@@ -51,6 +51,9 @@ pub struct Row {
     pub from_previous: Option<Stats>,
     /// An order of axes in which a wrong tensor would be right.
     pub misread: Option<Vec<usize>>,
+    pub detail: Option<Detail>,
+    /// Whether to take the detail.
+    pub is_final: bool,
     /// Set if the two sides' shapes ever differ, as they may where a shape depends on values.
     misshapen: bool,
 }
@@ -66,6 +69,8 @@ impl Row {
             local,
             from_previous: None,
             misread: None,
+            detail: None,
+            is_final: true,
             misshapen: false,
         }
     }
@@ -78,10 +83,12 @@ impl Row {
             feeds_softmax: roles.feeds_softmax(value),
             encoding: self.pair.encoding.as_deref(),
         };
+        let stats = Stats::of(expected, got, context);
         if self.accumulated.count == 0 {
             self.shape = expected.shape().to_vec();
+            let range = [stats.baseline.min, stats.baseline.max];
+            self.detail = self.is_final.then(|| Detail::of(expected, got, range, context.feeds_softmax)).flatten();
         }
-        let stats = Stats::of(expected, got, context);
         self.accumulated.merge(&stats);
         stats
     }
@@ -223,6 +230,10 @@ pub fn measure(
         }
     };
     let mut all: Vec<Measurement> = stages.iter().map(begin).collect();
+    for (measurement, later) in all.iter_mut().rev().zip(0..) {
+        measurement.rows.iter_mut().for_each(|row| row.is_final = later == 0);
+        measurement.steps.iter_mut().for_each(|row| row.is_final = false);
+    }
     let moments = schedule(&all);
     for sample in 0..samples.count() {
         let inputs = samples.load(sample)?;

@@ -257,6 +257,13 @@ impl Stats {
         }
     }
 
+    /// How many channels there are, and the worst SQNR in each of at most `runs` runs of them.
+    pub fn channel_profile(&self, runs: usize) -> (usize, Vec<f64>) {
+        let db = |&[signal, noise]: &[f64; 2]| if signal > 0.0 { decibels(signal, noise) } else { f64::INFINITY };
+        let runs = self.channels.chunks(self.channels.len().div_ceil(runs).max(1));
+        (self.channels.len(), runs.map(|run| run.iter().map(db).fold(f64::INFINITY, f64::min)).collect())
+    }
+
     /// The index and SQNR of the worst channel among those that carry any signal.
     pub fn worst_channel(&self) -> Option<(usize, f64)> {
         let live = self.channels.iter().enumerate().filter(|(_, [signal, _])| *signal > 0.0);

@@ -64,5 +64,5 @@ def export(out: Path) -> None:
     quantized = arm_flow.quantize(program, tensors, "8a8w")
     torch.export.save(quantized, out / "int8.pt2")
     arm_flow.lower(quantized, "8a8w", out)
-    arm_flow.run_reference_model(quantized, tensors[0], "8a8w", out)
+    arm_flow.run_reference_model(quantized, tensors[0], out)
     export_onnx(model, crops, out)

@@ -29,7 +29,7 @@ def through_arm(name: str, model: torch.nn.Module, samples: list[torch.Tensor], 
         arm_flow.lower(quantized, scheme, out)
         np.save(out / "float.npy", model(x).numpy())
         np.save(out / "fakequant.npy", quantized.module()(x).numpy())
-        np.save(out / "tosa.npy", arm_flow.run_reference_model(quantized, x, scheme, out).numpy())
+        np.save(out / "tosa.npy", arm_flow.run_reference_model(quantized, x, out).numpy())
 
 
 def export(out: Path) -> None:

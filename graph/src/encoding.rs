@@ -1,8 +1,26 @@
 //! How integers stand for real numbers: `real = (code - zero_point) * scale`.
 
+use std::collections::{HashMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
+
+/// In LPBQ, the greatest multiple of its channel's unit that a block's scale can be.
+pub const BLOCK_LEVELS: usize = 16;
+
+/// Encodings that another tool chose. Their codes are signed.
+#[derive(Clone, Debug, Default)]
+pub struct Given {
+    /// By the name of a value.
+    pub tensors: HashMap<String, Encoding>,
+    /// By the name of their layer.
+    pub weights: HashMap<String, Encoding>,
+    /// Nodes that compute in fp16.
+    pub in_float: HashSet<String>,
+    /// The names that the model does not have.
+    pub unknown: Vec<String>,
+}
 
 /// Which elements share a scale.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +102,16 @@ impl Encoding {
             _ => return None,
         };
         Some(Self { granularity, ..self.clone() })
+    }
+
+    /// Block scales as LPBQ deploys them: each block's multiple of its channel's unit, and those units.
+    pub fn deployed_blocks(&self, channels: usize) -> (Vec<f64>, Vec<f64>) {
+        let (rows, levels) = (self.scales.chunks((self.scales.len() / channels.max(1)).max(1)), BLOCK_LEVELS as f64);
+        let units: Vec<f64> = rows.clone().map(|scales| scales.iter().copied().fold(0.0, f64::max) / levels).collect();
+        let multiples = rows.zip(&units).flat_map(|(scales, unit)| {
+            scales.iter().map(move |scale| (scale / unit).round_ties_even().clamp(1.0, levels))
+        });
+        (multiples.collect(), units)
     }
 
     /// The bits that the codes need.

@@ -15,7 +15,7 @@ mod walk;
 
 pub use builder::Builder;
 pub use dtype::{Bool, DType, Element};
-pub use encoding::{Encoding, Granularity};
+pub use encoding::{BLOCK_LEVELS, Encoding, Given, Granularity};
 pub use graph::{Dims, Graph, Input, Node, Origin, Output, State, Symbol, ValueId};
 pub use half::{bf16, f16};
 pub use infer::broadcast_dims;

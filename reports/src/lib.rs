@@ -2,25 +2,19 @@
 
 mod columns;
 mod decoding;
+mod html;
+mod json;
 mod junit;
 mod markdown;
 mod table;
 mod terminal;
+mod tuning;
 
-use std::io::{self, Write};
-
-use driftscope_analysis::report::Report;
+pub use html::write_html;
+pub use json::{json_schema, write_json};
 pub use junit::write_junit;
 pub use markdown::write_markdown;
 pub use table::write_csv;
+#[cfg(feature = "parquet")]
+pub use table::write_parquet;
 pub use terminal::{finding_with_nodes, plain, terminal};
-
-pub fn write_json(report: &Report, out: &mut dyn Write) -> io::Result<()> {
-    serde_json::to_writer_pretty(&mut *out, report)?;
-    writeln!(out)
-}
-
-/// The JSON Schema of [`write_json`]'s output.
-pub fn json_schema() -> String {
-    format!("{:#}\n", schemars::schema_for!(Report).as_value())
-}

@@ -6,7 +6,7 @@ use driftscope_analysis::report::{
 use driftscope_analysis::{Number, figure};
 
 use crate::columns::{aligned, shortened, wrapped};
-use crate::decoding;
+use crate::{decoding, tuning};
 
 pub(crate) const WIDTH: usize = 100;
 /// What fits one screen.
@@ -182,7 +182,7 @@ fn findings(report: &Report, all: bool) -> Vec<String> {
     full.into_iter().map(|(_, finding)| detailed(finding, all)).chain([listed]).collect()
 }
 
-fn stage_name(comparison: &Comparison) -> String {
+pub(crate) fn stage_name(comparison: &Comparison) -> String {
     comparison
         .target
         .as_ref()
@@ -219,7 +219,7 @@ fn stages(report: &Report, all: bool) -> String {
     aligned(&rows, 2)
 }
 
-fn short_op(op: &str) -> String {
+pub(crate) fn short_op(op: &str) -> String {
     op.split('.').nth(1).unwrap_or(op).to_owned()
 }
 
@@ -294,7 +294,10 @@ fn every_row(comparison: &Comparison) -> String {
 
 /// One screen, or with `all` every finding and every tensor.
 pub fn terminal(report: &Report, all: bool) -> String {
-    let mut sections = vec![wrapped(&verdict(report), "", WIDTH)];
+    let mut sections = Vec::from_iter(
+        report.tune.iter().flat_map(|own| [wrapped(&tuning::verdict(own), "", WIDTH), tuning::curve(own)]),
+    );
+    sections.push(wrapped(&verdict(report), "", WIDTH));
     sections.extend(report.gate.iter().map(|gate| checks(gate, all)));
     sections.extend(report.bisections.iter().map(bisection));
     sections.extend(findings(report, all));

@@ -100,6 +100,11 @@ impl Flow {
         }
     }
 
+    /// The float graph that is quantized.
+    pub fn prepared(&self) -> Option<&Graph> {
+        if let Source::Calibrated { program, .. } = &self.source { Some(program.graph()) } else { None }
+    }
+
     pub fn keeps_own_encodings(&self) -> bool {
         matches!(self.source, Source::Quantized(_))
     }

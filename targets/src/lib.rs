@@ -19,8 +19,9 @@ pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use flow::{Flow, Lowered, float_baseline};
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
-pub use recipe::Recipe;
-pub use selectors::rules_for;
+pub use recipe::{Recipe, Scales, scales_key};
+pub use selectors::{glob_of, rules_for};
+pub use settings::settings_by_node;
 pub use target::{Backend, Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
 

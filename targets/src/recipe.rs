@@ -1,10 +1,11 @@
 //! Recipes: ordered rules that select nodes and say how to treat them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use driftscope_graph::{Graph, Origin, did_you_mean};
+use driftscope_graph::{Encoding, Given, Graph, Origin, Tensor, did_you_mean};
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::target::{Scheme, Target};
 use crate::toml_file::{Patterns, enclosing_modules, parse_versioned, section};
@@ -14,10 +15,22 @@ use crate::{Result, TargetError};
 pub struct Recipe {
     pub(crate) options: Options,
     pub(crate) rules: Vec<Rule>,
+    /// The file of searched scales that it names, for its reader to load.
+    pub scales_file: Option<String>,
+    pub(crate) scales: Arc<Scales>,
+    pub(crate) given: Arc<Given>,
+}
+
+/// Weight scales in place of those from min/max, by [`scales_key`].
+pub type Scales = BTreeMap<String, Tensor>;
+
+/// Scales are searched for one width and one grouping, and a rule that changes either leaves them unused.
+pub fn scales_key(layer: &str, encoding: &Encoding) -> String {
+    format!("{layer}/{}/{}", encoding.bits(), encoding.scales.len())
 }
 
 /// Switches of Qualcomm's flow.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Options {
     pub recompose_norms: Option<bool>,
@@ -69,7 +82,7 @@ pub(crate) struct Rule {
     pub mask_value: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Grouping {
     Tensor,
@@ -77,7 +90,7 @@ pub(crate) enum Grouping {
     Block,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum ObserverKind {
     #[serde(alias = "minmax")]
@@ -87,7 +100,7 @@ pub(crate) enum ObserverKind {
     Histogram,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(
     untagged,
     deny_unknown_fields,
@@ -197,6 +210,7 @@ impl Recipe {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
         struct File {
+            scales: Option<String>,
             options: Option<toml::Table>,
             #[serde(default)]
             rule: Vec<toml::Table>,
@@ -213,7 +227,8 @@ impl Recipe {
             misspelt.map_or(Ok(rule.clone()), |problem| Err(invalid(format!("rule {number}: {problem}"))))
         };
         let rules = file.rule.into_iter().zip(1..).map(rule).collect::<Result<_>>()?;
-        Ok(Self { options: section(file.options.unwrap_or_default().into(), "[options]")?, rules })
+        let options = section(file.options.unwrap_or_default().into(), "[options]")?;
+        Ok(Self { options, rules, scales_file: file.scales, ..Self::default() })
     }
 
     /// Refuses a rule that matches nothing in `graph`, since it would be ignored without a word.
@@ -223,7 +238,47 @@ impl Recipe {
         let check = |(rule, number): (&Rule, usize)| {
             rule.check_matches(&origins).map_err(|problem| TargetError::Invalid(format!("rule {number}: {problem}")))
         };
+        let layers: BTreeSet<&str> =
+            graph.nodes().filter(|(_, node)| node.op.has_weights()).map(|(_, node)| &*node.origin.name).collect();
+        for (key, scales) in self.scales.iter() {
+            let are_sound = scales.values::<f32>().iter().all(|&scale| scale > 0.0 && scale.is_normal());
+            if !matches!(key.rsplitn(3, '/').collect::<Vec<_>>()[..], [count, _, layer] if layers.contains(layer) && count == scales.len().to_string() && are_sound)
+            {
+                return Err(TargetError::Invalid(format!(
+                    "its scales `{key}` are not for a layer of this model; tune it again"
+                )));
+            }
+        }
         self.rules.iter().zip(1..).try_for_each(check)
+    }
+
+    pub fn with_scales(self, scales: Scales) -> Self {
+        Self { scales: Arc::new(scales), ..self }
+    }
+
+    /// Such encodings overrule calibration and rules.
+    pub fn with_encodings(self, given: Given) -> Self {
+        Self { given: Arc::new(given), ..self }
+    }
+
+    /// What the user should know of encodings that were given.
+    pub fn note(&self) -> Option<String> {
+        let Given { tensors, weights, in_float, unknown } = &*self.given;
+        let left = unknown.first().map_or(String::new(), |first| {
+            format!(" {} of its names, such as `{first}`, are not in the model.", unknown.len())
+        });
+        let count = tensors.len() + weights.len() + in_float.len();
+        (count + unknown.len() > 0)
+            .then(|| format!("The encodings file sets {count} tensors, and any others are calibrated.{left}"))
+    }
+
+    /// The rules that apply to a node, counted from 1.
+    pub fn rules_of(&self, origin: &Origin, target: Target) -> Vec<usize> {
+        (1..)
+            .zip(&self.rules)
+            .filter(|(_, rule)| rule.selects(origin) && rule.is_for(target))
+            .map(|(number, _)| number)
+            .collect()
     }
 
     /// This recipe, followed by the rules of another.
@@ -231,6 +286,7 @@ impl Recipe {
         Self {
             options: self.options.overridden_by(other.options),
             rules: self.rules.iter().chain(&other.rules).cloned().collect(),
+            ..self.clone()
         }
     }
 }

@@ -7,15 +7,14 @@ use driftscope_graph::{Graph, Origin};
 /// Up to this many nodes are clearest by name.
 const FEW_NODES: usize = 8;
 
-/// A glob in TOML that matches just this text, except that layer numbers may be left open.
+/// A glob that matches just this text.
+pub fn glob_of(text: &str) -> String {
+    text.chars().flat_map(|letter| "*?[]{}\\".contains(letter).then_some('\\').into_iter().chain([letter])).collect()
+}
+
+/// The same in TOML, where layer numbers may be left open.
 fn glob(text: &str, any_layer: bool) -> String {
-    let escaped = |part: &str| match any_layer && part.parse::<usize>().is_ok() {
-        true => "*".to_owned(),
-        false => part
-            .chars()
-            .flat_map(|letter| "*?[]{}\\".contains(letter).then_some('\\').into_iter().chain([letter]))
-            .collect(),
-    };
+    let escaped = |part: &str| if any_layer && part.parse::<usize>().is_ok() { "*".to_owned() } else { glob_of(part) };
     toml::Value::from(text.split('.').map(escaped).collect::<Vec<_>>().join(".")).to_string()
 }
 

@@ -1,30 +1,33 @@
 //! How each node is treated: the vendor's defaults, then the recipe's rules in order.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Graph, Op, Origin};
+use driftscope_graph::{DType, Given, Graph, Op, Origin};
+use serde::Serialize;
 
-use crate::recipe::{FixedEncoding, Grouping, ObserverKind, Options, Recipe, Rule};
+use crate::recipe::{FixedEncoding, Grouping, ObserverKind, Options, Recipe, Rule, Scales};
 use crate::target::{Scheme, Target, Vendor};
 
 /// The codes that a tensor is quantized to, short of their scale.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Format {
     pub bits: u32,
     pub symmetric: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Settings {
     /// The type that the node computes in, if it is not quantized.
     pub float: Option<DType>,
     /// Whether the recipe takes it off the accelerator.
+    #[serde(skip)]
     pub is_lifted: bool,
     activation_bits: u32,
     activation_symmetric: Option<bool>,
     pub weight: Format,
     pub second_operand_bits: Option<u32>,
+    #[serde(rename = "granularity")]
     pub grouping: Option<Grouping>,
     pub block_size: usize,
     pub observer: ObserverKind,
@@ -92,6 +95,8 @@ fn is_language_model(graph: &Graph) -> bool {
 /// The settings of every node of an artifact, and so of every node that stands for one.
 pub struct SettingsTable {
     pub options: Options,
+    pub scales: Arc<Scales>,
+    pub given: Arc<Given>,
     default: Arc<Settings>,
     by_name: HashMap<String, Arc<Settings>>,
 }
@@ -120,14 +125,22 @@ impl SettingsTable {
         target.scheme.into_iter().for_each(|scheme| default.set_scheme(scheme));
         let rules: Vec<&Rule> = recipe.rules.iter().filter(|rule| rule.is_for(target)).collect();
         let mut by_name = HashMap::new();
-        for (_, node) in graph.nodes().filter(|_| !rules.is_empty()) {
+        for (_, node) in graph.nodes().filter(|_| !rules.is_empty() || !recipe.given.in_float.is_empty()) {
             by_name.entry(node.origin.name.clone()).or_insert_with(|| {
                 let mut settings = default.clone();
                 rules.iter().filter(|rule| rule.selects(&node.origin)).for_each(|rule| settings.apply(rule, target));
+                settings.float =
+                    settings.float.or(recipe.given.in_float.contains(&node.origin.name).then_some(DType::F16));
                 Arc::new(settings)
             });
         }
-        Self { options: recipe.options, default: Arc::new(default), by_name }
+        Self {
+            options: recipe.options,
+            scales: recipe.scales.clone(),
+            given: recipe.given.clone(),
+            default: Arc::new(default),
+            by_name,
+        }
     }
 
     pub fn of(&self, origin: &Origin) -> &Settings {
@@ -149,4 +162,27 @@ impl SettingsTable {
     pub fn uses(&self, observer: ObserverKind) -> bool {
         self.by_name.values().chain([&self.default]).any(|settings| settings.observer == observer)
     }
+}
+
+/// What a recipe makes of each node that a rule selects, with the numbers of those rules, for other tools to follow.
+pub fn settings_by_node(graph: &Graph, target: Target, recipe: &Recipe) -> impl Serialize {
+    #[derive(Serialize)]
+    struct Node {
+        rules: Vec<usize>,
+        #[serde(flatten)]
+        settings: Settings,
+    }
+    #[derive(Serialize)]
+    struct File {
+        version: u32,
+        options: Options,
+        default: Settings,
+        nodes: BTreeMap<String, Node>,
+    }
+    let table = SettingsTable::new(graph, target, recipe);
+    let node = |origin: &Origin| {
+        (origin.name.clone(), Node { rules: recipe.rules_of(origin, target), settings: table.of(origin).clone() })
+    };
+    let nodes = graph.nodes().map(|(_, own)| node(&own.origin)).filter(|(_, own)| !own.rules.is_empty()).collect();
+    File { version: 1, options: recipe.options, default: (*table.default).clone(), nodes }
 }

@@ -204,9 +204,11 @@ impl Scene<'_> {
 
     /// Tries every order of heads, positions and width in which the cache may be written, against every order of reading.
     fn reordered(&self, operand: usize) -> Option<Fault> {
-        let (right, seen, past) = (self.right(self.layer, operand), self.seen(operand), self.call.positions.start);
+        // In the first call there is no past, so the call's own entries have to do.
+        let past = if self.call.positions.start > 0 { self.call.positions.start } else { self.call.positions.end };
+        let (right, seen) = (self.right(self.layer, operand), self.seen(operand));
         let heads = || (0..right.shape()[0]).step_by(copies(right));
-        let wanted = picked(&picked(right, 0, heads())?, 1, 0..past).filter(|_| past > 0)?.cast(DType::F32);
+        let wanted = picked(&picked(right, 0, heads())?, 1, 0..past)?.cast(DType::F32);
         // The current tokens may be appended to the cache proper.
         let lengths = [seen.shape()[1], seen.shape()[1].saturating_sub(self.call.rows)];
         let trials = lengths

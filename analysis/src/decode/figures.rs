@@ -168,7 +168,12 @@ impl Session<'_> {
             let mut row = Row::new(&pair, self.names.graph()[cache.value].label());
             row.local = row.add(self.names, &cache.tensors[0], &cache.tensors[1]);
             let module = self.names.graph()[self.driver.decode.sites[cache.layer].output].origin.module.clone();
-            crate::report::TensorRow { module, fingerprint: Some(Default::default()), ..tensor_row(self.names, &row) }
+            crate::report::TensorRow {
+                module,
+                stored: false,
+                fingerprint: Some(Default::default()),
+                ..tensor_row(self.names, &row)
+            }
         };
         let comparison = Comparison {
             baseline: self.names.label.clone(),

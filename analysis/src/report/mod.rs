@@ -9,7 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::decode::{CacheError, Decode, DecodeRun, Generated, Step};
-pub use self::sections::{BisectedNode, Bisection, Check, Gate, JointFix, Movement};
+pub use self::sections::{
+    BisectedNode, Bisection, Check, FileHash, Gate, JointFix, Movement, Outliers, Provenance, Tried, Tuning,
+};
 use crate::Number;
 
 pub const SCHEMA: u32 = 1;
@@ -40,6 +42,13 @@ pub struct Report {
     pub gate: Option<Gate>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decode: Option<Decode>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tune: Option<Tuning>,
+    /// From `tune`: the mean over the weights of linear and convolution nodes, scales not counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mean_weight_bits: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provenance: Option<Provenance>,
 }
 
 impl Report {
@@ -159,8 +168,44 @@ pub struct TensorRow {
     /// local error counts from this node's inputs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub steps: Vec<TensorRow>,
+    /// Whether it is the same in every run, as a weight is.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stored: bool,
+    /// The nearest aligned nodes that it is computed from, eight at most.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<String>,
+    /// The recipe's rules that apply to it, counted from 1.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub rules: Vec<usize>,
+    /// Only in a candidate's last stage.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Detail>,
     #[serde(skip)]
     pub(crate) fingerprint: Option<crate::gate::Fingerprint>,
+}
+
+/// A closer look at a tensor. All but the channels is from the first sample, and leaves masked positions out.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Detail {
+    /// What the histograms span. The candidate's values beyond it count in the outer bins.
+    pub range: [Number; 2],
+    /// Counts in equal bins, of about 4096 elements at most.
+    pub baseline: Vec<u32>,
+    pub candidate: Vec<u32>,
+    pub channels: usize,
+    /// In whole dB from -99 to 199, for each channel, or the worst of each of 32 runs of them.
+    pub channel_sqnr_db: Vec<i32>,
+    /// The elements with the largest errors.
+    pub worst: Vec<Element>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Element {
+    pub index: Vec<usize>,
+    pub baseline: Number,
+    pub candidate: Number,
 }
 
 /// One side's values, over all samples.
@@ -192,6 +237,9 @@ pub struct EncodingSummary {
     pub scale: Number,
     /// The one that goes with it.
     pub zero_point: i32,
+    /// The least and greatest real that they can stand for.
+    #[serde(default)]
+    pub range: [Number; 2],
     pub source: Scale,
 }
 

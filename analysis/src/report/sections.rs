@@ -90,3 +90,64 @@ pub struct Movement {
     /// What is different here, each starting with `operator`, `weight` or `encoding`.
     pub changes: Vec<String>,
 }
+
+/// What reproduces a report.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Provenance {
+    /// driftscope's.
+    pub version: String,
+    /// Without the options that change no result.
+    pub command: Vec<String>,
+    pub files: Vec<FileHash>,
+    /// The recipe's text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
+    pub chips: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct FileHash {
+    pub path: String,
+    /// For a folder, that of its files' hashes in the order of their names, a line each.
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Tuning {
+    pub target: String,
+    /// The budget and the goals, in words.
+    pub goal: String,
+    pub is_met: bool,
+    /// How many calibration samples were held back. With none, the figures are from those that calibrate.
+    pub held_back: usize,
+    /// In the order in which they were tried.
+    pub curve: Vec<Tried>,
+    /// The index in `curve` of the recipe that was written.
+    pub chosen: usize,
+    pub outliers: Vec<Outliers>,
+}
+
+/// A recipe, and its worst output on the samples that were held back.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Tried {
+    pub label: String,
+    pub mean_weight_bits: Number,
+    pub sqnr_db: Number,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl: Option<Number>,
+}
+
+/// Input channels of a layer that are far larger than the rest.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Outliers {
+    pub node: String,
+    pub module: String,
+    pub channels: Vec<usize>,
+    /// The largest one's root mean square, over the median channel's.
+    pub ratio: Number,
+}

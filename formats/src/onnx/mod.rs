@@ -10,6 +10,7 @@ mod indexing;
 mod layers;
 mod layout;
 mod proto;
+mod qdq;
 mod quantized;
 mod reduce;
 mod sequence;
@@ -25,6 +26,7 @@ use prost::Message;
 
 use self::call::{Call, Context};
 use self::import::{Importer, Scope};
+pub use self::qdq::write_qdq;
 use self::stored::{Store, element_type};
 use crate::bytes::Bytes;
 use crate::contents::{Contents, Imported, Port};

@@ -103,6 +103,9 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub texts: Vec<Vec<u8>>,
+    /// Only written, as 2 for an integer.
+    #[prost(int32, tag = "20")]
+    pub kind: i32,
     /// In a function: the caller's attribute that this one stands for.
     #[prost(string, tag = "21")]
     pub reference: String,

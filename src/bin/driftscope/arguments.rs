@@ -4,7 +4,9 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
-use driftscope::{DecodeOptions, DiffOptions, GateOptions, Setup};
+use driftscope::{DecodeOptions, DiffOptions, ExportOptions, TuneOptions};
+
+use crate::groups::{Holding, Lowering, Outputs, Shared, Thresholds, finite, positive};
 
 const TARGETS: &str = "\
 Targets:
@@ -27,6 +29,22 @@ pub struct Arguments {
     /// How many threads to use [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+}
+
+/// The command line, without the options that change no result.
+pub fn reproducing_command() -> Vec<String> {
+    const IDLE: [&str; 8] =
+        ["--threads", "--memory", "--json", "--html", "--table", "--fix-out", "--junit", "--markdown"];
+    let (mut words, mut kept) =
+        (std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()), vec!["driftscope".to_owned()]);
+    while let Some(word) = words.next() {
+        match word.split_once('=') {
+            Some((flag, _)) if IDLE.contains(&flag) => {}
+            None if IDLE.contains(&&*word) => _ = words.next(),
+            _ => kept.push(word),
+        }
+    }
+    kept
 }
 
 impl Arguments {
@@ -67,6 +85,29 @@ pub enum Command {
         after_help = "Example:\n  driftscope decode --prefill prefill.pt2 --decode decode.pt2 --prompt \"Once upon a time\" --tokenizer tokenizer.json"
     )]
     Decode(Box<Decode>),
+    /// Search for the recipe that reaches a goal, or does best within a budget of weight bits
+    #[command(
+        after_help = "Example:\n  driftscope tune model.pt2 --target htp:16a4w-block --calibrate samples/ --max-weight-bits 5.5 --out recipe.toml"
+    )]
+    Tune(Tune),
+    /// Write a calibrated model as QDQ ONNX, or its encodings for AIMET and QNN
+    #[command(
+        after_help = "Example:\n  driftscope export model.onnx --target htp:16a8w --calibrate samples/ --out qdq.onnx --overrides model.encodings"
+    )]
+    Export(Export),
+    /// Print a script that completes commands and options
+    #[command(
+        after_help = "Example:\n  driftscope completions bash > ~/.local/share/bash-completion/completions/driftscope"
+    )]
+    Completions { shell: clap_complete::Shell },
+    /// Show a stored JSON report again, or turn it into a page or a table
+    #[command(after_help = "Example:\n  driftscope report report.json --html report.html")]
+    Report {
+        /// What --json wrote
+        file: PathBuf,
+        #[command(flatten)]
+        outputs: Outputs,
+    },
     /// List the back ends, schemes and chips, and each chip's rules
     #[command(after_help = "Example:\n  driftscope targets --json -")]
     Targets {
@@ -133,65 +174,6 @@ impl From<Compared> for DiffOptions {
     }
 }
 
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    finite(text).ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    finite(text).ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a share from 0 to 1")
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "When an output is damaged")]
-pub struct Thresholds {
-    /// Below this SQNR [default: 15 in integers, 20 in bf16, 30 in other floats]
-    #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
-    min_sqnr: Option<f64>,
-    /// With a slice below this SQNR [default: 6]
-    #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
-    min_slice_sqnr: Option<f64>,
-    /// Logits above this KL divergence [default: 0.05]
-    #[arg(long, value_name = "NATS", value_parser = positive)]
-    max_kl: Option<f64>,
-    /// Logits with this top-1 agreement may have four times that KL [default: 0.9]
-    #[arg(long, value_name = "SHARE", value_parser = share)]
-    min_top1: Option<f64>,
-}
-
-impl From<Thresholds> for driftscope::Thresholds {
-    fn from(given: Thresholds) -> Self {
-        let mut own = Self::default();
-        Thresholds {
-            min_sqnr: own.min_sqnr_db,
-            min_slice_sqnr: own.min_slice_sqnr_db,
-            max_kl: own.max_kl,
-            min_top1: own.min_top1,
-        } = given;
-        own
-    }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Reports")]
-pub struct Outputs {
-    /// Print every finding and every tensor
-    #[arg(long)]
-    pub all: bool,
-    /// Write the report as JSON; with `-`, print the JSON alone
-    #[arg(long, value_name = "FILE")]
-    pub json: Option<PathBuf>,
-    /// Write every tensor's figures as a table
-    #[arg(long, value_name = "FILE.csv")]
-    pub table: Option<PathBuf>,
-    /// Write the recipe, followed by the verified fixes, as a new recipe
-    #[arg(long, value_name = "FILE")]
-    pub fix_out: Option<PathBuf>,
-}
-
 #[derive(Args)]
 pub struct Bisect {
     /// Write both sides of the smallest failing subgraph, with its inputs and its command
@@ -208,34 +190,6 @@ pub struct Gate {
     pub diff: Diff,
     #[command(flatten)]
     pub holding: Holding,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "The gate")]
-pub struct Holding {
-    /// The file of stored figures
-    #[arg(long, value_name = "FILE")]
-    baseline: Option<PathBuf>,
-    /// Store this run's figures, and check nothing
-    #[arg(long, requires = "baseline")]
-    update: bool,
-    /// A TOML file of tolerances and accepted findings
-    #[arg(long, value_name = "FILE", requires = "baseline")]
-    tolerances: Option<PathBuf>,
-    /// Write the checks as JUnit XML
-    #[arg(long, value_name = "FILE", requires = "baseline")]
-    pub junit: Option<PathBuf>,
-    /// Write the result as Markdown, for a pull request
-    #[arg(long, value_name = "FILE", requires = "baseline")]
-    pub markdown: Option<PathBuf>,
-}
-
-impl Holding {
-    pub fn options(&self) -> Option<GateOptions> {
-        let mut options = GateOptions::new(self.baseline.as_ref()?);
-        (options.update, options.tolerances) = (self.update, self.tolerances.clone());
-        Some(options)
-    }
 }
 
 #[derive(Args)]
@@ -311,6 +265,73 @@ impl Decode {
 }
 
 #[derive(Args)]
+pub struct Tune {
+    /// The float model
+    artifact: PathBuf,
+    /// BACKEND:SCHEME
+    #[arg(long, value_name = "T")]
+    target: String,
+    #[command(flatten)]
+    shared: Shared,
+    /// The budget: the mean over the weights of linear layers and convolutions, scales not counted
+    #[arg(long, value_name = "MEAN", value_parser = positive)]
+    max_weight_bits: Option<f64>,
+    /// The goal: this SQNR in every output
+    #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
+    min_sqnr: Option<f64>,
+    /// The goal: this KL divergence of the logits
+    #[arg(long, value_name = "NATS", value_parser = positive)]
+    max_kl: Option<f64>,
+    /// The smallest block of weights that may share a scale
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = clap::value_parser!(u16).range(1..))]
+    min_block_size: u16,
+    /// The recipe to write; searched scales go in a file beside it
+    #[arg(long, value_name = "RECIPE")]
+    out: PathBuf,
+    #[command(flatten)]
+    outputs: Outputs,
+}
+
+impl Tune {
+    pub fn split(self) -> (TuneOptions, Outputs) {
+        let mut own = TuneOptions::new(self.artifact, self.target, self.out);
+        (own.setup, own.goal.min_block_size) = (self.shared.into(), self.min_block_size.into());
+        (own.goal.max_weight_bits, own.goal.min_sqnr_db, own.goal.max_kl) =
+            (self.max_weight_bits, self.min_sqnr, self.max_kl);
+        (own, self.outputs)
+    }
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// The float model; --out needs it as ONNX
+    artifact: PathBuf,
+    /// BACKEND:SCHEME
+    #[arg(long, value_name = "T")]
+    target: String,
+    #[command(flatten)]
+    shared: Shared,
+    /// Write the model as QDQ ONNX
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// Write the encodings as AIMET's JSON, for QNN's --quantization_overrides
+    #[arg(long, value_name = "FILE")]
+    overrides: Option<PathBuf>,
+    /// Write what the recipe sets for each node as JSON, which needs no samples
+    #[arg(long, value_name = "FILE")]
+    settings: Option<PathBuf>,
+}
+
+impl From<Export> for ExportOptions {
+    fn from(given: Export) -> Self {
+        let mut own = Self::new(given.artifact, given.target);
+        (own.setup, own.out, own.overrides, own.settings) =
+            (given.shared.into(), given.out, given.overrides, given.settings);
+        own
+    }
+}
+
+#[derive(Args)]
 pub struct Run {
     /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
     pub artifact: PathBuf,
@@ -325,64 +346,4 @@ pub struct Run {
     /// Write every intermediate tensor too
     #[arg(long)]
     pub all: bool,
-}
-
-#[derive(Args)]
-pub struct Shared {
-    /// A .npy, .npz or .safetensors file, a folder of them, or NAME=FILE; may be repeated [default: the model's example inputs]
-    #[arg(long, value_name = "PATH")]
-    inputs: Vec<PathBuf>,
-    /// Samples to calibrate on, given like the inputs [default: the inputs]
-    #[arg(long, value_name = "PATH")]
-    calibrate: Vec<PathBuf>,
-    /// A tokenizer.json, with which .txt files serve as samples
-    #[arg(long, value_name = "FILE")]
-    tokenizer: Option<PathBuf>,
-    #[command(flatten)]
-    lowering: Lowering,
-}
-
-impl From<Shared> for Setup {
-    fn from(shared: Shared) -> Self {
-        let mut setup = Self::from(shared.lowering);
-        (setup.inputs, setup.calibration, setup.tokenizer) = (shared.inputs, shared.calibrate, shared.tokenizer);
-        setup
-    }
-}
-
-#[derive(Args)]
-pub struct Lowering {
-    /// A TOML file of rules that set precision, observers and masks by node
-    #[arg(long, value_name = "FILE")]
-    recipe: Option<PathBuf>,
-    /// The chip, such as SA8295 or Ethos-U55 [default: SM8650 for htp, none for tosa]
-    #[arg(long, value_name = "NAME", conflicts_with = "arch")]
-    soc: Option<String>,
-    /// The architecture, in place of a chip
-    #[arg(long, value_name = "vNN")]
-    arch: Option<String>,
-    /// The version of Qualcomm's SDK whose rules apply [default: the newest]
-    #[arg(long, value_name = "VERSION")]
-    sdk: Option<String>,
-    /// The method of a .pte [default: forward, or the only one]
-    #[arg(long, value_name = "NAME")]
-    method: Option<String>,
-    /// An ETRecord that gives a .pte its node names and source lines
-    #[arg(long, value_name = "FILE")]
-    etrecord: Option<PathBuf>,
-}
-
-impl From<Lowering> for Setup {
-    fn from(given: Lowering) -> Self {
-        let mut own = Self::default();
-        Lowering {
-            recipe: own.recipe,
-            soc: own.soc,
-            arch: own.arch,
-            sdk: own.sdk,
-            method: own.method,
-            etrecord: own.etrecord,
-        } = given;
-        own
-    }
 }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bars;
+mod groups;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,7 @@ use bars::Bars;
 use driftscope::report::Report;
 use driftscope::{DiffOptions, InspectOptions, RunOptions, Setup};
 use driftscope_formats::write_atomically;
-use driftscope_reports::{plain, terminal, write_csv, write_json, write_junit, write_markdown};
+use driftscope_reports::{plain, terminal, write_csv, write_html, write_json, write_junit, write_markdown};
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// Whether anything wrong was found.
@@ -31,6 +32,12 @@ fn main() -> ExitCode {
             Command::Gate(arguments) => gate(arguments),
             Command::Decode(arguments) => decode(*arguments),
             Command::Targets { json } => describe(&driftscope::targets(), json.as_deref()).map(|()| false),
+            Command::Report { file, outputs } => {
+                reported(outputs, &Setup::default(), || driftscope::read_report(&file)).map(|_| false)
+            }
+            Command::Tune(arguments) => tune(arguments),
+            Command::Export(arguments) => export(arguments),
+            Command::Completions { shell } => completions(shell),
             Command::Run(arguments) => run(arguments),
             Command::Inspect(arguments) => inspect(arguments),
         })
@@ -66,20 +73,36 @@ fn compare(
 }
 
 fn reported(
-    outputs: arguments::Outputs,
+    outputs: groups::Outputs,
     setup: &Setup,
     command: impl FnOnce() -> Result<Report, driftscope::Error>,
 ) -> Fallible<Report> {
-    let is_csv = |path: &Path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
-    if let Some(path) = outputs.table.as_ref().filter(|path| !is_csv(path)) {
-        return Err(format!("{}: a table's name must end in .csv", path.display()).into());
+    let write_table = outputs.table.as_deref().map(table_writer).transpose()?;
+    let mut report = command()?;
+    let command = arguments::reproducing_command();
+    if (outputs.json.is_some() || outputs.html.is_some()) && command.get(1).is_some_and(|name| name != "report") {
+        driftscope::record_provenance(&mut report, &command, setup);
     }
-    let report = command()?;
     publish(&terminal(&report, outputs.all), outputs.json.as_deref(), |out| write_json(&report, out))?;
-    save(outputs.table, |out| write_csv(&report, out))?;
+    save(outputs.html, |out| write_html(&report, out))?;
+    save(outputs.table, |out| write_table.map_or(Ok(()), |write| write(&report, out)))?;
     let recipe = outputs.fix_out.as_ref().map(|_| driftscope::recipe_with_fixes(&report, setup)).transpose()?;
     save(outputs.fix_out, |out| out.write_all(recipe.unwrap_or_default().as_bytes()))?;
     Ok(report)
+}
+
+type Writer = fn(&Report, &mut dyn Write) -> io::Result<()>;
+
+fn table_writer(path: &Path) -> Fallible<Writer> {
+    let problem = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("csv") => return Ok(write_csv),
+        #[cfg(feature = "parquet")]
+        Some("parquet") => return Ok(driftscope_reports::write_parquet),
+        #[cfg(not(feature = "parquet"))]
+        Some("parquet") => "this build cannot write Parquet; use .csv, or install with `--features parquet`",
+        _ => "a table's name must end in .csv or .parquet",
+    };
+    Err(format!("{}: {problem}", path.display()).into())
 }
 
 fn save(path: Option<PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Fallible<()> {
@@ -93,7 +116,7 @@ fn bisect(arguments: arguments::Bisect) -> Outcome {
 }
 
 /// Where there is a gate, it alone decides the exit status.
-fn held(report: &Report, holding: arguments::Holding) -> Outcome {
+fn held(report: &Report, holding: groups::Holding) -> Outcome {
     save(holding.junit, |out| write_junit(report, out))?;
     save(holding.markdown, |out| write_markdown(report, out))?;
     Ok(report.gate.as_ref().map_or(report.has_errors(), |gate| !gate.passed))
@@ -107,6 +130,25 @@ fn gate(arguments: arguments::Gate) -> Outcome {
 fn decode(arguments: arguments::Decode) -> Outcome {
     let (options, outputs, holding) = arguments.split();
     held(&reported(outputs, &options.setup, || driftscope::decode(&options, &Bars::new()))?, holding)
+}
+
+fn tune(arguments: arguments::Tune) -> Outcome {
+    let (options, outputs) = arguments.split();
+    let report = reported(outputs, &options.setup, || driftscope::tune(&options, &Bars::new()))?;
+    Ok(report.tune.is_some_and(|tuning| !tuning.is_met))
+}
+
+fn export(arguments: arguments::Export) -> Outcome {
+    let notes = driftscope::export(&arguments.into(), &Bars::new())?;
+    print(|out| notes.iter().try_for_each(|note| writeln!(out, "{}", plain(note))))?;
+    Ok(false)
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut <Arguments as clap::CommandFactory>::command(), "driftscope", &mut script);
+    print(|out| out.write_all(&script))?;
+    Ok(false)
 }
 
 fn run(arguments: arguments::Run) -> Outcome {

@@ -9,9 +9,6 @@ use super::{Codes, Emitter};
 use crate::quantize::bias_encoding;
 use crate::target::Vendor;
 
-/// The greatest multiple of its channel's scale that a block's scale can be.
-const BLOCK_LEVELS: f64 = 16.0;
-
 impl Emitter<'_> {
     pub fn product(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
         let (product, channel_axis, axis_from_end) = match op {
@@ -60,15 +57,9 @@ impl Emitter<'_> {
                     && block[0] == 1
                     && encoding.bits() <= 8 =>
             {
-                let channels =
-                    encoding.scales.chunks((encoding.scales.len() / self.b[weight.value].size(0)?.max(1)).max(1));
-                let channel_scales: Vec<f64> =
-                    channels.clone().map(|scales| scales.iter().copied().fold(0.0, f64::max) / BLOCK_LEVELS).collect();
-                let multiples = channels.zip(&channel_scales).flat_map(|(scales, unit)| {
-                    scales.iter().map(move |scale| (scale / unit).round_ties_even().clamp(1.0, BLOCK_LEVELS))
-                });
+                let (multiples, channel_scales) = encoding.deployed_blocks(self.b[weight.value].size(0)?);
                 let fits_a_byte = encoding.bits() <= 4 && encoding.common_zero_point() == Some(0);
-                (multiples.collect(), channel_scales, if fits_a_byte { DType::I8 } else { DType::I16 })
+                (multiples, channel_scales, if fits_a_byte { DType::I8 } else { DType::I16 })
             }
             _ => return None,
         };

@@ -6,7 +6,7 @@ use driftscope_reference::{Groups, simd};
 use rayon::prelude::*;
 
 use crate::calibrate::Extent;
-use crate::recipe::{FixedEncoding, Grouping};
+use crate::recipe::{FixedEncoding, Grouping, Scales, scales_key};
 use crate::settings::{Format, Settings};
 use crate::target::Vendor;
 
@@ -87,7 +87,11 @@ fn weight_granularity(shape: &[usize], op: &Op, settings: &Settings) -> Granular
 
 /// By the least and greatest finite value of each group.
 pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Vendor) -> Encoding {
-    let (granularity, codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
+    let (granularity, mut codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
+    // Qualcomm's 16a8w has all 256 codes where a tensor has one scale.
+    if (vendor, &granularity, settings.activation(vendor).bits, settings.weight.bits) == (Vendor::Qualcomm, &Granularity::Tensor, 16, 8) {
+        codes.min = -128;
+    }
     let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };
     let measure = |start: usize| {
         let range = start..weight.len().min(start + 4 * CHUNK);
@@ -115,6 +119,26 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Ve
         extents.into_iter().map(|extent| fit(extent, &codes, settings.weight.symmetric, least)).unzip();
     zero_points.truncate(if settings.weight.symmetric { 1 } else { scales.len() });
     Encoding { granularity, scales, zero_points, ..codes }
+}
+
+/// With the scales that were searched for this layer, if there are any.
+pub fn rescaled(encoding: Encoding, layer: &str, searched: &Scales) -> Encoding {
+    let found = searched.get(&scales_key(layer, &encoding)).filter(|_| encoding.common_zero_point() == Some(0));
+    Encoding { scales: found.map_or(encoding.scales, |scales| scales.values().into_owned()), ..encoding }
+}
+
+/// A given encoding in the vendor's codes.
+pub fn as_activation(given: &Encoding, vendor: Vendor) -> Encoding {
+    if vendor == Vendor::Arm || given.zero_point(0) == 0 {
+        return given.clone();
+    }
+    let codes = codes(Format { bits: given.bits(), symmetric: false }, false);
+    Encoding {
+        scales: given.scales.clone(),
+        zero_points: vec![given.zero_point(0) - given.min],
+        divides: given.divides,
+        ..codes
+    }
 }
 
 /// An int32 at the accumulator's scale. A weight in blocks has no such scale until it is lowered.

@@ -12,7 +12,9 @@ use driftscope_graph::{DType, Encoding, Graph, Node, Op, Rewriter, ValueId};
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
 
-use self::encodings::{activation_encoding, fixed_encoding, own_bias_encoding, weight_encoding};
+use self::encodings::{
+    activation_encoding, as_activation, fixed_encoding, own_bias_encoding, rescaled, weight_encoding,
+};
 use self::sharing::Sharing;
 use crate::Result;
 use crate::calibrate::{Calibration, derived_constants};
@@ -40,6 +42,11 @@ struct Roles {
 }
 
 const CACHE_FORMAT: Format = Format { bits: 8, symmetric: true };
+
+/// The encoding that an encodings file has for a value.
+fn given<'a>(graph: &Graph, settings: &'a SettingsTable, value: ValueId) -> Option<&'a Encoding> {
+    settings.given.tensors.get(graph[value].name.as_deref()?)
+}
 
 fn cache_path(graph: &Graph) -> Vec<bool> {
     let (fixed, mut cached) = (graph.fixed_values(), vec![false; graph.len()]);
@@ -73,10 +80,12 @@ impl Roles {
             };
             let asymmetric = !settings.of(&node.origin).activation(vendor).symmetric;
             let is_layer = graph[graph.skip_identities(value)].op.has_weights();
-            vendor == Vendor::Arm
-                && is_layer
-                && asymmetric
-                && readers.find(|&reader| !matches!(graph[reader].op, Op::Identity)).is_some_and(is_relu)
+            let relu =
+                readers.find(|&reader| !matches!(graph[reader].op, Op::Identity)).filter(|&reader| is_relu(reader));
+            // AIMET gives a layer and its ReLU one encoding, after both.
+            let is_one_group =
+                |relu: ValueId| given(graph, settings, relu).is_some() && given(graph, settings, value).is_none();
+            is_layer && relu.is_some_and(|relu| (vendor == Vendor::Arm && asymmetric) || is_one_group(relu))
         };
         let has_narrow_cache = vendor == Vendor::Qualcomm && settings.options.kv_8bit == Some(true);
         let cached = if has_narrow_cache { cache_path(graph) } else { vec![false; graph.len()] };
@@ -91,10 +100,15 @@ impl Plan {
         let sharing = Sharing::new(graph, &roles, settings, vendor);
         let mut known: HashMap<(ValueId, Format), Arc<Encoding>> = HashMap::new();
         let mut encoding_of = |value: ValueId, format: Format| {
-            let members = sharing.members(value);
+            let members = if given(graph, settings, value).is_some() { &[value] } else { sharing.members(value) };
+            let imported = members.iter().find_map(|&member| given(graph, settings, member));
+            // One given encoding serves every reader, whatever format it asks for.
+            let format = imported.map_or(format, |own| Format { bits: own.bits(), symmetric: false });
             let choose = || {
-                let fixed = members.iter().find_map(|&member| {
-                    fixed_encoding(&graph[member], settings.of(&graph[member].origin), format, vendor)
+                let fixed = imported.map(|own| as_activation(own, vendor)).or_else(|| {
+                    members.iter().find_map(|&member| {
+                        fixed_encoding(&graph[member], settings.of(&graph[member].origin), format, vendor)
+                    })
                 });
                 Arc::new(fixed.unwrap_or_else(|| {
                     let mut observed: Vec<ValueId> =
@@ -131,7 +145,15 @@ impl Plan {
                     // The artifact has quantized this weight itself.
                     Op::Dequantize(_) if stored => None,
                     _ if stored && at == 1 => {
-                        Some(Arc::new(weight_encoding(&program.fixed_value(input)?, &node.op, own, vendor)))
+                        let weight = program.fixed_value(input)?;
+                        let chosen = settings.given.weights.get(&node.origin.name).cloned();
+                        Some(Arc::new(chosen.unwrap_or_else(|| {
+                            rescaled(
+                                weight_encoding(&weight, &node.op, own, vendor),
+                                &node.origin.name,
+                                &settings.scales,
+                            )
+                        })))
                     }
                     _ if stored
                         && vendor == Vendor::Qualcomm

@@ -36,7 +36,8 @@ impl Sharing {
             graph.nodes().filter(|(value, node)| roles.quantized[value.index()] && shares_encoding(&node.op, vendor))
         {
             // A fixed encoding is for this node's result, so its operands are rescaled to it.
-            let stands_apart = settings.of(&node.origin).encoding.is_some();
+            let stands_apart =
+                settings.of(&node.origin).encoding.is_some() || super::given(graph, settings, value).is_some();
             for input in node
                 .inputs
                 .iter()

@@ -1,0 +1,115 @@
+//! A closer look at one pair of tensors: their histograms and worst elements.
+
+use driftscope_graph::{CHUNK, Tensor};
+use driftscope_reference::simd;
+use rayon::prelude::*;
+
+use crate::Number;
+use crate::metrics::MASK_LEVEL;
+use crate::report::{Detail, Element};
+
+const BINS: usize = 32;
+/// A larger tensor's histogram is drawn from this many of its elements.
+const COUNTED: usize = 4096;
+const WORST: usize = 3;
+
+/// An error as an integer that orders as it does, with NaN above all. Equal infinities, and masks, have none.
+#[inline(always)]
+fn error_rank(expected: f32, got: f32, floor: f32) -> u32 {
+    if expected == got || expected <= floor { 0 } else { (expected - got).abs().to_bits() }
+}
+
+fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Element> {
+    let parts = |start: usize| [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + CHUNK)));
+    let peak = |start: usize| {
+        let [left, right] = parts(start);
+        (simd!(left.iter().zip(&*right).fold(0, |peak, (&a, &b)| peak.max(error_rank(a, b, floor)))), start)
+    };
+    let mut chunks: Vec<(u32, usize)> = (0..expected.len()).into_par_iter().step_by(CHUNK).map(peak).collect();
+    chunks.sort_by_key(|&(rank, _)| std::cmp::Reverse(rank));
+    let mut worst: Vec<(u32, usize, [f32; 2])> = Vec::new();
+    // No chunk whose peak is below the third highest peak can hold one of the three worst.
+    let mut bar = chunks.get(WORST - 1).map_or(0, |(rank, _)| rank.saturating_sub(1));
+    for &(_, start) in chunks.iter().take(WORST).filter(|(rank, _)| *rank > 0) {
+        let [left, right] = parts(start);
+        for (at, (&a, &b)) in (start..).zip(left.iter().zip(&*right)) {
+            if let rank = error_rank(a, b, floor)
+                && rank > bar
+            {
+                worst.insert(worst.partition_point(|(own, ..)| *own >= rank), (rank, at, [a, b]));
+                worst.truncate(WORST);
+                bar = worst.get(WORST - 1).map_or(bar, |(least, ..)| *least);
+            }
+        }
+    }
+    let element = |(_, at, values): (u32, usize, [f32; 2])| {
+        let mut index: Vec<usize> = expected
+            .shape()
+            .iter()
+            .rev()
+            .scan(at, |rest, size| Some(std::mem::replace(rest, *rest / size) % size))
+            .collect();
+        index.reverse();
+        let [baseline, candidate] = values.map(|value| Number(value.into()));
+        Element { index, baseline, candidate }
+    };
+    worst.into_iter().map(element).collect()
+}
+
+impl Detail {
+    /// `range` is that of the finite values in `expected`.
+    pub(crate) fn of(expected: &Tensor, got: &Tensor, range: [f32; 2], feeds_softmax: bool) -> Option<Self> {
+        let floor = if feeds_softmax && expected.dtype().is_float() { MASK_LEVEL } else { f32::NAN };
+        if !(range[0] <= range[1] && expected.shape() == got.shape()) {
+            return None;
+        }
+        // Short runs at an odd stride are cheap to convert, and fall on every channel.
+        let starts = (0..expected.len()).step_by(if expected.len() > COUNTED {
+            (expected.len() / (COUNTED / 16)) | 1
+        } else {
+            16
+        });
+        let pairs: Vec<(f32, f32)> = starts
+            .flat_map(|start| {
+                let [left, right] =
+                    [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + 16)).into_owned());
+                left.into_iter().zip(right).filter(|(a, _)| a.partial_cmp(&floor).is_none_or(std::cmp::Ordering::is_gt))
+            })
+            .collect();
+        let low = if range[0] <= floor { pairs.iter().fold(range[1], |low, (a, _)| low.min(*a)) } else { range[0] };
+        let [low, high] = [low, range[1]].map(f64::from);
+        let bin = |value: f32| (((f64::from(value) - low) / (high - low) * BINS as f64) as usize).min(BINS - 1);
+        let (mut baseline, mut candidate) = (vec![0; BINS], vec![0; BINS]);
+        for (a, b) in pairs {
+            baseline[bin(a)] += u32::from(a.is_finite());
+            candidate[bin(b)] += u32::from(b.is_finite());
+        }
+        // The extremes exist, though the counted elements may miss them.
+        [bin(low as f32), bin(high as f32)].into_iter().for_each(|at| baseline[at] = baseline[at].max(1));
+        let worst = worst_elements(expected, got, floor);
+        Some(Self {
+            range: [low, high].map(Number),
+            baseline,
+            candidate,
+            channel_sqnr_db: Vec::new(),
+            channels: 0,
+            worst,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_worst_elements_are_found_in_any_chunk() {
+        let expected: Vec<f32> = (0..5 * CHUNK).map(|at| (at % 100) as f32).collect();
+        let mut got = expected.clone();
+        (got[7], got[4 * CHUNK + 1], got[8], got[CHUNK]) = (got[7] + 5.0, f32::NAN, got[8] - 9.0, got[CHUNK] + 1.0);
+        let [expected, got] = [expected, got].map(|values| Tensor::new([5, CHUNK], values));
+        let detail = Detail::of(&expected, &got, [0.0, 99.0], false).unwrap();
+        assert_eq!(detail.worst.iter().map(|own| &own.index[..]).collect::<Vec<_>>(), [[4, 1], [0, 8], [0, 7]]);
+        assert!(detail.baseline.iter().all(|&count| (60..260).contains(&count)), "{:?}", detail.baseline);
+    }
+}

@@ -1,0 +1,1 @@
+driftscope completions fish | source

@@ -1,0 +1,10 @@
+"""A differential accuracy debugger for neural networks on edge accelerators.
+
+`driftscope.arm` and `driftscope.qualcomm` turn a recipe into a PT2E quantizer, and need ExecuTorch.
+"""
+
+from driftscope._command import DriftscopeError
+from driftscope._diff import diff
+from driftscope._report import Comparison, Finding, Fix, Output, Report, TensorRow
+
+__all__ = ["Comparison", "DriftscopeError", "Finding", "Fix", "Output", "Report", "TensorRow", "diff"]

@@ -1,0 +1,160 @@
+//! The groups of options that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use driftscope::{GateOptions, Setup};
+
+pub fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
+}
+
+pub fn positive(text: &str) -> Result<f64, &'static str> {
+    finite(text).ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    finite(text).ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a share from 0 to 1")
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "When an output is damaged")]
+pub struct Thresholds {
+    /// Below this SQNR [default: 15 in integers, 20 in bf16, 30 in other floats]
+    #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
+    min_sqnr: Option<f64>,
+    /// With a slice below this SQNR [default: 6]
+    #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
+    min_slice_sqnr: Option<f64>,
+    /// Logits above this KL divergence [default: 0.05]
+    #[arg(long, value_name = "NATS", value_parser = positive)]
+    max_kl: Option<f64>,
+    /// Logits with this top-1 agreement may have four times that KL [default: 0.9]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    min_top1: Option<f64>,
+}
+
+impl From<Thresholds> for driftscope::Thresholds {
+    fn from(given: Thresholds) -> Self {
+        let mut own = Self::default();
+        Thresholds {
+            min_sqnr: own.min_sqnr_db,
+            min_slice_sqnr: own.min_slice_sqnr_db,
+            max_kl: own.max_kl,
+            min_top1: own.min_top1,
+        } = given;
+        own
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Reports")]
+pub struct Outputs {
+    /// Print every finding and every tensor
+    #[arg(long)]
+    pub all: bool,
+    /// Write the report as JSON; with `-`, print the JSON alone
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<PathBuf>,
+    /// Write the report as one page that works offline
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Write every tensor's figures as a table: a .csv or .parquet file
+    #[arg(long, value_name = "FILE")]
+    pub table: Option<PathBuf>,
+    /// Write the recipe, followed by the verified fixes, as a new recipe
+    #[arg(long, value_name = "FILE")]
+    pub fix_out: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "The gate")]
+pub struct Holding {
+    /// The file of stored figures
+    #[arg(long, value_name = "FILE")]
+    baseline: Option<PathBuf>,
+    /// Store this run's figures, and check nothing
+    #[arg(long, requires = "baseline")]
+    update: bool,
+    /// A TOML file of tolerances and accepted findings
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    tolerances: Option<PathBuf>,
+    /// Write the checks as JUnit XML
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    pub junit: Option<PathBuf>,
+    /// Write the result as Markdown, for a pull request
+    #[arg(long, value_name = "FILE", requires = "baseline")]
+    pub markdown: Option<PathBuf>,
+}
+
+impl Holding {
+    pub fn options(&self) -> Option<GateOptions> {
+        let mut options = GateOptions::new(self.baseline.as_ref()?);
+        (options.update, options.tolerances) = (self.update, self.tolerances.clone());
+        Some(options)
+    }
+}
+
+#[derive(Args)]
+pub struct Shared {
+    /// A .npy, .npz or .safetensors file, a folder of them, or NAME=FILE; may be repeated [default: the model's example inputs]
+    #[arg(long, value_name = "PATH")]
+    inputs: Vec<PathBuf>,
+    /// Samples to calibrate on, given like the inputs [default: the inputs]
+    #[arg(long, value_name = "PATH")]
+    calibrate: Vec<PathBuf>,
+    /// A tokenizer.json, with which .txt files serve as samples
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    lowering: Lowering,
+}
+
+impl From<Shared> for Setup {
+    fn from(shared: Shared) -> Self {
+        let mut setup = Self::from(shared.lowering);
+        (setup.inputs, setup.calibration, setup.tokenizer) = (shared.inputs, shared.calibrate, shared.tokenizer);
+        setup
+    }
+}
+
+#[derive(Args)]
+pub struct Lowering {
+    /// A TOML file of rules that set precision, observers and masks by node
+    #[arg(long, value_name = "FILE")]
+    recipe: Option<PathBuf>,
+    /// AIMET's encodings file, of version 0.6.1, 1.0 or 2, which overrules calibration
+    #[arg(long, value_name = "FILE")]
+    encodings: Option<PathBuf>,
+    /// The chip, such as SA8295 or Ethos-U55 [default: SM8650 for htp, none for tosa]
+    #[arg(long, value_name = "NAME", conflicts_with = "arch")]
+    soc: Option<String>,
+    /// The architecture, in place of a chip
+    #[arg(long, value_name = "vNN")]
+    arch: Option<String>,
+    /// The version of Qualcomm's SDK whose rules apply [default: the newest]
+    #[arg(long, value_name = "VERSION")]
+    sdk: Option<String>,
+    /// The method of a .pte [default: forward, or the only one]
+    #[arg(long, value_name = "NAME")]
+    method: Option<String>,
+    /// An ETRecord that gives a .pte its node names and source lines
+    #[arg(long, value_name = "FILE")]
+    etrecord: Option<PathBuf>,
+}
+
+impl From<Lowering> for Setup {
+    fn from(given: Lowering) -> Self {
+        let mut own = Self::default();
+        Lowering {
+            recipe: own.recipe,
+            encodings: own.encodings,
+            soc: own.soc,
+            arch: own.arch,
+            sdk: own.sdk,
+            method: own.method,
+            etrecord: own.etrecord,
+        } = given;
+        own
+    }
+}

@@ -1,0 +1,79 @@
+//! `driftscope tune`
+
+use std::path::PathBuf;
+
+use driftscope_analysis::report::Report;
+use driftscope_analysis::{AnalysisError, Draft, Goal, Job, Progress, Purpose, Thresholds};
+use driftscope_formats::{write_atomically, write_safetensors};
+use driftscope_targets::has_own_encodings;
+
+use crate::Error;
+use crate::fixes::{composed, own_recipe};
+use crate::setup::{Setup, failure, file_name};
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TuneOptions {
+    pub artifact: PathBuf,
+    /// `BACKEND:SCHEME`
+    pub target: String,
+    /// Its recipe is where the search starts. Its inputs are only reported on.
+    pub setup: Setup,
+    pub goal: Goal,
+    /// The recipe to write. Searched scales go beside it, in a `.scales.safetensors` file.
+    pub out: PathBuf,
+}
+
+impl TuneOptions {
+    pub fn new(artifact: impl Into<PathBuf>, target: impl Into<String>, out: impl Into<PathBuf>) -> Self {
+        Self {
+            artifact: artifact.into(),
+            target: target.into(),
+            setup: Setup::default(),
+            goal: Goal::default(),
+            out: out.into(),
+        }
+    }
+}
+
+/// Searches for a recipe. `out` always holds the best so far.
+pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Error> {
+    let TuneOptions { artifact: path, setup, out, .. } = options;
+    let target = setup.targets(std::slice::from_ref(&options.target))?[0];
+    let artifact = setup.open(path)?;
+    if has_own_encodings(&artifact.graph) || setup.encodings.is_some() {
+        return Err(Error::in_file(path, "its encodings are set already; tune the float model, without --encodings"));
+    }
+    let samples = setup.calibration(&artifact)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
+    let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
+    let own = own_recipe(setup)?;
+    let own: String = own.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("scales")).collect();
+    let scales_file = out.with_extension("scales.safetensors");
+    let store = |draft: &Draft| {
+        let entries = draft.entries.iter().map(|entry| (entry.reason.clone(), Some(entry.lines.clone())));
+        let mut text = composed(own.clone(), entries)?;
+        if !draft.scales.is_empty() {
+            write_safetensors(&scales_file, draft.scales.clone().into_iter().collect()).map_err(Error::of)?;
+            text = format!(
+                "# Weight scales, searched for the least error in each layer's output.\nscales = {}\n{text}",
+                toml::Value::from(file_name(&scales_file))
+            );
+        }
+        write_atomically(out, |file| file.write_all(text.as_bytes())).map_err(Error::of)
+    };
+    let job = Job {
+        name: &file_name(path),
+        graph: &artifact.graph,
+        targets: &[target],
+        recipe: &setup.recipe(&artifact)?,
+        inputs: inputs.as_ref().unwrap_or(&samples),
+        calibration: None,
+        thresholds: Thresholds::default(),
+        diagnose: true,
+        purpose: Purpose::Diff,
+        progress,
+    };
+    let keep = |draft: &Draft| store(draft).map_err(|error| AnalysisError::Sample(error.into()));
+    driftscope_analysis::tune(&job, target, &samples, inputs.is_some(), options.goal, &keep)
+        .map_err(|error| failure(path, error))
+}

@@ -1,22 +1,19 @@
-"""Accuracy, speed and memory on pretrained models, beside PyTorch: python -m benches.against_pytorch DATA_DIR
+"""Accuracy on pretrained models, and what their diagnosis costs: python -m benches.against_pytorch DATA_DIR
 
 Prints the tables of docs/performance.md, and exits 1 if a figure misses its bound.
 """
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-import torch
 from huggingface_hub import hf_hub_download
 
-from benches.measuring import output, sqnr_db
+from benches.measuring import built, measured, output, sqnr_db
 from benches.workloads import converted, exported
 
 MODELS = ["resnet18", "smollm2", "minilm", "distilgpt2", "t5", "dinov2", "detr", "whisper", "wav2vec2"]
@@ -31,14 +28,6 @@ PAIRS = [
 ]
 LEAST_SQNR_DB = 80
 MOST_MEGABYTES = 2000
-ROUNDS = 5
-
-
-def built() -> dict[str, str]:
-    """The paths of the release executables, by name."""
-    command = ["cargo", "build", "--release", "--bins", "--bench", "float_pass", "--message-format=json"]
-    messages = map(json.loads, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines())
-    return {each["target"]["name"]: each["executable"] for each in messages if each.get("executable")}
 
 
 def worst_output_db(driftscope: str, artifact: Path) -> float:
@@ -60,37 +49,6 @@ def against_runtime_db(driftscope: str, encoder: Path) -> float:
     return sqnr_db(onnxruntime.InferenceSession(encoder, options).run(None, feed)[0], ours)
 
 
-def pass_seconds(float_pass: str, artifact: Path) -> tuple[float, float]:
-    """The median warm pass of driftscope and of PyTorch, over rounds in which they take turns."""
-    program = torch.export.load(artifact)
-    module, (args, kwargs) = program.module(), program.example_inputs
-
-    def pytorch_pass() -> float:
-        start = time.perf_counter()
-        with torch.no_grad():
-            module(*args, **kwargs)
-        return time.perf_counter() - start
-
-    ours, theirs = [], []
-    for _ in range(ROUNDS):
-        ours.append(float(subprocess.run([float_pass, artifact], check=True, capture_output=True).stdout))
-        theirs.append(statistics.median([pytorch_pass() for _ in range(24)][3:]))
-    return statistics.median(ours), statistics.median(theirs)
-
-
-def measured(command: list[str | Path]) -> tuple[str, float, float]:
-    """The output, seconds and peak resident megabytes of a command, which may find errors but must do its job."""
-    # A child inherits its parent's peak, so a small process in between does the measuring.
-    measure = (
-        "import resource, subprocess, sys; status = subprocess.run(sys.argv[1:]).returncode;"
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss); sys.exit(status not in (0, 1))"
-    )
-    start = time.perf_counter()
-    result = subprocess.run([sys.executable, "-c", measure, *command], check=True, stdout=subprocess.PIPE, text=True)
-    printed, _, kilobytes = result.stdout.strip().rpartition("\n")
-    return printed, time.perf_counter() - start, int(kilobytes) * 1.024 / 1000
-
-
 def main() -> int:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
@@ -108,12 +66,6 @@ def main() -> int:
         figures = [worst_output_db(driftscope, file) if file else None for file in files]
         print(f"| {name} |", " | ".join("no export" if db is None else f"{db:.0f}" for db in figures), "|")
         met.append(all(db is None or db >= LEAST_SQNR_DB for db in figures))
-
-    print("\n| warm float pass | driftscope, ms | PyTorch, ms | ratio |\n|---|---|---|---|")
-    for name in MODELS[:2]:
-        ours, theirs = pass_seconds(executables["float_pass"], folders[name] / "exported.pt2")
-        print(f"| {name} | {1000 * ours:.1f} | {1000 * theirs:.1f} | {ours / theirs:.2f} |")
-        met.append(ours <= theirs)
 
     print("\n| SmolLM2 `diff` | logits, dB | KL | first finding | seconds | peak, MB |\n|---|---|---|---|---|---|")
     for target in TARGETS:

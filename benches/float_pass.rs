@@ -10,6 +10,10 @@ use driftscope_reference::Program;
 const WARM_UP: usize = 3;
 const PASSES: usize = 21;
 
+/// As the command has.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let path = std::env::args_os().skip(1).map(PathBuf::from).find(|path| path.exists()).ok_or("give a .pt2 file")?;
     let artifact = Artifact::open(&path, &Reading::default())?;

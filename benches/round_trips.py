@@ -47,8 +47,18 @@ class OnReferenceModel(torch.overrides.TorchFunctionMode):
 
 
 def tuned(model: Path, target: str, samples: Path, inputs: Path, goal: str, recipe: Path) -> dict[str, Any]:
-    command = ["tune", str(model), f"--target={target}", f"--calibrate={samples}", f"--inputs={inputs}", goal, f"--out={recipe}"]
-    return dict(json.loads(subprocess.run([os.environ["DRIFTSCOPE"], *command, "--json=-"], stdout=subprocess.PIPE).stdout))
+    command = [
+        "tune",
+        str(model),
+        f"--target={target}",
+        f"--calibrate={samples}",
+        f"--inputs={inputs}",
+        goal,
+        f"--out={recipe}",
+    ]
+    return dict(
+        json.loads(subprocess.run([os.environ["DRIFTSCOPE"], *command, "--json=-"], stdout=subprocess.PIPE).stdout)
+    )
 
 
 def converted(program: torch.export.ExportedProgram, quantizer: Any, samples: list[torch.Tensor]) -> torch.nn.Module:
@@ -70,7 +80,10 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
     def row(flow: str, target: str, model: Path, goal: str, run: Any) -> float:
         report = tuned(model, target, samples, samples, goal, recipe)
         stage = report["comparisons"][-1 if "Arm" in flow else -2]
-        before, predicted = (driftscope.diff(model, targets=target, inputs=samples, diagnose=False).comparisons[-1].outputs[0].sqnr_db, stage["outputs"][0]["sqnr_db"])
+        before, predicted = (
+            driftscope.diff(model, targets=target, inputs=samples, diagnose=False).comparisons[-1].outputs[0].sqnr_db,
+            stage["outputs"][0]["sqnr_db"],
+        )
         real = sqnr_db(exact, np.stack(run(target)))
         print(f"| {flow} | `{target} {goal}` | {before:.1f} | {predicted:.1f} | {real:.1f} |", flush=True)
         met.append(abs(predicted - real) <= 1)
@@ -78,9 +91,13 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
 
     def on_arm(target: str) -> list[Any]:
         spec = arm_flow.TosaCompileSpec(arm_flow.SCHEMES["16a8w"][0])
-        quantized = torch.export.export(converted(program, driftscope.arm.quantizer(recipe, program, target, spec), xs), (xs[0],))
+        quantized = torch.export.export(
+            converted(program, driftscope.arm.quantizer(recipe, program, target, spec), xs), (xs[0],)
+        )
         config = EdgeCompileConfig(_check_ir_validity=False)
-        edge = to_edge_transform_and_lower(quantized, partitioner=[arm_flow.TOSAPartitioner(spec)], compile_config=config)
+        edge = to_edge_transform_and_lower(
+            quantized, partitioner=[arm_flow.TOSAPartitioner(spec)], compile_config=config
+        )
         with OnReferenceModel(scratch):
             return list(map(edge.exported_program().module(), xs))
 
@@ -89,7 +106,9 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
 
     def on_runtime(target: str) -> list[Any]:
         arguments = [f"--target={target}", f"--calibrate={samples}", f"--recipe={recipe}", f"--out={scratch}/qdq.onnx"]
-        subprocess.run([os.environ["DRIFTSCOPE"], "export", str(scratch / "vit.onnx"), *arguments], check=True, capture_output=True)
+        subprocess.run(
+            [os.environ["DRIFTSCOPE"], "export", str(scratch / "vit.onnx"), *arguments], check=True, capture_output=True
+        )
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(scratch / "qdq.onnx", options)
@@ -107,7 +126,9 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
 
 def smollm2(folder: Path, scratch: Path) -> list[bool]:
     start, samples, inputs = time.perf_counter(), folder / "calibration", folder / "inputs.safetensors"
-    report = tuned(folder / "exported.pt2", "htp:16a4w-block", samples, inputs, "--max-weight-bits=5.64", scratch / "recipe.toml")
+    report = tuned(
+        folder / "exported.pt2", "htp:16a4w-block", samples, inputs, "--max-weight-bits=5.64", scratch / "recipe.toml"
+    )
     seconds, kl = time.perf_counter() - start, report["comparisons"][-1]["outputs"][0]["kl"]
     print(f"\nSmolLM2: {report['mean_weight_bits']:.2f} bits a weight, KL {kl:.3f}, {seconds:.0f} s")
     return [report["mean_weight_bits"] <= 5.64, kl <= 0.14, seconds < 600]
@@ -118,7 +139,9 @@ def main() -> int:
         sys.exit(__doc__)
     os.environ["DRIFTSCOPE"], data = sys.argv[1], Path(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
-        met = vit(exported("small", data) / "vit-8a8w", Path(scratch)) + smollm2(exported("smollm2", data), Path(scratch))
+        met = vit(exported("small", data) / "vit-8a8w", Path(scratch)) + smollm2(
+            exported("smollm2", data), Path(scratch)
+        )
     return 0 if all(met) else 1
 
 

@@ -30,6 +30,7 @@ pub use catalogue::{Catalogue, targets};
 pub use decode::{DecodeOptions, decode};
 pub use diff::{DiffOptions, diff};
 pub use driftscope_analysis::{Goal, Number, Progress, Thresholds, report};
+pub use driftscope_reference::set_memory_budget;
 pub use export::{ExportOptions, export};
 pub use fixes::recipe_with_fixes;
 pub use gate::{GateOptions, gate};

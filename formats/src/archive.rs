@@ -8,8 +8,9 @@ use zip::{CompressionMethod, ZipArchive};
 use crate::bytes::Bytes;
 use crate::error::Result;
 
-/// The most that one compressed entry may expand to.
-const MAX_INFLATED: u64 = 4 << 30;
+/// An archive may expand to this many bytes, or to this many times its size. Weights hardly compress.
+const MAX_INFLATED: u128 = if cfg!(fuzzing) { 1 << 20 } else { 256 << 20 };
+const MAX_RATIO: u128 = 50;
 
 pub struct Archive {
     bytes: Bytes,
@@ -26,7 +27,16 @@ impl Archive {
         let damaged = |error| problem!("this zip archive is truncated or damaged ({error}); copy or save it again");
         // Left to search for the archive's start, the reader can mistake an archive inside this one for it.
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
-        let zip = ZipArchive::with_config(config, Cursor::new(bytes.clone())).map_err(damaged)?;
+        let mut zip = ZipArchive::with_config(config, Cursor::new(bytes.clone())).map_err(damaged)?;
+        let sizes = (0..zip.len()).map(|index| zip.by_index_raw(index).map(|entry| u128::from(entry.size())));
+        let (size, limit) = (
+            sizes.sum::<std::result::Result<u128, _>>().map_err(damaged)?,
+            MAX_INFLATED.max(MAX_RATIO * bytes.len() as u128),
+        );
+        require!(
+            size <= limit,
+            "this archive expands to {size} bytes, above the limit of {limit}; store it uncompressed"
+        );
         let names = zip.file_names().flatten().map(String::from).collect();
         Ok(Self { bytes, zip, names })
     }
@@ -52,10 +62,6 @@ impl Archive {
         if let (CompressionMethod::Stored, Some(start)) = (entry.compression(), entry.data_start()) {
             return self.bytes.part(start as usize, size as usize);
         }
-        require!(
-            size <= MAX_INFLATED,
-            "it expands to {size} bytes, above the limit of {MAX_INFLATED}; store it uncompressed"
-        );
         let mut bytes = Vec::new();
         entry.take(size + 1).read_to_end(&mut bytes)?;
         require!(bytes.len() as u64 == size, "it does not expand to its declared size");

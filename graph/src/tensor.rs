@@ -12,8 +12,9 @@ use crate::dtype::{DType, Element};
 use crate::walk::{CHUNK, Walk, broadcast_shape, broadcast_strides, fill_chunks};
 use crate::{with_element, with_width};
 
-/// The most elements in one tensor: four times the largest embedding table in use.
-pub const MAX_ELEMENTS: usize = 1 << 32;
+/// The most elements in one tensor: above the embedding table of any model for a phone. A fuzzer gets a lower limit,
+/// so that memory which grows without this check stands out.
+pub const MAX_ELEMENTS: usize = if cfg!(fuzzing) { 1 << 16 } else { 1 << 30 };
 
 #[derive(Debug, thiserror::Error)]
 pub enum ShapeError {
@@ -230,6 +231,19 @@ impl Tensor {
         }
         let strides = contiguous_strides(&self.shape);
         let (shape, strides): (Vec<_>, Vec<_>) = order.iter().map(|&axis| (self.shape[axis], strides[axis])).unzip();
+        // An order that swaps two groups of axes at the end, as from NHWC to NCHW, transposes a stack of matrices.
+        let kept = (0..order.len()).take_while(|&at| order[at] == at).count();
+        if let Some(&middle) = order.get(kept)
+            && order[kept..].iter().copied().eq((middle..order.len()).chain(kept..middle))
+        {
+            let [rows, columns] =
+                [kept..middle, middle..order.len()].map(|axes| self.shape[axes].iter().product::<usize>());
+            if rows.min(columns) > 1 && !self.is_empty() {
+                return Ok(
+                    with_width!(self.dtype, T => Self::from_bits(self.dtype, shape, transposed::<T>(self.bits(), rows, columns))),
+                );
+            }
+        }
         self.strided(&shape, &strides, 0)
     }
 
@@ -238,6 +252,39 @@ impl Tensor {
         let shape = broadcast_shape(&[&self.shape, shape])?;
         self.strided(&shape, &broadcast_strides(&self.shape, shape.len()), 0)
     }
+}
+
+fn transposed<T: Pod + Send + Sync>(source: &[T], rows: usize, columns: usize) -> Vec<T> {
+    // So many lines of the result are filled together, so that each cache line of the source is read once.
+    const BAND: usize = 16;
+    let mut out = bytemuck::zeroed_vec(source.len());
+    fill_chunks(&mut out, CHUNK.next_multiple_of(BAND * rows), |start, mut chunk| {
+        let mut line = start / rows;
+        while !chunk.is_empty() {
+            let count = (columns - line % columns).min(chunk.len() / rows).min(BAND.max(2048 / rows));
+            let (band, rest) = chunk.split_at_mut(count * rows);
+            let source = &source[line / columns * rows * columns + line % columns..];
+            for first in (0..rows).step_by(BAND) {
+                if rows < BAND {
+                    (0..rows).for_each(|row| {
+                        band.chunks_exact_mut(rows)
+                            .zip(&source[row * columns..])
+                            .for_each(|(out, &value)| out[row] = value)
+                    });
+                    break;
+                }
+                for (column, out) in band.chunks_exact_mut(rows).enumerate() {
+                    let values = source[first * columns + column..].chunks(columns);
+                    out[first..rows.min(first + BAND)]
+                        .iter_mut()
+                        .zip(values)
+                        .for_each(|(out, values)| *out = values[0]);
+                }
+            }
+            (line, chunk) = (line + count, rest);
+        }
+    });
+    out
 }
 
 fn copy<T: Pod + Send + Sync>(source: &[T], walk: &Walk<1>, first: usize, count: usize) -> Vec<T> {

@@ -17,7 +17,9 @@ def executable() -> str:
         files = importlib.metadata.files("driftscope") or []
     except importlib.metadata.PackageNotFoundError:
         files = []
-    installed = (str(file.locate()) for file in files if file.stem == "driftscope" and file.parent.name in ("bin", "Scripts"))
+    installed = (
+        str(file.locate()) for file in files if file.stem == "driftscope" and file.parent.name in ("bin", "Scripts")
+    )
     if found := next(installed, None) or shutil.which("driftscope"):
         return found
     raise DriftscopeError("the driftscope command is not installed; install this package with pip")

@@ -70,7 +70,7 @@ def diff(
     max_kl: float | None = None,
     diagnose: bool = True,
 ) -> Report:
-    """Compares a model with each stage of each target, or with a candidate. A tuple is one sample, and a list several."""
+    """Compares a model with its targets' stages, or with a candidate. A tuple is one sample, and a list several."""
     with tempfile.TemporaryDirectory() as scratch:
         files = (Path(scratch, f"{number}.npz") for number in itertools.count())
         options = [f"--target={target}" for target in ([targets] if isinstance(targets, str) else targets)]
@@ -80,5 +80,9 @@ def diff(
         options += [f"--{flag}={value}" for flag, value in given.items() if value is not None]
         options += [] if diagnose else ["--no-diagnose"]
         models = {"baseline": baseline, "candidate": candidate}
-        paths = [saved_model(model, example_inputs, Path(scratch, f"{name}.pt2")) for name, model in models.items() if model is not None]
+        paths = [
+            saved_model(model, example_inputs, Path(scratch, f"{name}.pt2"))
+            for name, model in models.items()
+            if model is not None
+        ]
         return Report.from_json(run("diff", *options, "--json=-", "--", *paths))

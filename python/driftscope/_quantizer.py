@@ -67,7 +67,11 @@ def observed(spec: QuantizationSpec, settings: Settings) -> QuantizationSpec:
     eps = spec.observer_or_fake_quant_ctr.p.keywords.get("eps", 2**-23)
     if fixed := settings["encoding"]:
         codes = (spec.quant_min, spec.quant_max)
-        ends = (fixed["min"], fixed["max"]) if "min" in fixed else [(code - fixed["zero_point"]) * fixed["scale"] for code in codes]
+        ends = (
+            (fixed["min"], fixed["max"])
+            if "min" in fixed
+            else [(code - fixed["zero_point"]) * fixed["scale"] for code in codes]
+        )
         plain = dataclasses.replace(spec, observer_or_fake_quant_ctr=pt2e.MinMaxObserver.with_args(eps=1e-30))
         return with_range(plain, *(torch.tensor(float(end)) for end in ends))
     if settings["observer"] == "percentile":
@@ -92,7 +96,9 @@ def observe_result(node: Node, settings: Settings) -> None:
     else:
         for reader in node.users:
             operands = reader.meta[ANNOTATION].input_qspec_map if ANNOTATION in reader.meta else {}
-            if isinstance(own := operands.get(node), QuantizationSpec) and not (operator(reader) in LAYERS and node in reader.args[1:]):
+            if isinstance(own := operands.get(node), QuantizationSpec) and not (
+                operator(reader) in LAYERS and node in reader.args[1:]
+            ):
                 operands[node] = observed(own, settings)
 
 
@@ -141,7 +147,9 @@ class RecipeQuantizer(Quantizer):
             return
         blocks = inputs // size if settings["granularity"] == "block" and inputs % size == 0 else 1
         count = channels * blocks if spec.qscheme == torch.per_channel_symmetric else 1
-        if (scales := self.recipe.scales.get(f"{self.recipe.name(node)}/{settings['weight']['bits']}/{count}")) is not None:
+        if (
+            scales := self.recipe.scales.get(f"{self.recipe.name(node)}/{settings['weight']['bits']}/{count}")
+        ) is not None:
             extent = scales * (spec.quant_max - spec.quant_min) / 2
             operands[node.args[1]] = with_range(spec, -extent, extent)
 

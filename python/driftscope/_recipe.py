@@ -30,7 +30,10 @@ def read_scales(path: Path) -> dict[str, torch.Tensor]:
     data = path.read_bytes()
     start = 8 + struct.unpack_from("<Q", data)[0]
     places = {key: own["data_offsets"] for key, own in json.loads(data[8:start]).items() if key != "__metadata__"}
-    return {key: torch.frombuffer(bytearray(data[start + a : start + b]), dtype=torch.float32) for key, (a, b) in places.items()}
+    return {
+        key: torch.frombuffer(bytearray(data[start + a : start + b]), dtype=torch.float32)
+        for key, (a, b) in places.items()
+    }
 
 
 class Recipe:
@@ -79,7 +82,9 @@ class Recipe:
 
     def _folded(self, model: GraphModule) -> set[str]:
         """`prepare_pt2e` folds batch norms before a quantizer sees the graph."""
-        return {name for name in self.names if "batch_norm" in name or name.startswith("getitem")} | set(self.stored.values())
+        return {name for name in self.names if "batch_norm" in name or name.startswith("getitem")} | set(
+            self.stored.values()
+        )
 
     def mark_new_nodes(self, model: GraphModule) -> None:
         """A node that a rewrite left unmarked is a step of the node that reads it."""
@@ -94,10 +99,20 @@ class Recipe:
             if node.op == "get_attr":
                 owner, _, attribute = str(node.target).rpartition(".")
                 tensor = getattr(holder := model.get_submodule(owner), attribute)
-                if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not isinstance(tensor, torch.nn.Parameter):
+                if (
+                    isinstance(tensor, torch.Tensor)
+                    and tensor.is_floating_point()
+                    and not isinstance(tensor, torch.nn.Parameter)
+                ):
                     setattr(holder, attribute, torch.where(tensor <= MASK_THRESHOLD, value, tensor))
             elif node.op == "placeholder" and node.meta["val"].is_floating_point():
-                raise self.refusal(self.of(node), "mask_value", f"a quantizer cannot change input `{node.name}`; feed it {value} and drop the rule")
+                raise self.refusal(
+                    self.of(node),
+                    "mask_value",
+                    f"a quantizer cannot change input `{node.name}`; feed it {value} and drop the rule",
+                )
             else:
-                node.args = tuple(value if isinstance(each, float) and each <= MASK_THRESHOLD else each for each in node.args)
+                node.args = tuple(
+                    value if isinstance(each, float) and each <= MASK_THRESHOLD else each for each in node.args
+                )
         model.recompile()

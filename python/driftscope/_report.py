@@ -17,7 +17,10 @@ def _read(kind: type[T], stored: dict[str, Any], **nested: Any) -> T:
     """JSON has a number that is not finite as a string."""
     own = {each.name: (each.type, stored.get(each.name)) for each in fields(kind)}  # type: ignore[arg-type]
     is_figure = (float, float | None)
-    values = {name: float(value) if type_ in is_figure and value is not None else value for name, (type_, value) in own.items()}
+    values = {
+        name: float(value) if type_ in is_figure and value is not None else value
+        for name, (type_, value) in own.items()
+    }
     return kind(**values | nested)
 
 
@@ -93,7 +96,9 @@ class Report:
             )
             for each in stored["comparisons"]
         ]
-        return cls(comparisons, [_read(Finding, each, fix=_read(Fix, each["fix"])) for each in stored["findings"]], stored)
+        return cls(
+            comparisons, [_read(Finding, each, fix=_read(Fix, each["fix"])) for each in stored["findings"]], stored
+        )
 
     @property
     def errors(self) -> list[Finding]:
@@ -116,7 +121,8 @@ class Report:
             self.save_html(page := Path(scratch, "report.html"))
             # Without a base of its own, a link to a fragment would load the notebook into the frame.
             text = page.read_text(encoding="utf-8").replace("<head>", '<head><base href="about:srcdoc">', 1)
-        return f'<iframe sandbox="allow-scripts" style="width:100%;height:720px;border:0" srcdoc="{html.escape(text)}"></iframe>'
+        style = "width:100%;height:720px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(text)}"></iframe>'
 
     def assert_ok(self) -> None:
         """Fails a test, with the report as its message, if a finding is an error."""

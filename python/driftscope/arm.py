@@ -25,14 +25,18 @@ class _Chosen(NodeFinder):
         self.owner, self.choice = owner, choice
 
     def find_nodes(self, model: GraphModule) -> Iterator[Node]:
-        return (node for node in model.graph.nodes if node.op == "call_function" and self.owner.choice(node) == self.choice)
+        return (
+            node for node in model.graph.nodes if node.op == "call_function" and self.owner.choice(node) == self.choice
+        )
 
 
 def _config(choice: Choice) -> Any:
     if choice is None:
         return None
     activation_bits, weight_bits, by_channel = choice
-    make = arm.get_symmetric_quantization_config if activation_bits == 8 else arm.get_symmetric_a16w8_quantization_config
+    make = (
+        arm.get_symmetric_quantization_config if activation_bits == 8 else arm.get_symmetric_a16w8_quantization_config
+    )
     limit = 2 ** (weight_bits - 1) - 1
     return make(is_per_channel=by_channel, weight_qmin=-limit, weight_qmax=limit)
 
@@ -46,12 +50,22 @@ class _ArmQuantizer(RecipeQuantizer):
         is_layer, bits, weight = operator(node) in LAYERS, own["activation_bits"], own["weight"]
         is_product = is_layer or operator(node) in ("matmul", "bmm", "mm", "scaled_dot_product_attention")
         problems = {
-            "float": own["float"] not in (None, "f32", "float32") and "leave a node in float32, and in no other float type",
-            "activation_bits": bits == 16 and not self.spec.support_extension("int16") and "have 16 bits only with +int16 in the compile spec",
-            "activation_symmetric": own["activation_symmetric"] == (bits == 8) and "have asymmetric 8-bit or symmetric 16-bit activations only",
-            "second_operand_bits": is_product and own["second_operand_bits"] not in (None, bits) and "give both operands the same width only",
-            "weight": is_layer and not (weight["symmetric"] and weight["bits"] <= 8) and "have symmetric weights of up to 8 bits only",
-            "granularity": is_layer and own["granularity"] == "block" and "have weight scales by tensor or by channel only",
+            "float": own["float"] not in (None, "f32", "float32")
+            and "leave a node in float32, and in no other float type",
+            "activation_bits": bits == 16
+            and not self.spec.support_extension("int16")
+            and "have 16 bits only with +int16 in the compile spec",
+            "activation_symmetric": own["activation_symmetric"] == (bits == 8)
+            and "have asymmetric 8-bit or symmetric 16-bit activations only",
+            "second_operand_bits": is_product
+            and own["second_operand_bits"] not in (None, bits)
+            and "give both operands the same width only",
+            "weight": is_layer
+            and not (weight["symmetric"] and weight["bits"] <= 8)
+            and "have symmetric weights of up to 8 bits only",
+            "granularity": is_layer
+            and own["granularity"] == "block"
+            and "have weight scales by tensor or by channel only",
         }
         for key, problem in problems.items():
             if problem and (key == "float" or not own["float"]):

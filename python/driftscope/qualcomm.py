@@ -33,12 +33,17 @@ class _QualcommQuantizer(RecipeQuantizer):
 
     def choice(self, node: Node) -> tuple[QuantDtype, str | None, bool]:
         own, is_layer = self.recipe.of(node), operator(node) in LAYERS
-        scheme = f"{own['activation_bits']}a{own['weight']['bits'] if is_layer else 8}w" + ("_block" if self.block(node) else "")
+        scheme = f"{own['activation_bits']}a{own['weight']['bits'] if is_layer else 8}w" + (
+            "_block" if self.block(node) else ""
+        )
         if not hasattr(QuantDtype, f"use_{scheme}") or (is_layer and not own["weight"]["symmetric"]):
-            problem = f"Qualcomm's quantizer has no scheme {scheme}{'' if own['weight']['symmetric'] else ' with asymmetric weights'}"
+            weights = "" if own["weight"]["symmetric"] else " with asymmetric weights"
+            problem = f"Qualcomm's quantizer has no scheme {scheme}{weights}"
             raise self.recipe.refusal(own, "weight", f"{problem}, at `{self.recipe.name(node)}`")
         if own["activation_symmetric"] and own["activation_bits"] == 16:
-            raise self.recipe.refusal(own, "activation_symmetric", "Qualcomm's quantizer has no symmetric 16-bit activations")
+            raise self.recipe.refusal(
+                own, "activation_symmetric", "Qualcomm's quantizer has no symmetric 16-bit activations"
+            )
         return QuantDtype[f"use_{scheme}"], own["granularity"], bool(own["activation_symmetric"])
 
     def configure(self, model: GraphModule) -> None:
@@ -54,8 +59,12 @@ class _QualcommQuantizer(RecipeQuantizer):
                 act_symmetric=symmetric,
             )
 
-        is_chosen = [functools.partial(lambda own, node: choices.get(node) == own, own) for own in set(choices.values())]
-        self.inner.set_submodule_qconfig_list(list(zip(is_chosen, (config(*own) for own in set(choices.values())), strict=True)))
+        is_chosen = [
+            functools.partial(lambda own, node: choices.get(node) == own, own) for own in set(choices.values())
+        ]
+        self.inner.set_submodule_qconfig_list(
+            list(zip(is_chosen, (config(*own) for own in set(choices.values())), strict=True))
+        )
         self.inner.add_discard_nodes([node.name for node in nodes if node not in choices])
         self.inner.set_block_size_map({node.name: block for node in choices if (block := self.block(node))})
 
@@ -65,9 +74,14 @@ class _QualcommQuantizer(RecipeQuantizer):
             if own["second_operand_bits"] and operator(node) in PRODUCTS and ANNOTATION in node.meta:
                 operands, limit = node.meta[ANNOTATION].input_qspec_map, 2 ** (own["second_operand_bits"] - 1) - 1
                 second = node.args[2 if operator(node).endswith("norm") else 1]
-                if isinstance(spec := operands.get(second), QuantizationSpec) and own["second_operand_bits"] != own["activation_bits"]:
+                if (
+                    isinstance(spec := operands.get(second), QuantizationSpec)
+                    and own["second_operand_bits"] != own["activation_bits"]
+                ):
                     dtype = torch.int8 if limit == 127 else torch.int16
-                    operands[second] = dataclasses.replace(spec, dtype=dtype, quant_min=-limit, quant_max=limit, qscheme=torch.per_tensor_symmetric)
+                    operands[second] = dataclasses.replace(
+                        spec, dtype=dtype, quant_min=-limit, quant_max=limit, qscheme=torch.per_tensor_symmetric
+                    )
 
 
 def quantizer(recipe: File, program: ExportedProgram, target: str, soc: str = "SM8650") -> Quantizer:

@@ -12,6 +12,6 @@ pub use error::{KernelError, RunError};
 pub use kernels::quantize::{Groups, dequantize, quantize};
 pub use kernels::unary::{apply as apply_unary, apply_in_place};
 pub use kernels::{Overflow, compute};
-pub use program::Program;
+pub use program::{Program, set_memory_budget};
 pub use run::Run;
 pub use simd::vectorized;

@@ -1,6 +1,7 @@
 //! A graph made ready to run many times.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use driftscope_graph::{Graph, Node, Op, Tensor, ValueId};
@@ -10,7 +11,9 @@ use crate::kernels::{Overflow, compute};
 use crate::run::Run;
 
 /// Values computed from constants alone are kept between runs up to this many bytes, and recomputed beyond it.
-const KEPT_BYTES: usize = 160 << 20;
+static MEMORY: AtomicUsize = AtomicUsize::new(640 << 20);
+/// The programs that share it: the baseline, and the stages of one target.
+const PROGRAMS: usize = 4;
 /// Below this, recomputing costs more than keeping.
 const SMALL_BYTES: usize = 16 << 10;
 
@@ -32,6 +35,11 @@ pub struct Program {
 struct Kept {
     values: HashMap<ValueId, Tensor>,
     bytes: usize,
+}
+
+/// Sets how many bytes of converted or quantized weights the process keeps between samples. It changes no result.
+pub fn set_memory_budget(bytes: usize) {
+    MEMORY.store(bytes, Ordering::Relaxed);
 }
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -117,7 +125,9 @@ impl Program {
     pub(crate) fn keep(&self, value: ValueId, tensor: &Tensor) {
         let bytes = tensor.bytes().len();
         let mut kept = locked(&self.kept);
-        if (bytes <= SMALL_BYTES || self.worth_keeping[value.index()]) && kept.bytes + bytes <= KEPT_BYTES {
+        if (bytes <= SMALL_BYTES || self.worth_keeping[value.index()])
+            && kept.bytes + bytes <= MEMORY.load(Ordering::Relaxed) / PROGRAMS
+        {
             kept.bytes += bytes;
             kept.values.insert(value, tensor.clone());
         }

@@ -134,6 +134,12 @@ impl Climb<'_, '_> {
         Ok(lifting)
     }
 
+    fn choose_observers(&mut self) -> Result<()> {
+        let has_blocks = self.search.bench.target.scheme.is_some_and(|scheme| scheme.name().ends_with("block"));
+        let choices = &CHOICES[..CHOICES.len() - usize::from(has_blocks)];
+        choices.iter().try_for_each(|(reason, setting)| self.attempt(reason, &format!("[[rule]]\n{setting}\n")))
+    }
+
     /// The kinds of module in the order of the damage that each does alone, until the goal is reached.
     fn widen(&mut self, what: &str, setting: &str) -> Result<()> {
         if self.is_enough() {
@@ -208,12 +214,12 @@ impl Search<'_> {
         let lifting = climb.apply_fixes()?;
         climb.search.bench.job.progress.start("choosing observers and bit widths", None);
         if target.float_type().is_none() {
-            let has_blocks = target.scheme.is_some_and(|scheme| scheme.name().ends_with("block"));
-            for (reason, setting) in &CHOICES[..CHOICES.len() - usize::from(has_blocks)] {
-                climb.attempt(reason, &format!("[[rule]]\n{setting}\n"))?;
-            }
-            if target.scheme.is_some_and(|scheme| scheme.name().starts_with("8a")) {
+            climb.choose_observers()?;
+            if target.scheme.is_some_and(|scheme| scheme.name().starts_with("8a")) && !climb.is_enough() {
                 climb.widen("Ranges that clip rare values", "percentile = 99.9")?;
+                climb.widen("16-bit activations", "activation_bits = 16")?;
+                // With the worst gone, something else may be what limits the result.
+                climb.choose_observers()?;
                 climb.widen("16-bit activations", "activation_bits = 16")?;
             }
         }

@@ -119,7 +119,8 @@ impl Arithmetic for Integer<'_> {
     fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i64> {
         let [left, right] = self.centrings;
         let stride = self.depth.div_ceil(2).max(1);
-        let mut pairs = vec![0i32; rows.len() * stride];
+        // What is left in the last half of an odd row meets a zero in the panel.
+let mut pairs = Scratch::<i32>::new(rows.len() * stride);
         let mut totals = Vec::with_capacity(rows.len() * width);
         for (row, pairs) in rows.zip(pairs.chunks_exact_mut(stride)) {
             let elements = &mut bytemuck::cast_slice_mut::<i32, i16>(pairs)[..self.depth];
@@ -132,7 +133,7 @@ impl Arithmetic for Integer<'_> {
             self.accumulate(&pairs, left.bound, 0, panel, &mut totals);
         } else {
             // Two 16-bit codes overflow an i32 at once, so the left is multiplied a byte at a time.
-            let mut low = pairs.clone();
+            let mut low = pairs.to_vec();
             low.iter_mut().for_each(|pair| *pair &= 0x00FF_00FF);
             bytemuck::cast_slice_mut::<i32, i16>(&mut pairs).iter_mut().for_each(|element| *element >>= 8);
             self.accumulate(&low, 255, 0, panel, &mut totals);

@@ -8,6 +8,7 @@ mod float;
 mod integer;
 mod micro;
 mod scratch;
+mod winograd;
 
 use std::ops::Range;
 
@@ -16,9 +17,11 @@ pub use float::{Float, dot_rows};
 pub use integer::Integer;
 use rayon::prelude::*;
 use scratch::Scratch;
+pub use winograd::Geometry;
 
 /// Rows of the left operand in one unit of parallel work.
 const BLOCK_ROWS: usize = 48;
+const WIDE_SPAN: usize = 64;
 
 /// How a product is computed, given a packed panel of the right operand.
 pub trait Arithmetic: Sync {
@@ -48,32 +51,40 @@ pub fn gemm<A: Arithmetic>(
     }
     let (lanes, vectors) = arithmetic.panel_shape();
     let (full_width, count) = (lanes * vectors, out.len() / rows.len());
+    // Narrow panels are handed out several at a time where there are many, since dividing `out` is serial work.
+    let span = if count >= 8 * WIDE_SPAN && !transposed { WIDE_SPAN.max(full_width) } else { full_width };
     // Each tile gets its own pieces of `out`, so that tiles are written in parallel.
-    let mut panels: Vec<Vec<Vec<&mut [A::Sum]>>> = Vec::new();
-    panels
-        .resize_with(count.div_ceil(full_width), || (0..rows.len().div_ceil(BLOCK_ROWS)).map(|_| Vec::new()).collect());
-    let (line_length, piece_length) = if transposed { (rows.len(), BLOCK_ROWS) } else { (count, full_width) };
+    let (line_length, piece_length, lines) =
+        if transposed { (rows.len(), BLOCK_ROWS, span) } else { (count, span, BLOCK_ROWS) };
+    let mut spans: Vec<Vec<Vec<&mut [A::Sum]>>> = Vec::new();
+    spans.resize_with(count.div_ceil(span), || {
+        (0..rows.len().div_ceil(BLOCK_ROWS)).map(|_| Vec::with_capacity(lines.min(out.len() / line_length))).collect()
+    });
     for (line, pieces) in out.chunks_mut(line_length).enumerate() {
         for (at, piece) in pieces.chunks_mut(piece_length).enumerate() {
-            let (panel, block) = if transposed { (line / full_width, at) } else { (at, line / BLOCK_ROWS) };
-            panels[panel][block].push(piece);
+            let (index, block) = if transposed { (line / span, at) } else { (at, line / BLOCK_ROWS) };
+            spans[index][block].push(piece);
         }
     }
-    panels.into_par_iter().enumerate().for_each(|(index, tiles)| {
-        let range = index * full_width..count.min((index + 1) * full_width);
-        let width = range.len().next_multiple_of(lanes);
-        let panel = arithmetic.panel(columns.pack(range, width), width);
-        tiles.into_par_iter().enumerate().for_each(|(block, pieces)| {
-            let first = rows.start + block * BLOCK_ROWS;
-            let sums = arithmetic.multiply(first..rows.end.min(first + BLOCK_ROWS), &panel, width);
-            for (line, piece) in pieces.into_iter().enumerate() {
-                if transposed {
-                    piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);
-                } else {
-                    piece.copy_from_slice(&sums[line * width..][..piece.len()]);
-                }
-            }
-        });
+    spans.into_par_iter().enumerate().for_each(|(index, mut tiles)| {
+        for start in (index * span..count.min((index + 1) * span)).step_by(full_width) {
+            let (length, offset) = (full_width.min(count - start), start - index * span);
+            let width = length.next_multiple_of(lanes);
+            let panel = arithmetic.panel(columns.pack(start..start + length, width), width);
+            tiles.par_iter_mut().enumerate().with_min_len(if span > full_width { 4 } else { 1 }).for_each(
+                |(block, pieces)| {
+                    let first = rows.start + block * BLOCK_ROWS;
+                    let sums = arithmetic.multiply(first..rows.end.min(first + BLOCK_ROWS), &panel, width);
+                    for (line, piece) in pieces.iter_mut().enumerate() {
+                        if transposed {
+                            piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);
+                        } else {
+                            piece[offset..offset + length].copy_from_slice(&sums[line * width..][..length]);
+                        }
+                    }
+                },
+            );
+        }
     });
 }
 
@@ -104,7 +115,7 @@ mod tests {
 
         #[test]
         fn integer_products_are_exact_on_every_instruction_set(
-            (m, n, k) in (1usize..60, 1usize..90, 1usize..1300),
+            (m, n, k) in (1usize..60, 1usize..90, 1usize..1300).prop_union((1usize..9, 500usize..700, 1usize..20)),
             types in [code_type(), code_type()],
             seeds: [u64; 4],
         ) {

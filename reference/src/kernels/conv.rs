@@ -8,7 +8,8 @@ use super::axes::fill_rows;
 use super::layout::flip;
 use super::product::Sums;
 use crate::error::Result;
-use crate::gemm::{Arithmetic, Patches, gemm};
+use crate::gemm::{Arithmetic, Geometry, Patches, gemm};
+use crate::simd::Isa;
 
 /// One spatial axis.
 struct Axis {
@@ -84,6 +85,29 @@ impl Convolution {
     /// The number of terms in each sum.
     pub fn depth(&self) -> usize {
         self.weight.shape()[1..].iter().product()
+    }
+
+    /// The float sums by Winograd's method, where that is faster and gives the same.
+    pub fn winograd(&self, x: &Tensor) -> Option<Sums<f32>> {
+        let is_plain = |axis: &&Axis| {
+            let after = axis.padded as i64 - axis.input as i64 - axis.before;
+            (axis.kernel, axis.stride, axis.dilation, axis.spacing) == (3, 1, 1, 1) && axis.before >= 0 && after >= 0
+        };
+        let [rows, columns] = &self.axes[..] else { return None };
+        let axes = [Some(rows).filter(is_plain)?, Some(columns).filter(is_plain)?];
+        let geometry = Geometry {
+            channels: self.weight.shape()[1],
+            filters: self.weight.shape()[0],
+            input: axes.map(|axis| axis.input),
+            padding_before: axes.map(|axis| axis.before as usize),
+            output: axes.map(|axis| axis.output),
+        };
+        let shape = vec![self.batch, geometry.filters, rows.output, columns.output];
+        element_count(&[geometry.channels, rows.padded, columns.padded])
+            .ok()
+            .filter(|_| self.groups == 1 && geometry.is_worth_it())?;
+        let mut out = vec![0.0; element_count(&shape).ok()?];
+        geometry.convolve(Isa::current(), &x.values(), &self.weight.values(), &mut out).then_some((out, shape))
     }
 
     /// `left` multiplies by [`Self::weight`], and `zero` is what the padding holds.

@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 
 use driftscope_graph::op::{Conv, IntProduct, Product};
-use driftscope_graph::{DType, Element, Tensor, broadcast_shape, element_count};
+use driftscope_graph::{CHUNK, DType, Element, Tensor, broadcast_shape, element_count, fill_chunks};
 use rayon::prelude::*;
 
 use super::Overflow;
@@ -141,7 +141,8 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn conv(conv: &Conv, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let convolution = Convolution::new(conv, x.shape(), weight)?;
     let left = Float::new(Isa::current(), &convolution.weight, convolution.depth());
-    finish(convolution.sums(&left, &x.values(), 0.0)?, bias, 1, x.dtype())
+    let sums = convolution.winograd(x).map_or_else(|| convolution.sums(&left, &x.values(), 0.0), Ok)?;
+    finish(sums, bias, 1, x.dtype())
 }
 
 /// Codes in the narrowest type that the integer product takes. PyTorch carries 16-bit codes as int32.
@@ -184,9 +185,19 @@ pub fn integer(op: &IntProduct, a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -
     let ((mut sums, shape), spare) = (sums, 64 - op.accumulator_bits);
     let wrapped = |sum: i64| sum << spare >> spare;
     let mut overflow = None;
-    if simd!(sums.iter().fold(0, |changed, &sum| changed | (sum ^ wrapped(sum)))) != 0 {
+    if sums
+        .par_chunks(CHUNK)
+        .any(|sums| simd!(sums.iter().fold(0, |changed, &sum| changed | (sum ^ wrapped(sum)))) != 0)
+    {
         overflow = Overflow::among(sums.iter().map(|&sum| sum as f64), op.accumulator_bits);
         sums.iter_mut().for_each(|sum| *sum = wrapped(*sum));
     }
-    Ok((Tensor::new(shape, sums).cast(if op.accumulator_bits > 32 { DType::I64 } else { DType::I32 }), overflow))
+    if op.accumulator_bits > 32 {
+        return Ok((Tensor::new(shape, sums), overflow));
+    }
+    let mut narrow = vec![0; sums.len()];
+    fill_chunks(&mut narrow, CHUNK, |start, chunk| {
+        simd!(chunk.iter_mut().zip(&sums[start..]).for_each(|(out, &sum)| *out = sum as i32))
+    });
+    Ok((Tensor::new(shape, narrow), overflow))
 }

@@ -29,6 +29,23 @@ pub struct Arguments {
     /// How many threads to use [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// How much to keep of converted and quantized weights between samples, such as 2G [default: 640M]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = byte_count)]
+    pub memory: Option<usize>,
+}
+
+/// A bare number is megabytes.
+fn byte_count(text: &str) -> Result<usize, &'static str> {
+    let text = text.to_uppercase();
+    let (number, unit) = text.split_at(text.find(|letter: char| letter.is_alphabetic()).unwrap_or(text.len()));
+    let power = ["K", "M", "G"]
+        .iter()
+        .position(|&own| own == unit.trim_end_matches(['I', 'B']))
+        .or(unit.is_empty().then_some(1));
+    let count = finite(number.trim()).ok().filter(|&number| number >= 0.0).zip(power);
+    count
+        .map(|(number, power)| (number * 1024f64.powi(power as i32 + 1)) as usize)
+        .ok_or("expected a size such as 512M or 2G")
 }
 
 /// The command line, without the options that change no result.

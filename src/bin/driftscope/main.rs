@@ -15,12 +15,25 @@ use driftscope::{DiffOptions, InspectOptions, RunOptions, Setup};
 use driftscope_formats::write_atomically;
 use driftscope_reports::{plain, terminal, write_csv, write_html, write_json, write_junit, write_markdown};
 
+/// The system's allocator gives large tensors back to the kernel, and then pays for each page again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 /// Whether anything wrong was found.
 type Outcome = Fallible<bool>;
 
 fn main() -> ExitCode {
-    let Arguments { command, threads } = Arguments::from_command_line();
+    let Arguments { command, threads, memory } = Arguments::from_command_line();
+    memory.into_iter().for_each(driftscope::set_memory_budget);
+    // Status 101 would mean nothing to a script that knows 0, 1 and 2.
+    std::panic::set_hook(Box::new(|fault| {
+        tell(
+            "error",
+            &format!("this is a bug in driftscope; please report it with the command and its files\n{fault}"),
+        );
+        std::process::exit(2);
+    }));
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, usize::from)).stack_size(16 << 20).build();
     // Work that starts inside the pool hands nothing over between threads for its many small steps.
     let outcome = pool.map_err(Into::into).and_then(|pool| {

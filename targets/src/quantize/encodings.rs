@@ -89,7 +89,9 @@ fn weight_granularity(shape: &[usize], op: &Op, settings: &Settings) -> Granular
 pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Vendor) -> Encoding {
     let (granularity, mut codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
     // Qualcomm's 16a8w has all 256 codes where a tensor has one scale.
-    if (vendor, &granularity, settings.activation(vendor).bits, settings.weight.bits) == (Vendor::Qualcomm, &Granularity::Tensor, 16, 8) {
+    if (vendor, &granularity, settings.activation(vendor).bits, settings.weight.bits)
+        == (Vendor::Qualcomm, &Granularity::Tensor, 16, 8)
+    {
         codes.min = -128;
     }
     let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };

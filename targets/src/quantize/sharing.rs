@@ -1,19 +1,22 @@
 //! Tensors that must have the same encoding, because an operator between them does not rescale.
 
 use driftscope_graph::op::{PoolKind, Reduce, Unary};
-use driftscope_graph::{DType, Graph, Op, ValueId};
+use driftscope_graph::{DType, Graph, Node, Op, ValueId};
 
 use super::Roles;
 use crate::settings::SettingsTable;
 use crate::target::Vendor;
 
-fn shares_encoding(op: &Op, vendor: Vendor) -> bool {
-    match op {
+fn shares_encoding(node: &Node, vendor: Vendor) -> bool {
+    let is_slice = ["aten.select.", "aten.slice.", "aten.narrow."].iter().any(|name| node.origin.op.starts_with(name));
+    match &node.op {
+        // ExecuTorch's Qualcomm quantizer observes a slice anew.
+        _ if is_slice && vendor == Vendor::Qualcomm && !matches!(node.op, Op::Identity | Op::Reshape) => false,
         Op::Pool(pool) => vendor == Vendor::Arm || pool.kind == PoolKind::Max,
         Op::Unary(Unary::Clamp { .. } | Unary::Neg)
         | Op::Reduce { kind: Reduce::Max | Reduce::Min, .. }
         | Op::Resize(_) => vendor == Vendor::Arm,
-        _ => op.only_moves_data(),
+        op => op.only_moves_data(),
     }
 }
 
@@ -33,7 +36,7 @@ impl Sharing {
         }
         let mut leaders: Vec<usize> = (0..graph.len()).collect();
         for (value, node) in
-            graph.nodes().filter(|(value, node)| roles.quantized[value.index()] && shares_encoding(&node.op, vendor))
+            graph.nodes().filter(|(value, node)| roles.quantized[value.index()] && shares_encoding(node, vendor))
         {
             // A fixed encoding is for this node's result, so its operands are rescaled to it.
             let stands_apart =

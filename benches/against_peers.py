@@ -1,0 +1,82 @@
+"""Our whole process beside each peer's job: python -m benches.against_peers DATA_DIR
+
+Writes the table in docs/performance.md, and exits 1 if a ratio misses its bound.
+"""
+
+import re
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from benches.measuring import built, measured
+from benches.workloads import exported
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+HEADING = "| job | peer | ours | peer's | times faster | bound | share of the memory |"
+# The job, its arguments, the peer and its function in peers.py, the least speed-up, and the most share of the memory.
+JOBS = [
+    (
+        "`run` of ResNet-18's `.tosa`",
+        "run {resnet}/graph.tosa --inputs={resnet}/in.npy --out={out}",
+        "Arm's reference model",
+        "tosa_reference",
+        15,
+        None,
+    ),
+    (
+        "`run 16a8w.onnx --target htp`",
+        "run {resnet}/16a8w.onnx --target=htp --inputs={resnet}/samples/0.npy --out={out}",
+        "Qualcomm's simulator",
+        "htp_simulator",
+        25,
+        None,
+    ),
+    (
+        "`diff float.onnx 8a8w.onnx`, 8 photographs",
+        "diff {resnet}/float.onnx {resnet}/8a8w.onnx --inputs={resnet}/samples",
+        "ONNX Runtime's `qdq_loss_debug`",
+        "ort_debug",
+        3,
+        0.25,
+    ),
+    (
+        "`diff --target fakequant:16a8w --no-diagnose`, SmolLM2",
+        "diff {smollm2}/exported.pt2 --target=fakequant:16a8w --no-diagnose --calibrate={smollm2}/calibration",
+        "PT2E's numeric debugger",
+        "pt2e_debug",
+        6,
+        0.25,
+    ),
+    ("a warm float pass, ResNet-18", "{resnet}/exported.pt2", "PyTorch", "torch_resnet18", 1, None),
+    ("a warm float pass, SmolLM2", "{smollm2}/exported.pt2", "PyTorch", "torch_smollm2", 1, None),
+    ("a warm float pass, ResNet-18", "{resnet}/exported.pt2", "ONNX Runtime", "ort_resnet18", 0.5, None),
+]
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    data, executables, lines, met = Path(sys.argv[1]).resolve(), built(), [HEADING, "|---" * 7 + "|"], []
+    folders = {"resnet": exported("resnet18", data), "smollm2": exported("smollm2", data)}
+    for job, arguments, peer, function, least, most in JOBS:
+        printed, _, peer_megabytes = measured([sys.executable, "-m", "benches.peers", function, data])
+        theirs, is_pass = float(printed.split()[-1]), "pass" in job
+        with tempfile.TemporaryDirectory() as out:
+            command = [
+                executables["float_pass" if is_pass else "driftscope"],
+                *(word.format(**folders, out=out) for word in arguments.split()),
+            ]
+            runs = [measured(command) for _ in range(5 if theirs < 30 and not is_pass else 3)]
+        ours = statistics.median(float(printed) if is_pass else seconds for printed, seconds, _ in runs)
+        share = max(megabytes for *_, megabytes in runs) / peer_megabytes
+        memory = f"{share:.2f}, bound {most}" if most else ""
+        lines.append(f"| {job} | {peer} | {ours:.3g} s | {theirs:.3g} s | {theirs / ours:.2f} | {least} | {memory} |")
+        print(lines[-1], flush=True)
+        met.append(theirs / ours >= least and share <= (most or share))
+    PAGE.write_text(re.sub(rf"{re.escape(HEADING)}\n(\|.*\n)*", "\n".join(lines) + "\n", PAGE.read_text()))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

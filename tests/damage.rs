@@ -1,0 +1,114 @@
+//! Damaged and hostile files, and writes that fail.
+
+mod common;
+
+use std::io::Write;
+
+use common::{Scratch, assert_mentions, fixture};
+
+/// A protocol buffer's field of under 128 bytes.
+fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
+    let payload = parts.concat();
+    [&[number << 3 | 2, u8::try_from(payload.len()).unwrap()][..], &payload].concat()
+}
+
+/// An ONNX file of opset 21 with the output `y`.
+fn onnx(graph: &[&[u8]]) -> Vec<u8> {
+    [&[8, 10][..], &field(8, &[&[16, 21]]), &field(7, &[&graph.concat(), &field(12, &[&field(1, &[b"y"])])])].concat()
+}
+
+fn node(op: &str, input: &str, output: &str) -> Vec<u8> {
+    field(1, &[&field(1, &[input.as_bytes()]), &field(2, &[output.as_bytes()]), &field(4, &[op.as_bytes()])])
+}
+
+/// One float in a file beside the model.
+fn external(location: &str) -> Vec<u8> {
+    let entry = field(13, &[&field(1, &[b"location"]), &field(2, &[location.as_bytes()])]);
+    onnx(&[&field(5, &[&[8, 1, 16, 1], &field(8, &[b"w"]), &entry]), &node("Relu", "w", "y")])
+}
+
+#[test]
+fn what_the_fuzzer_found_is_run_or_refused() {
+    let scratch = Scratch::new();
+    for file in fixture("damaged").read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
+        let line = match file.split('-').next().unwrap() {
+            "recipe" => format!("diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --recipe damaged/{file}"),
+            "encodings" => format!("diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --encodings damaged/{file}"),
+            "pickle" => format!("run models/cnn.pt2 --out @/out --inputs damaged/{file}"),
+            _ => format!("inspect damaged/{file} --target tosa:8a8w"),
+        };
+        let outcome = scratch.execute(&line);
+        assert!(outcome.status <= 2 && !outcome.stderr.contains("a bug"), "{file}: {}", outcome.stderr);
+        // It may have no inputs of its own, so the library runs it on ones.
+        if let Ok(artifact) = driftscope_formats::Artifact::open(&fixture("damaged").join(&file), &Default::default()) {
+            let ones = |input: &driftscope_graph::Input| {
+                let shape: Vec<usize> = artifact.graph[input.value].dims.as_ref()?.iter().map(|size| size.unwrap_or(3)).collect();
+                driftscope_graph::Tensor::scalar(1u8).cast(artifact.graph[input.value].dtype).expanded(&shape).ok()
+            };
+            let inputs: Vec<_> = artifact.graph.inputs.iter().map_while(ones).collect();
+            _ = driftscope_reference::Program::new(artifact.graph).run(&inputs);
+        }
+    }
+}
+
+#[test]
+fn a_cycle_and_a_huge_shape_are_refused() {
+    let scratch = Scratch::new();
+    scratch.write("cycle.onnx", onnx(&[&node("Relu", "a", "y"), &node("Relu", "y", "a")]));
+    assert_mentions(&scratch.refusal("run @/cycle.onnx --out @/out"), &["cycle.onnx", "used before it is defined"]);
+    let size = field(5, &[&[8, 1, 16, 7], &field(8, &[b"n"]), &field(9, &[&1_000_000_000_000i64.to_le_bytes()])]);
+    scratch.write("huge.onnx", onnx(&[&size, &node("ConstantOfShape", "n", "y")]));
+    assert_mentions(&scratch.refusal("run @/huge.onnx --out @/out"), &["1000000000000", "more than"]);
+}
+
+#[test]
+fn a_zip_bomb_is_refused_before_it_is_inflated() {
+    let scratch = Scratch::new();
+    let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    zip.start_file("0.npy", zip::write::SimpleFileOptions::default()).unwrap();
+    zip.write_all(&vec![0; 1 << 20]).unwrap();
+    (1..300).for_each(|copy| zip.shallow_copy_file("0.npy", &format!("{copy}.npy")).unwrap());
+    scratch.write("bomb.npz", zip.finish().unwrap().into_inner());
+    assert_mentions(&scratch.refusal("run models/cnn.pt2 --inputs @/bomb.npz --out @/out"), &["bomb.npz", "expands to"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn external_data_stays_in_the_folder_but_may_be_a_link() {
+    let scratch = Scratch::new();
+    std::fs::create_dir(scratch.path("snapshot")).unwrap();
+    scratch.write("blob", 2f32.to_le_bytes()).write("snapshot/outside.onnx", external("../blob")).write("model", external("data"));
+    assert_mentions(&scratch.refusal("run @/snapshot/outside.onnx --out @/out"), &["outside the model's folder"]);
+    std::os::unix::fs::symlink("../blob", scratch.path("snapshot/data")).unwrap();
+    std::os::unix::fs::symlink("../model", scratch.path("snapshot/model.onnx")).unwrap();
+    assert_eq!(scratch.run("@/snapshot/model.onnx")[0].bits::<f32>(), [2.0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_write_that_fails_or_is_cut_short_leaves_the_old_file() {
+    let scratch = Scratch::new();
+    for (signal, status) in [("trap '' XFSZ", Some(2)), (":", None)] {
+        let script = format!("{signal}; ulimit -f 1; exec \"$0\" diff \"$1\" --target tosa:8a8w --json old.json > /dev/null");
+        let mut shell = std::process::Command::new("sh");
+        shell.args(["-c", &script, env!("CARGO_BIN_EXE_driftscope")]).arg(fixture("models/cnn.pt2"));
+        let done = shell.current_dir(scratch.write("old.json", "old").path("")).output().unwrap();
+        assert_eq!((done.status.code(), std::fs::read(scratch.path("old.json")).unwrap()), (status, b"old".to_vec()));
+    }
+}
+
+#[test]
+fn a_closed_pipe_still_leaves_the_files() {
+    let (scratch, (reader, writer)) = (Scratch::new(), std::io::pipe().unwrap());
+    drop(reader);
+    let status = scratch.command("diff models/cnn.pt2 --target tosa:8a8w --html @/r.html").stdout(writer).status().unwrap();
+    assert!(status.success() && std::fs::read_to_string(scratch.path("r.html")).unwrap().ends_with("</html>"));
+}
+
+#[test]
+fn a_report_is_the_same_on_any_threads_and_in_any_memory() {
+    let report = |options: &str| {
+        Scratch::new().execute(&format!("diff models/llama-outlier.pt2 --target float:fp16 --target htp:16a4w-block --json - {options}")).stdout
+    };
+    assert!(report("--threads 1") == report("--threads=2 --memory 0") && report("--memory 1.5GB").contains("sha256"));
+}

@@ -32,8 +32,12 @@ fn what_the_fuzzer_found_is_run_or_refused() {
     let scratch = Scratch::new();
     for file in fixture("damaged").read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
         let line = match file.split('-').next().unwrap() {
-            "recipe" => format!("diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --recipe damaged/{file}"),
-            "encodings" => format!("diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --encodings damaged/{file}"),
+            "recipe" => format!(
+                "diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --recipe damaged/{file}"
+            ),
+            "encodings" => format!(
+                "diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --encodings damaged/{file}"
+            ),
             "pickle" => format!("run models/cnn.pt2 --out @/out --inputs damaged/{file}"),
             _ => format!("inspect damaged/{file} --target tosa:8a8w"),
         };
@@ -42,7 +46,8 @@ fn what_the_fuzzer_found_is_run_or_refused() {
         // It may have no inputs of its own, so the library runs it on ones.
         if let Ok(artifact) = driftscope_formats::Artifact::open(&fixture("damaged").join(&file), &Default::default()) {
             let ones = |input: &driftscope_graph::Input| {
-                let shape: Vec<usize> = artifact.graph[input.value].dims.as_ref()?.iter().map(|size| size.unwrap_or(3)).collect();
+                let shape: Vec<usize> =
+                    artifact.graph[input.value].dims.as_ref()?.iter().map(|size| size.unwrap_or(3)).collect();
                 driftscope_graph::Tensor::scalar(1u8).cast(artifact.graph[input.value].dtype).expanded(&shape).ok()
             };
             let inputs: Vec<_> = artifact.graph.inputs.iter().map_while(ones).collect();
@@ -69,7 +74,10 @@ fn a_zip_bomb_is_refused_before_it_is_inflated() {
     zip.write_all(&vec![0; 1 << 20]).unwrap();
     (1..300).for_each(|copy| zip.shallow_copy_file("0.npy", &format!("{copy}.npy")).unwrap());
     scratch.write("bomb.npz", zip.finish().unwrap().into_inner());
-    assert_mentions(&scratch.refusal("run models/cnn.pt2 --inputs @/bomb.npz --out @/out"), &["bomb.npz", "expands to"]);
+    assert_mentions(
+        &scratch.refusal("run models/cnn.pt2 --inputs @/bomb.npz --out @/out"),
+        &["bomb.npz", "expands to"],
+    );
 }
 
 #[cfg(unix)]
@@ -77,7 +85,10 @@ fn a_zip_bomb_is_refused_before_it_is_inflated() {
 fn external_data_stays_in_the_folder_but_may_be_a_link() {
     let scratch = Scratch::new();
     std::fs::create_dir(scratch.path("snapshot")).unwrap();
-    scratch.write("blob", 2f32.to_le_bytes()).write("snapshot/outside.onnx", external("../blob")).write("model", external("data"));
+    scratch
+        .write("blob", 2f32.to_le_bytes())
+        .write("snapshot/outside.onnx", external("../blob"))
+        .write("model", external("data"));
     assert_mentions(&scratch.refusal("run @/snapshot/outside.onnx --out @/out"), &["outside the model's folder"]);
     std::os::unix::fs::symlink("../blob", scratch.path("snapshot/data")).unwrap();
     std::os::unix::fs::symlink("../model", scratch.path("snapshot/model.onnx")).unwrap();
@@ -89,7 +100,8 @@ fn external_data_stays_in_the_folder_but_may_be_a_link() {
 fn a_write_that_fails_or_is_cut_short_leaves_the_old_file() {
     let scratch = Scratch::new();
     for (signal, status) in [("trap '' XFSZ", Some(2)), (":", None)] {
-        let script = format!("{signal}; ulimit -f 1; exec \"$0\" diff \"$1\" --target tosa:8a8w --json old.json > /dev/null");
+        let script =
+            format!("{signal}; ulimit -f 1; exec \"$0\" diff \"$1\" --target tosa:8a8w --json old.json > /dev/null");
         let mut shell = std::process::Command::new("sh");
         shell.args(["-c", &script, env!("CARGO_BIN_EXE_driftscope")]).arg(fixture("models/cnn.pt2"));
         let done = shell.current_dir(scratch.write("old.json", "old").path("")).output().unwrap();
@@ -101,14 +113,19 @@ fn a_write_that_fails_or_is_cut_short_leaves_the_old_file() {
 fn a_closed_pipe_still_leaves_the_files() {
     let (scratch, (reader, writer)) = (Scratch::new(), std::io::pipe().unwrap());
     drop(reader);
-    let status = scratch.command("diff models/cnn.pt2 --target tosa:8a8w --html @/r.html").stdout(writer).status().unwrap();
+    let status =
+        scratch.command("diff models/cnn.pt2 --target tosa:8a8w --html @/r.html").stdout(writer).status().unwrap();
     assert!(status.success() && std::fs::read_to_string(scratch.path("r.html")).unwrap().ends_with("</html>"));
 }
 
 #[test]
 fn a_report_is_the_same_on_any_threads_and_in_any_memory() {
     let report = |options: &str| {
-        Scratch::new().execute(&format!("diff models/llama-outlier.pt2 --target float:fp16 --target htp:16a4w-block --json - {options}")).stdout
+        Scratch::new()
+            .execute(&format!(
+                "diff models/llama-outlier.pt2 --target float:fp16 --target htp:16a4w-block --json - {options}"
+            ))
+            .stdout
     };
     assert!(report("--threads 1") == report("--threads=2 --memory 0") && report("--memory 1.5GB").contains("sha256"));
 }

@@ -120,7 +120,7 @@ impl Arithmetic for Integer<'_> {
         let [left, right] = self.centrings;
         let stride = self.depth.div_ceil(2).max(1);
         // What is left in the last half of an odd row meets a zero in the panel.
-let mut pairs = Scratch::<i32>::new(rows.len() * stride);
+        let mut pairs = Scratch::<i32>::new(rows.len() * stride);
         let mut totals = Vec::with_capacity(rows.len() * width);
         for (row, pairs) in rows.zip(pairs.chunks_exact_mut(stride)) {
             let elements = &mut bytemuck::cast_slice_mut::<i32, i16>(pairs)[..self.depth];

@@ -141,9 +141,9 @@ pub fn dequantize(codes: &Tensor, encoding: &Encoding) -> Result<Tensor> {
     Ok(match codes.dtype() {
         DType::I8 => by_group(codes, groups, parameters, |code: i8, p| real(code.into(), p)),
         DType::U8 => by_group(codes, groups, parameters, |code: u8, p| real(code.into(), p)),
-DType::I16 => by_group(codes, groups, parameters, |code: i16, p| real(code.into(), p)),
-DType::U16 => by_group(codes, groups, parameters, |code: u16, p| real(code.into(), p)),
-DType::I64 => {
+        DType::I16 => by_group(codes, groups, parameters, |code: i16, p| real(code.into(), p)),
+        DType::U16 => by_group(codes, groups, parameters, |code: u16, p| real(code.into(), p)),
+        DType::I64 => {
             by_group(codes, groups, parameters, |code: i64, (scale, zero)| (code as f32 - zero as f32) * scale)
         }
         _ => by_group(codes, groups, parameters, real),

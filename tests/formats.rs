@@ -3,8 +3,7 @@
 mod common;
 
 use common::{Scratch, assert_all_match, assert_mentions, fixture, named_tensors, sqnr_db, tensor};
-use driftscope_formats::{Artifact, Reading, Samples};
-use driftscope_reference::{Program, Run};
+use driftscope_formats::{Artifact, Reading};
 
 const IMAGE: &str = "--inputs models/cnn-samples/0.npz";
 
@@ -71,23 +70,6 @@ fn pte_files_match_pytorch() {
     );
     let dynamic = scratch.run("artifacts/dynamic.pte --inputs programs/dynamic-inputs/2.npz");
     assert_all_match("dynamic", &named_tensors("artifacts/dynamic-pte-expected.npz"), &dynamic);
-}
-
-#[test]
-fn a_pte_keeps_its_caches_from_step_to_step() {
-    let artifact = Artifact::open(&fixture("artifacts/cache.pte"), &Reading::default()).unwrap();
-    let samples = Samples::find(&[fixture("programs/cache-inputs")], &artifact).unwrap();
-    let (program, mut previous) = (Program::new(artifact.graph.clone()), None::<Run>);
-    for step in 0..samples.count() {
-        let inputs = samples.load(step, &artifact).unwrap().inputs;
-        let mut run = previous.map_or_else(|| Run::new(&program, &inputs), |run| run.next_step(&inputs).unwrap());
-        assert_all_match(
-            "cache",
-            &named_tensors(&format!("programs/cache-expected/{step}.npz")),
-            &run.outputs().unwrap(),
-        );
-        previous = Some(run);
-    }
 }
 
 #[test]

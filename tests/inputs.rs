@@ -130,3 +130,22 @@ fn a_wrong_target_or_chip_gets_the_nearest_name() {
         assert_mentions(&Scratch::new().refusal(&format!("diff models/cnn.pt2 {arguments}")), &[phrase]);
     }
 }
+
+#[test]
+fn an_input_list_is_the_same_with_any_line_ends() {
+    for end in ["\n", "\r\n", "\r"] {
+        let scratch = Scratch::new();
+        scratch.write("list.txt", format!("\u{feff}models/cnn-samples/0.npz{end}models/cnn-samples/1.npz{end}"));
+        assert_eq!(scratch.run("models/cnn.pt2 --inputs @/list.txt").len(), 2, "{end:?}");
+    }
+}
+
+#[test]
+fn two_samples_on_one_line_of_a_list_are_refused() {
+    let scratch = Scratch::new();
+    scratch.write("list.txt", "models/cnn-samples/0.npz models/cnn-samples/1.npz");
+    assert_mentions(
+        &scratch.refusal("run models/cnn.pt2 --inputs @/list.txt --out @/out"),
+        &["list.txt", "more files"],
+    );
+}

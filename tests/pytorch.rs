@@ -36,8 +36,8 @@ each!(program_matches: views, storage, recurrent, dynamic);
 
 #[test]
 fn buffers_carry_from_step_to_step() {
-    for form in FORMS {
-        let artifact = Artifact::open(&fixture(&format!("programs/cache{form}.pt2")), &Reading::default()).unwrap();
+    for form in ["programs/cache.pt2", "programs/cache-decomposed.pt2", "artifacts/cache.pte"] {
+        let artifact = Artifact::open(&fixture(form), &Reading::default()).unwrap();
         let samples = Samples::find(&[fixture("programs/cache-inputs")], &artifact).unwrap();
         let (program, mut previous) = (Program::new(artifact.graph.clone()), None::<Run>);
         for step in 0..samples.count() {

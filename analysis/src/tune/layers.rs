@@ -11,6 +11,9 @@ use super::trial::{Bench, Probes};
 use crate::report::Outliers;
 use crate::{Number, Result, SampleSource};
 
+/// A module's path before its layer's number, and after it if it has one.
+type Family = (String, Option<String>);
+
 pub struct Layer {
     pub origin: Arc<Origin>,
     /// In the float graph that the target quantizes.
@@ -140,7 +143,7 @@ pub fn selectors<'a>(chosen: &[&'a Layer], graph: &Graph) -> Vec<(String, Vec<&'
         kinds.entry(key).or_default().push((layer, at.map_or("", |at| parts[at])));
     }
     let quoted = |text: String| serde_json::json!(text).to_string();
-    let selector = |(key, mut members): (Option<(String, Option<String>)>, Vec<(&'a Layer, &str)>)| {
+    let selector = |(key, mut members): (Option<Family>, Vec<(&'a Layer, &str)>)| {
         members.sort_by_key(|(_, number)| number.parse::<usize>().ok());
         let mut numbers: Vec<&str> = members.iter().map(|(_, number)| *number).collect();
         numbers.dedup();

@@ -106,8 +106,9 @@ pub fn searched(weight: &Tensor, encoding: &Encoding, energies: &[f32]) -> Optio
         Granularity::Blocks(_) => {
             let blocks = encoding.scales.par_chunks(encoding.scales.len() / channels).enumerate();
             blocks
-                .flat_map_iter(|(channel, widest)| match row(channel) {
-                    (weights, energies) => simd!(on_lattice(&weights, energies, widest, limit)),
+                .flat_map_iter(|(channel, widest)| {
+                    let (weights, energies) = row(channel);
+                    simd!(on_lattice(&weights, energies, widest, limit))
                 })
                 .collect()
         }

@@ -19,8 +19,10 @@ use crate::{Artifact, FormatError, write_atomically};
 const WIDE_OPSET: i64 = 21;
 const MICROSOFT: &str = "com.microsoft";
 
-/// Each field's number, all its bytes, and its payload if it has a length.
-fn fields(mut rest: &[u8]) -> Result<Vec<(u32, &[u8], &[u8])>> {
+/// A field's number, all its bytes, and its payload if it has a length.
+type Field<'a> = (u32, &'a [u8], &'a [u8]);
+
+fn fields(mut rest: &[u8]) -> Result<Vec<Field<'_>>> {
     let mut all = Vec::new();
     while !rest.is_empty() {
         let start = rest;

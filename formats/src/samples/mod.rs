@@ -183,11 +183,18 @@ fn input_list(path: &Path, graph: &Graph) -> Result<Vec<Source>> {
     };
     let lines = text
         .trim_start_matches('\u{feff}')
-        .lines()
+        .split(['\n', '\r'])
         .map(str::trim)
         .filter(|line| !line.is_empty() && !line.starts_with(['#', '%']));
-    let sources: Vec<Source> =
-        lines.map(|line| Source::Files(line.split_whitespace().enumerate().map(file).collect())).collect();
+    let sample = |line: &str| {
+        let files: Vec<_> = line.split_whitespace().enumerate().map(file).collect();
+        require!(
+            files.iter().all(|(name, _)| name.is_some()),
+            "the line `{line}` has more files than the model has inputs; give each sample a line, and its files names without spaces"
+        );
+        Ok(Source::Files(files))
+    };
+    let sources = lines.map(sample).collect::<Result<Vec<_>>>()?;
     require!(!sources.is_empty(), "this input list names no file");
     Ok(sources)
 }

@@ -109,16 +109,16 @@ pub fn tune(tuning: &Tuning) -> Markup {
     }
 }
 
-fn for_a_shell(word: &String) -> String {
+fn for_a_shell(word: &str) -> String {
     let is_plain =
         !word.is_empty() && word.chars().all(|letter| letter.is_alphanumeric() || "-_./:=,+@".contains(letter));
-    if is_plain { word.clone() } else { format!("'{}'", word.replace('\'', "'\\''")) }
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', "'\\''")) }
 }
 
 pub fn provenance(report: &Report) -> Markup {
     let facts = |own: &Provenance| {
         html! {
-            .copyable { pre { (own.command.iter().map(for_a_shell).collect::<Vec<_>>().join(" ")) } }
+            .copyable { pre { (own.command.iter().map(|word| for_a_shell(word)).collect::<Vec<_>>().join(" ")) } }
             dl {
                 dt { "version" } dd { "driftscope " (own.version) }
                 @if !own.chips.is_empty() { dt { "chip" } dd { (own.chips.join("; ")) ". Emulated, and never checked on a device." } }

@@ -4,10 +4,11 @@
 //! its own sources were paired with. Once paired it is replaced by the baseline's, so that no error accumulates. A
 //! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
 
+mod guesses;
 mod remainder;
+mod topology;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::Arc;
 
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
@@ -22,9 +23,6 @@ const STRONG_DB: f64 = 20.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
-/// How far a guess is followed, and how many are made.
-const LOOK_AHEAD: usize = 80;
-const GUESSES: usize = 300;
 
 #[derive(Clone)]
 struct Link {
@@ -75,22 +73,6 @@ fn rearranges(op: &Op) -> bool {
 
 fn computes(op: &Op) -> bool {
     !rearranges(op) && !op.only_moves_data() || matches!(op, Op::Where | Op::Scatter { .. } | Op::Pad(_))
-}
-
-/// The nodes from `end` back to where `stops` holds, and the nodes that it holds for. Sizes lead nowhere.
-fn region(graph: &Graph, end: ValueId, stops: impl Fn(ValueId) -> bool) -> (Vec<ValueId>, Vec<ValueId>) {
-    let (mut inside, mut border, mut seen, mut at) = (vec![end], Vec::new(), HashSet::new(), 0);
-    while let Some(&next) = inside.get(at).filter(|_| at < 8 * LOST_AFTER) {
-        for &input in graph[next]
-            .inputs
-            .iter()
-            .filter(|&&input| !matches!(graph[input].op, Op::Size { .. }) && seen.insert(input))
-        {
-            if stops(input) { border.push(input) } else { inside.push(input) }
-        }
-        at += 1;
-    }
-    (inside, border)
 }
 
 impl Search<'_> {
@@ -144,54 +126,6 @@ impl Search<'_> {
         Some(tensor)
     }
 
-    /// The baseline's tensors that follow from `anchor` with no pair between, each with whether it is computed from it.
-    fn following(&self, anchor: ValueId) -> BTreeMap<ValueId, bool> {
-        // One side may compute twice what the other computes once, or in the other order.
-        let mut pending: BTreeSet<ValueId> = self.equals[&self.classes[anchor.index()]].iter().copied().collect();
-        let mut depths: BTreeMap<ValueId, usize> = pending.iter().map(|&root| (root, 0)).collect();
-        while let Some(value) = pending.pop_first() {
-            let depth = depths[&value];
-            for &reader in self.consumers[value.index()]
-                .iter()
-                .filter(|_| depth == 0 || (depth < REACH && !self.partners.contains_key(&value)))
-            {
-                if self.classes[reader.index()] == self.classes[anchor.index()] {
-                    continue;
-                }
-                let own = depths.entry(reader).or_insert(0);
-                *own = (depth + usize::from(computes(&self.baseline[reader].op))).max(*own);
-                pending.extend((!matches!(self.baseline[reader].op, Op::Size { .. })).then_some(reader));
-            }
-        }
-        depths
-            .into_iter()
-            .filter(|(value, _)| self.truth.contains_key(value) && self.baseline[*value].name.is_some())
-            .map(|(value, depth)| (value, depth > 0))
-            .collect()
-    }
-
-    /// What a value of the candidate may be paired with, whether it computes, and the links that it follows from.
-    fn options(&self, value: ValueId) -> Option<(Vec<Choice>, bool, Vec<ValueId>)> {
-        let graph = self.graph();
-        let (inside, mut anchors) =
-            region(graph, value, |input| self.links.contains_key(&input) || self.candidate.is_fixed(input));
-        anchors.retain(|anchor| self.links.contains_key(anchor));
-        anchors.extend(self.links.contains_key(&value).then_some(value));
-        (inside.iter().filter(|&&inner| graph[inner].name.is_some()).count() <= LOST_AFTER).then_some(())?;
-        let is_computed = inside.iter().any(|&inner| computes(&graph[inner].op) && !graph[inner].inputs.is_empty());
-        let each: Vec<_> = anchors.iter().map(|anchor| self.following(self.links[anchor].pair.baseline)).collect();
-        let mut all: BTreeMap<ValueId, (usize, bool)> = BTreeMap::new();
-        each.iter().flatten().for_each(|(&option, &computed)| {
-            _ = all
-                .entry(option)
-                .and_modify(|(count, any)| (*count, *any) = (*count + 1, *any || computed))
-                .or_insert((1, computed))
-        });
-        let most = all.values().map(|(count, _)| *count).max()?;
-        let fitting = all.into_iter().filter(|&(_, (_, computed))| computed == is_computed);
-        Some((fitting.map(|(option, (count, _))| (option, count == most)).collect(), is_computed, anchors))
-    }
-
     fn link(
         &self,
         value: ValueId,
@@ -213,66 +147,6 @@ impl Search<'_> {
         (encoding.is_some() || reals.dtype().is_float() == truth.dtype().is_float()).then_some(())?;
         let pair = Pair { baseline: option, candidate: value, encoding, scale, layout, found: Found::Values };
         Some(Link { pair, db, shape: tensor.shape().to_vec(), computes, is_echo: self.partners.contains_key(&option) })
-    }
-
-    /// The nodes that each side computes for a link, back to the pairs before it.
-    fn regions(&self, link: &Link) -> [Vec<&Node>; 2] {
-        let (own, _) = region(self.baseline, link.pair.baseline, |input| {
-            self.partners.contains_key(&input) || !self.varies[input.index()]
-        });
-        let (other, _) = region(self.graph(), link.pair.candidate, |input| {
-            self.links.contains_key(&input) || self.candidate.is_fixed(input)
-        });
-        [
-            own.into_iter().map(|value| &self.baseline[value]).collect(),
-            other.into_iter().map(|value| &self.graph()[value]).collect(),
-        ]
-    }
-
-    /// A residual stream looks alike from layer to layer, so a pair must also take as many matrix products to reach.
-    fn is_plausible(&self, link: &Link) -> bool {
-        let products = |node: &&Node| match node.op {
-            Op::Attention { .. } => 2,
-            _ => usize::from(node.op.has_weights() || matches!(node.op, Op::MatMul | Op::IntProduct(_))),
-        };
-        let [own, other] = self.regions(link).map(|nodes| nodes.iter().map(products).sum::<usize>());
-        own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { 3.0 * STRONG_DB }
-    }
-
-    /// Whether a batch norm follows in the baseline, which the candidate has folded into its weights.
-    fn is_folded(&self, option: ValueId) -> bool {
-        let is_norm = |node: &Node| matches!(node.op, Op::BatchNorm { .. });
-        matches!(self.consumers[option.index()][..], [reader] if is_norm(&self.baseline[reader]))
-            && !self.graph().nodes().any(|(_, node)| is_norm(node))
-    }
-
-    /// Whether both sides are one operator away from pairs.
-    fn is_next(&self, link: &Link) -> bool {
-        self.regions(link)
-            .iter()
-            .all(|nodes| nodes.iter().skip(1).all(|node| node.name.is_none() || !computes(&node.op)))
-    }
-
-    /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
-    fn fit_inputs(&mut self, feed: &mut Feed, sample: &[Tensor]) {
-        for at in
-            (0..feed.0.len()).filter(|&at| matches!(feed.0[at].encoding, Some((_, Scale::Fitted)))).collect::<Vec<_>>()
-        {
-            for (steps, octave) in [(-2..16, 4.0), (-8..9, 40.0), (-4..5, 300.0)] {
-                let trial = |step: i32| {
-                    let mut trial = feed.clone();
-                    trial.0[at].encoding.iter_mut().for_each(|(encoding, _)| {
-                        Arc::make_mut(encoding).scales[0] *= 2f64.powf(f64::from(step) / octave)
-                    });
-                    self.start(&trial, sample);
-                    self.scan(None, REACH);
-                    (self.links.values().filter(|link| link.computes).take(2).map(|link| link.db).sum::<f64>(), trial)
-                };
-                if let Some((_, best)) = steps.map(trial).max_by(|a, b| a.0.total_cmp(&b.0)) {
-                    *feed = best;
-                }
-            }
-        }
     }
 
     /// Forgets all pairs but those of the inputs.
@@ -437,81 +311,6 @@ impl Search<'_> {
             self.visit(value);
             while self.computed.len() > 4 * LOST_AFTER {
                 self.computed.pop_first();
-            }
-        }
-    }
-
-    fn restore(&mut self, links: BTreeMap<ValueId, Link>, after: ValueId) {
-        self.partners =
-            links.values().filter(|link| !link.is_echo).map(|link| (link.pair.baseline, link.pair.candidate)).collect();
-        self.links = links;
-        self.computed.retain(|&cached, _| cached <= after);
-    }
-
-    /// Pairs unmatched nodes before a poor pair or an unmatched output, where that brings later nodes back in step.
-    fn get_back_in_step(&mut self) {
-        let (mut tried, mut guesses) = (HashSet::new(), 0);
-        while guesses < GUESSES {
-            let poor = self
-                .links
-                .values()
-                .filter(|link| link.db < STRONG_DB && link.pair.found == Found::Values)
-                .map(|link| link.pair.candidate);
-            let mut before: BTreeSet<ValueId> =
-                poor.chain(self.graph().results().filter(|result| !self.links.contains_key(result))).collect();
-            for (value, node) in self.graph().nodes().rev() {
-                if before.contains(&value) {
-                    before.extend(node.inputs.iter().filter(|input| !self.links.contains_key(input)));
-                }
-            }
-            let Some(value) = before
-                .into_iter()
-                .find(|&value| self.is_eligible(value) && !self.links.contains_key(&value) && tried.insert(value))
-            else {
-                return;
-            };
-            let (saved, upstream) = (
-                self.links.clone(),
-                self.links
-                    .iter()
-                    .filter(|(own, _)| **own < value || self.inputs.contains_key(own))
-                    .map(|(own, link)| (*own, link.clone()))
-                    .collect::<BTreeMap<_, _>>(),
-            );
-            self.restore(upstream.clone(), value);
-            let (options, is_computed, _) = self.options(value).unwrap_or_default();
-            let tensor = self.own(value, &[]);
-            let each_layout = |&(option, _): &Choice| {
-                let (tensor, truth) = (tensor.as_ref()?, &self.truth[&option]);
-                let links = Layout::options(tensor.shape(), truth.shape())
-                    .into_iter()
-                    .take(6)
-                    .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
-                Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
-            };
-            let proposals: Vec<Link> = options
-                .iter()
-                .filter(|&&(option, is_near)| is_near && !self.is_folded(option))
-                .filter_map(each_layout)
-                .filter(|links| !links.is_empty())
-                .take(4)
-                .flatten()
-                .collect();
-            let helped = proposals.into_iter().any(|link| {
-                guesses += 1;
-                self.restore(upstream.clone(), value);
-                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
-                self.scan(Some(value), LOOK_AHEAD);
-                let is_better = |(own, link): (&ValueId, &Link)| {
-                    link.computes && link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + 10.0)
-                };
-                self.links.range(value..).skip(1).any(is_better)
-            });
-            if helped {
-                let last = self.links.keys().rfind(|own| !self.inputs.contains_key(own)).copied();
-                self.scan(last, usize::MAX);
-            } else {
-                self.restore(saved, value);
             }
         }
     }

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use driftscope_graph::{Graph, Node, Op, ValueId};
 use driftscope_reference::Program;
 
-use super::{Link, STRONG_DB, Search, WEAK_DB, computes, rearranges, region};
+use super::topology::region;
+use super::{Link, STRONG_DB, Search, WEAK_DB, computes, rearranges};
 use crate::Result;
 use crate::align::{Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side, Unaligned};

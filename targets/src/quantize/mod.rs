@@ -130,10 +130,19 @@ impl Plan {
         };
 
         let mut plan = Self { results: Vec::new(), operands: Vec::new(), first_read: vec![None; graph.len()] };
+        let mut formats = Vec::new();
         for (value, node) in graph.nodes() {
             let (own, mut operands) = (settings.of(&node.origin), Vec::<Chosen>::new());
             let (is_cached, quantized) = (roles.cached[value.index()], roles.quantized[value.index()]);
-            let format = if is_cached && node.op.only_moves_data() { CACHE_FORMAT } else { own.activation(vendor) };
+            let format = match node.op {
+                _ if is_cached && node.op.only_moves_data() => CACHE_FORMAT,
+                // Qualcomm's quantizer passes over a dropout or a clone, so its operand keeps its width.
+                Op::Identity if vendor == Vendor::Qualcomm && plan.results[node.inputs[0].index()].is_some() => {
+                    formats[node.inputs[0].index()]
+                }
+                _ => own.activation(vendor),
+            };
+            formats.push(format);
             for (at, &input) in node.inputs.iter().enumerate() {
                 let stored = node.op.has_weights() && at > 0 && program.is_fixed(input);
                 let mut sources = std::iter::successors(Some(input), |&step| graph[step].inputs.first().copied());

@@ -2,6 +2,7 @@
 
 mod common;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use common::{Scratch, assert_mentions, fixture};
@@ -28,32 +29,38 @@ fn external(location: &str) -> Vec<u8> {
 }
 
 #[test]
-fn what_the_fuzzer_found_is_run_or_refused() {
-    let scratch = Scratch::new();
-    for file in fixture("damaged").read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()) {
-        let line = match file.split('-').next().unwrap() {
-            "recipe" => format!(
-                "diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --recipe damaged/{file}"
-            ),
-            "encodings" => format!(
-                "diff aimet/model.onnx --inputs aimet/x.npy --target tosa:8a8w --target htp:16a4w-block --encodings damaged/{file}"
-            ),
-            "pickle" => format!("run models/cnn.pt2 --out @/out --inputs damaged/{file}"),
-            _ => format!("inspect damaged/{file} --target tosa:8a8w"),
-        };
-        let outcome = scratch.execute(&line);
-        assert!(outcome.status <= 2 && !outcome.stderr.contains("a bug"), "{file}: {}", outcome.stderr);
-        // It may have no inputs of its own, so the library runs it on ones.
-        if let Ok(artifact) = driftscope_formats::Artifact::open(&fixture("damaged").join(&file), &Default::default()) {
-            let ones = |input: &driftscope_graph::Input| {
-                let shape: Vec<usize> =
-                    artifact.graph[input.value].dims.as_ref()?.iter().map(|size| size.unwrap_or(3)).collect();
-                driftscope_graph::Tensor::scalar(1u8).cast(artifact.graph[input.value].dtype).expanded(&shape).ok()
-            };
-            let inputs: Vec<_> = artifact.graph.inputs.iter().map_while(ones).collect();
-            _ = driftscope_reference::Program::new(artifact.graph).run(&inputs);
+fn a_file_with_changed_bytes_is_run_or_refused() {
+    let (scratch, mut seed) = (Scratch::new(), 1u64);
+    let mut random = || {
+        seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (seed >> 33) as usize
+    };
+    let image = "models/cnn-samples/0.npz";
+    for (file, inputs) in [("cnn-qdq.onnx", image), ("cnn.pte", image), ("cnn.tosa", "artifacts/cnn-tosa-in.npy")] {
+        let (whole, mut statuses) = (std::fs::read(fixture("artifacts").join(file)).unwrap(), BTreeSet::new());
+        for _ in 0..40 {
+            let mut bytes = whole.clone();
+            (0..3).for_each(|_| bytes[random() % whole.len()] = random() as u8);
+            let outcome =
+                scratch.write("changed", bytes).execute(&format!("run @/changed --inputs {inputs} --out @/out"));
+            assert!(!outcome.stderr.contains("a bug"), "{file}: {}", outcome.stderr);
+            statuses.insert(outcome.status);
         }
+        assert_eq!(statuses, BTreeSet::from([0, 2]), "{file}");
     }
+}
+
+#[test]
+fn a_pickle_that_calls_a_function_is_refused() {
+    let scratch = Scratch::new();
+    let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
+    zip.start_file("x/data.pkl", zip::write::SimpleFileOptions::default()).unwrap();
+    let folder = scratch.path("made").into_os_string().into_string().unwrap();
+    let length = u32::try_from(folder.len()).unwrap().to_le_bytes();
+    zip.write_all(&[b"\x80\x02cos\nmkdir\nX", &length[..], folder.as_bytes(), b"\x85R."].concat()).unwrap();
+    scratch.write("x.pt", zip.finish().unwrap().into_inner());
+    assert_mentions(&scratch.refusal("run models/cnn.pt2 --inputs @/x.pt --out @/out"), &["x.pt"]);
+    assert!(!scratch.path("made").exists());
 }
 
 #[test]

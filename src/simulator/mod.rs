@@ -155,7 +155,7 @@ impl Simulation {
         }
         let named = std::env::var_os("DRIFTSCOPE_PYTHON")
             .map(PathBuf::from)
-            .map(|own| if own.exists() { std::path::absolute(&own).unwrap_or(own) } else { own });
+            .map(|own| if own.components().count() > 1 { std::path::absolute(&own).unwrap_or(own) } else { own });
         for python in named.map_or(vec!["python3".into(), "python".into()], |own| vec![own]) {
             // In a folder of its own, so that Python imports nothing that lies beside the artifact.
             let mut command = Command::new(python);

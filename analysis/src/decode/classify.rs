@@ -257,9 +257,12 @@ impl Scene<'_> {
                 .iter()
                 .any(|input| input.dtype().is_float() && input.rank() >= 3 && input.values::<f32>().contains(&value))
         };
+        let is_past = position < self.call.positions.start;
+        // What padding left in the slot may resemble the entry, but rounding would have spoilt those before it too.
+        let is_alone = is_past && position > 0 && self.wrong_positions(operand) == [position];
         let is_lost = seen.iter().all(|&value| value == seen[0])
-            || (sqnr_db(right, seen) < 6.0
-                && (position < self.call.positions.start || seen.iter().take(3).all(|&value| was_fed(value))));
+            || (is_alone && sqnr_db(right, seen) < 20.0)
+            || (sqnr_db(right, seen) < 6.0 && (is_past || seen.iter().take(3).all(|&value| was_fed(value))));
         let what = format!(
             "its cache never got the {} of position {position}: that slot holds something older. The new entries are not written, not returned or not fed back.",
             PARTS[operand]
@@ -306,10 +309,9 @@ impl Scene<'_> {
             .or_else(|| self.reordered(operand))
             .or_else(|| (operand == 1 && self.is_rotated(1, first)).then(|| self.rotation(1, first)))
             .or_else(|| self.stale(operand, first))
-            .unwrap_or_else(|| {
-                elsewhere(
-                    "its new keys or values are wrong as they are computed. The graphs differ in that projection.",
-                )
+            .unwrap_or_else(|| match wrong.iter().any(|position| self.call.positions.contains(position)) {
+true => elsewhere("its new keys or values are wrong as they are computed. The graphs differ in that projection."),
+false => Fault::new(Kind::OpMismatch, operand, format!("its cached {} of position {first} are wrong, and its new ones are right. No known fault of a cache explains what changed them.", PARTS[operand]), "Follow these entries from their write to this read, for a cast or a rounding on the way."),
             })
     }
 }

@@ -10,7 +10,8 @@ use driftscope_reference::Program;
 use driftscope_targets::{Flow, Recipe};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
-static MODEL: LazyLock<Artifact> = LazyLock::new(|| Artifact::open(Path::new("fixtures/aimet/model.onnx"), &Reading::default()).unwrap());
+static MODEL: LazyLock<Artifact> =
+    LazyLock::new(|| Artifact::open(Path::new("fixtures/aimet/model.onnx"), &Reading::default()).unwrap());
 static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build_global().unwrap();
     let folder = std::env::temp_dir().join(format!("driftscope-fuzz-{}", std::process::id()));
@@ -44,7 +45,11 @@ fn attempt(data: &[u8]) -> Option<()> {
         "pickle" => read_tensors(&file).ok().map(drop),
         "etdump" => Dump::open(&file).and_then(|dump| dump.load(0)).ok().map(drop),
         "encodings" => lower(&MODEL, target, &Recipe::default().with_encodings(read_encodings(&file, &MODEL).ok()?)),
-        "recipe" => lower(&MODEL, target, &Recipe::parse(str::from_utf8(data).ok()?).ok().filter(|own| own.check(&MODEL.graph).is_ok())?),
+        "recipe" => lower(
+            &MODEL,
+            target,
+            &Recipe::parse(str::from_utf8(data).ok()?).ok().filter(|own| own.check(&MODEL.graph).is_ok())?,
+        ),
         _ => {
             let mut artifact = Artifact::open(&file, &Reading::default()).ok()?;
             if artifact.wants_sample {
@@ -52,7 +57,8 @@ fn attempt(data: &[u8]) -> Option<()> {
             }
             Program::new(artifact.graph.clone()).run(&inputs(&artifact)?).ok()?;
             // Lowering is slow, so one input in eight gets it.
-            (data.iter().fold(0, |sum, byte| sum ^ byte) % 8 == 0).then(|| lower(&artifact, target, &Recipe::default()))?
+            (data.iter().fold(0, |sum, byte| sum ^ byte) % 8 == 0)
+                .then(|| lower(&artifact, target, &Recipe::default()))?
         }
     }
 }

@@ -7,6 +7,7 @@ import re
 import statistics
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benches.measuring import built, measured
@@ -14,6 +15,8 @@ from benches.workloads import exported
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 HEADING = "| job | peer | ours | peer's | times faster | bound | share of the memory |"
+# A shared machine's speed drifts, so the two sides take turns, and each figure is the median of its rounds.
+ROUNDS, PATIENCE_SECONDS = 7, 60
 # The job, its arguments, the peer and its function in peers.py, the least speed-up, and the most share of the memory.
 JOBS = [
     (
@@ -60,16 +63,20 @@ def main() -> int:
     data, executables, lines, met = Path(sys.argv[1]).resolve(), built(), [HEADING, "|---" * 7 + "|"], []
     folders = {"resnet": exported("resnet18", data), "smollm2": exported("smollm2", data)}
     for job, arguments, peer, function, least, most in JOBS:
-        printed, _, peer_megabytes = measured([sys.executable, "-m", "benches.peers", function, data])
-        theirs, is_pass = float(printed.split()[-1]), "pass" in job
+        is_pass = "pass" in job
+        rounds: list[tuple[float, float, float]] = []
         with tempfile.TemporaryDirectory() as out:
             command = [
                 executables["float_pass" if is_pass else "driftscope"],
                 *(word.format(**folders, out=out) for word in arguments.split()),
             ]
-            runs = [measured(command) for _ in range(5 if theirs < 30 and not is_pass else 3)]
-        ours = statistics.median(float(printed) if is_pass else seconds for printed, seconds, _ in runs)
-        share = max(megabytes for *_, megabytes in runs) / peer_megabytes
+            start = time.perf_counter()
+            while len(rounds) < ROUNDS and time.perf_counter() - start < PATIENCE_SECONDS:
+                printed, _, peer_megabytes = measured([sys.executable, "-m", "benches.peers", function, data])
+                runs = [measured(command) for _ in range(1 if is_pass else 3)]
+                own = statistics.median(float(printed) if is_pass else seconds for printed, seconds, _ in runs)
+                rounds.append((own, float(printed.split()[-1]), max(peak for *_, peak in runs) / peer_megabytes))
+        ours, theirs, share = map(statistics.median, zip(*rounds, strict=True))
         memory = f"{share:.2f}, bound {most}" if most else ""
         lines.append(f"| {job} | {peer} | {ours:.3g} s | {theirs:.3g} s | {theirs / ours:.2f} | {least} | {memory} |")
         print(lines[-1], flush=True)

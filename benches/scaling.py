@@ -56,7 +56,8 @@ def main() -> int:
     resnet = exported("resnet18", data)
     quick: list[str | Path] = ["--target=htp:16a8w", "--no-diagnose"]
     photos: list[str | Path] = [resnet / "exported.pt2", "--target=tosa:8a8w", "--no-diagnose"]
-    shallow, deep = (llama(data, layers, 64, torch.float32) for layers in (4, 40))
+    # Four layers have one cause of damage and need no search, so diagnosis is timed on models that both need it.
+    shallow, deep, deepest = (llama(data, layers, 64, torch.float32) for layers in (4, 40, 400))
     cases: list[tuple[str, float, list[str | Path], list[str | Path]]] = [
         (
             "0.34 to 1.31 billion bf16 weights, `htp:16a8w`",
@@ -71,7 +72,7 @@ def main() -> int:
             [*photos, *[f"--inputs={resnet}/samples"] * 10],
         ),
         ("4 to 40 layers, alignment", 10, [shallow, shallow], [deep, deep]),
-        ("4 to 40 layers, diagnosis", 10, [shallow, "--target=tosa:8a8w"], [deep, "--target=tosa:8a8w"]),
+        ("40 to 400 layers, diagnosis", 10, [deep, "--target=tosa:8a8w"], [deepest, "--target=tosa:8a8w"]),
     ]
     print("| growth | times as large | seconds | times as long | anonymous MB |\n|---|---|---|---|---|")
     for name, factor, small, large in cases:

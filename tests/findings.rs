@@ -89,6 +89,16 @@ fn a_bias_that_leaves_int32_is_blamed_on_its_layer() {
 }
 
 #[test]
+fn the_fix_for_an_embedding_leaves_the_rest_of_the_model_quantized() {
+    let report = Scratch::new().diff("models/llama-mask-input.pt2 --target tosa:8a8w --min-sqnr 45");
+    let findings = report["findings"].as_array().unwrap();
+    assert!(findings.iter().any(|finding| finding["node"] == "p_embedding_weight"), "{findings:#?}");
+    for fix in findings.iter().map(|finding| &finding["fix"]).filter(|fix| fix["verified"] == true) {
+        assert!(number(&fix["sqnr_db_after"]) < 90.0, "{fix:#}");
+    }
+}
+
+#[test]
 fn without_experiments_damage_is_still_an_error_and_no_fix_is_called_verified() {
     let scratch = Scratch::new();
     let symptom = &scratch.diff("models/llama-outlier.pt2 --target float:fp16 --no-diagnose")["findings"][0];

@@ -167,6 +167,7 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
             "its own values stay within {}: the range comes from a tensor that shares the encoding, from the calibration data or from the least scale allowed",
             figure(own)
         ),
+        false if own < 8.0 * typical => "what is computed from it depends on finer differences".to_owned(),
         false => format!(
             "a few values up to {}{} take the range",
             figure(own),
@@ -272,9 +273,11 @@ pub fn weight_precision(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encodin
         .with("scales", encoding.scales.len())
         .with("channel", worst.map(|(index, _)| index))
         .with_figure("weight_sqnr_db", sqnr_db);
-    suspect.remedies = finer_weights(&map.layers_of(&suspect.tensors), encoding);
-    let lift = Remedy::rule("Keep these layers in float32.", map.layers_of(&suspect.tensors), "float = true");
-    suspect.remedy(lift)
+    let layers = map.layers_of(&suspect.tensors);
+    suspect.remedies = finer_weights(&layers, encoding);
+    // An embedding's table belongs to no layer.
+    let lifted = if layers.is_empty() { map.with_readers(&suspect.tensors) } else { layers };
+    suspect.remedy(Remedy::rule("Keep these layers in float32.", lifted, "float = true"))
 }
 
 /// Nodes that are fine in fake-quant, and not in integer arithmetic.

@@ -68,9 +68,16 @@ pub fn try_all(lab: &Lab, map: &Map, suspects: &mut Vec<Suspect>, may_be_noise: 
         (lab.case.limits.sqnr_db, Quality::of(map.outputs, lab.case.limits).db < lab.case.limits.sqnr_db);
     let (ceiling, mut chosen, mut mended) = (lab.without(&guilty_tensors(suspects, None)), Vec::new(), HashSet::new());
     let enough = (ceiling.db - CLEAR_GAIN_DB).max(ceiling.db.min(limit) - 1.0).min(limit + MARGIN_DB);
+    let together = |remedies: Vec<&Remedy>, exact: &HashSet<String>| match remedies[..] {
+        [] => Ok(Some(lab.without(exact))),
+        _ => lab.remedied(&remedies, exact, false),
+    };
     for index in (0..suspects.len()).filter(|&index| suspects[index].is_error()).collect::<Vec<_>>() {
         let others = &guilty_tensors(suspects, Some(index)) - &suspects[index].tensors;
-        let bench = Bench { chosen: &chosen, exact: &others - &mended, before: lab.without(&others), enough };
+        // The earlier remedies are on both sides, so that none of their gain is credited to this one.
+        let exact = &others - &mended;
+        let before = together(chosen.iter().collect(), &exact)?.unwrap_or_else(|| lab.without(&others));
+        let bench = Bench { chosen: &chosen, exact, before, enough };
         let suspect = &mut suspects[index];
         match settle(lab, suspect, &bench)? {
             Some((remedy, _)) => {
@@ -82,10 +89,6 @@ pub fn try_all(lab: &Lab, map: &Map, suspects: &mut Vec<Suspect>, may_be_noise: 
             None => {}
         }
     }
-    let together = |remedies: Vec<&Remedy>, exact: &HashSet<String>| match remedies[..] {
-        [] => Ok(Some(lab.without(exact))),
-        _ => lab.remedied(&remedies, exact, false),
-    };
     let exact = &guilty_tensors(suspects, None) - &mended;
     let rest = together(chosen.iter().collect(), &exact)?.unwrap_or(ceiling);
     if may_be_noise

@@ -216,7 +216,7 @@ pub fn spread(lab: &Lab, map: &Map, exact: &HashSet<String>, rest: Quality) -> R
         .nodes()
         .any(|(value, node)| node.encoding.as_ref().is_some_and(|own| own.bits() <= 8) && !fixed[value.index()])
     {
-        suspect.remedies.push(Remedy::rule("Use 16-bit activations.", [""; 0], "activation_bits = 16"));
+        suspect.remedies.push(Remedy::everywhere("Use 16-bit activations.", "activation_bits = 16"));
     }
     Ok(suspect.remedy(Remedy::Advice("Use a scheme with more bits, or train the model for this one.".to_owned())))
 }

@@ -23,8 +23,8 @@ pub enum Verdict {
 
 #[derive(Clone)]
 pub enum Remedy {
-    /// Recipe settings for some nodes, or for all if none is named.
-    Rule { summary: String, nodes: Vec<String>, settings: String },
+    /// Recipe settings for some nodes, or for the whole model.
+    Rule { summary: String, nodes: Option<Vec<String>>, settings: String },
     /// Calibrating on data like the inputs.
     Recalibrate,
     /// A change that no recipe can make.
@@ -36,7 +36,11 @@ impl Remedy {
         let mut seen = HashSet::new();
         let nodes =
             nodes.into_iter().map(|name| name.as_ref().to_owned()).filter(|name| seen.insert(name.clone())).collect();
-        Self::Rule { summary: summary.into(), nodes, settings: settings.to_owned() }
+        Self::Rule { summary: summary.into(), nodes: Some(nodes), settings: settings.to_owned() }
+    }
+
+    pub fn everywhere(summary: &str, settings: &str) -> Self {
+        Self::Rule { summary: summary.to_owned(), nodes: None, settings: settings.to_owned() }
     }
 
     pub fn summary(&self) -> String {
@@ -49,11 +53,12 @@ impl Remedy {
     /// The lines of a recipe for `graph`.
     pub fn lines(&self, graph: &Graph) -> Option<String> {
         let Self::Rule { nodes, settings, .. } = self else { return None };
-        Some(if settings.starts_with("[options]") {
-            format!("{settings}\n")
-        } else {
-            rules_for(graph, nodes, settings)
-        })
+        match nodes.as_deref() {
+            _ if settings.starts_with("[options]") => Some(format!("{settings}\n")),
+            // A rule without selectors would change the whole model.
+            Some([]) => None,
+            nodes => Some(rules_for(graph, nodes.unwrap_or_default(), settings)),
+        }
     }
 
     pub fn as_fix(&self, graph: &Graph) -> Fix {
@@ -167,7 +172,7 @@ impl Suspect {
         self.tensors.extend(repeat.tensors);
         for remedy in repeat.remedies {
             match (self.remedies.iter_mut().find(|own| own.summary() == remedy.summary()), remedy) {
-                (Some(Remedy::Rule { nodes, .. }), Remedy::Rule { nodes: more, .. }) => {
+                (Some(Remedy::Rule { nodes: Some(nodes), .. }), Remedy::Rule { nodes: Some(more), .. }) => {
                     let fresh: Vec<_> = more.into_iter().filter(|name| !nodes.contains(name)).collect();
                     nodes.extend(fresh);
                 }

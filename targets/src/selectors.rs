@@ -32,6 +32,8 @@ pub fn rules_for(graph: &Graph, nodes: &[String], settings: &str) -> String {
     let origins = graph.nodes().filter(|(_, node)| !node.inputs.is_empty() || wanted.contains(&*node.origin.name));
     let origins: Vec<&Origin> =
         origins.map(|(_, node)| &*node.origin).filter(|origin| seen.insert(&origin.name)).collect();
+    let mut by_path = origins.clone();
+    by_path.sort_by_key(|origin| &origin.module);
     let (mut left, mut tried, mut by_op) = (wanted.clone(), HashSet::new(), BTreeMap::<String, Vec<String>>::new());
     for origin in origins.iter().filter(|origin| nodes.len() > FEW_NODES && !origin.module.is_empty()) {
         let op = format!("op = {}\n", glob(origin.short_op(), false));
@@ -42,8 +44,11 @@ pub fn rules_for(graph: &Graph, nodes: &[String], settings: &str) -> String {
             }
             let recipe =
                 crate::Recipe::parse(&format!("version = 1\n[[rule]]\nmodule = {module}\n{op}")).unwrap_or_default();
-            let selected: Vec<&str> = origins
+            // One module's nodes lie together. Looking at every node for each module would be quadratic.
+            let prefix = if any_layer { "" } else { &*origin.module };
+            let selected: Vec<&str> = by_path[by_path.partition_point(|own| &*own.module < prefix)..]
                 .iter()
+                .take_while(|own| own.module.starts_with(prefix))
                 .filter(|own| recipe.rules.iter().any(|rule| rule.selects(own)))
                 .map(|own| &*own.name)
                 .collect();

@@ -16,6 +16,17 @@ impl Storage for Mapped {
     fn bytes(&self) -> &[u8] {
         &self.0
     }
+
+    #[cfg(unix)]
+    fn release(&self, bytes: Range<usize>) {
+        const WORTH_A_SYSTEM_CALL: usize = 1 << 16;
+        if bytes.len() >= WORTH_A_SYSTEM_CALL && bytes.end <= self.0.len() {
+            // SAFETY: the mapping is of a file and never written, so a dropped page comes back with the same bytes.
+            #[allow(unsafe_code)]
+            let _ =
+                unsafe { self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, bytes.start, bytes.len()) };
+        }
+    }
 }
 
 #[derive(Clone)]

@@ -51,6 +51,9 @@ pub fn contiguous_strides(shape: &[usize]) -> Vec<isize> {
 /// Memory that tensors share: a vector or a mapped file.
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
+
+    /// Hints that these bytes were copied, and need not stay in memory.
+    fn release(&self, _: std::ops::Range<usize>) {}
 }
 
 impl<T: Pod + Send + Sync> Storage for Vec<T> {
@@ -105,7 +108,9 @@ impl Tensor {
         if count > 0 && data.as_ptr().addr().is_multiple_of(dtype.size()) {
             return Ok(Self { dtype, shape, storage, offset: bytes.start });
         }
-        Ok(with_width!(dtype, T => Self::from_bits(dtype, shape, bytemuck::pod_collect_to_vec::<u8, T>(data))))
+        let copy = with_width!(dtype, T => Self::from_bits(dtype, shape, bytemuck::pod_collect_to_vec::<u8, T>(data)));
+        storage.release(bytes);
+        Ok(copy)
     }
 
     pub fn dtype(&self) -> DType {

@@ -135,4 +135,7 @@ fn a_report_is_the_same_on_any_threads_and_in_any_memory() {
             .stdout
     };
     assert!(report("--threads 1") == report("--threads=2 --memory 0") && report("--memory 1.5GB").contains("sha256"));
+    let samples = "diff models/cnn.pt2 --inputs models/cnn-samples --target tosa:8a8w --json - --threads";
+    let [one, three] = [1, 3].map(|threads| Scratch::new().execute(&format!("{samples} {threads}")).stdout);
+    assert!(one == three && one.contains("sha256"));
 }

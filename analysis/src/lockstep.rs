@@ -5,8 +5,9 @@
 
 use std::collections::HashMap;
 
-use driftscope_graph::{Graph, Tensor, ValueId};
+use driftscope_graph::{Graph, Op, Tensor, ValueId};
 use driftscope_reference::{Program, Run, quantize};
+use rayon::prelude::*;
 
 use crate::align::{Alignment, Layout, Likeness, Pair, real};
 use crate::metrics::{Context, Stats};
@@ -75,6 +76,20 @@ impl Row {
         }
     }
 
+    fn blank(&self) -> Self {
+        Self { is_final: self.is_final && self.accumulated.count == 0, ..Self::new(&self.pair, "") }
+    }
+
+    fn merge(&mut self, later: Self) {
+        if self.accumulated.count == 0 {
+            (self.shape, self.detail, self.misread) = (later.shape, later.detail, later.misread);
+        }
+        self.accumulated.merge(&later.accumulated);
+        self.local.merge(&later.local);
+        later.from_previous.inspect(|stats| self.from_previous.get_or_insert_default().merge(stats));
+        self.misshapen |= later.misshapen;
+    }
+
     /// Adds one sample's accumulated error, and gives it.
     pub fn add(&mut self, baseline: &Baseline, expected: &Tensor, got: &Tensor) -> Stats {
         let (roles, value) = (&baseline.roles, self.pair.baseline);
@@ -116,6 +131,24 @@ pub struct Measurement {
 impl Measurement {
     fn row(&mut self, is_step: bool, at: usize) -> &mut Row {
         if is_step { &mut self.steps[at] } else { &mut self.rows[at] }
+    }
+
+    /// The rows alone, for one more sample.
+    fn blank(&self) -> Self {
+        let [rows, steps] = [&self.rows, &self.steps].map(|rows| rows.iter().map(Row::blank).collect());
+        Self { rows, steps, ..Self::default() }
+    }
+
+    /// Adds one sample: its rows, its outputs, and those of the stage `before`.
+    fn merge(&mut self, sample: Self, outputs: &[[Tensor; 2]], before: &[[Tensor; 2]]) {
+        let rows = self.rows.iter_mut().chain(&mut self.steps);
+        rows.zip(sample.rows.into_iter().chain(sample.steps)).for_each(|(total, row)| total.merge(row));
+        let mut worst = f64::INFINITY;
+        for (at, (output, [expected, got])) in self.outputs.iter_mut().zip(outputs).enumerate() {
+            worst = worst.min(output.add(expected, got));
+            before.get(at).into_iter().for_each(|[_, before]| output.add_previous(before, got));
+        }
+        self.samples.push(worst);
     }
 
     /// The samples that experiments use: those with the worst outputs, and fewer for a larger model.
@@ -205,6 +238,88 @@ struct Manner<'a> {
     before: Option<&'a Tensor>,
 }
 
+struct Lockstep<'a> {
+    baseline: &'a Baseline,
+    decomposed: Option<&'a Baseline>,
+    stages: &'a [Stage<'a>],
+    moments: Vec<Moment>,
+}
+
+/// What one sample shows of each stage.
+struct Pass {
+    measurements: Vec<Measurement>,
+    /// The baseline's tensor and the stage's.
+    outputs: Vec<Vec<[Tensor; 2]>>,
+}
+
+impl Lockstep<'_> {
+    fn pass(&self, mut all: Vec<Measurement>, inputs: &[Tensor], is_first: bool) -> Result<Pass> {
+        let Self { baseline, decomposed, stages, ref moments } = *self;
+        let free = stages.iter().map(|stage| Run::new(stage.program, &stage.alignment.feed.apply(inputs)));
+        let mut runs: Vec<Runs> = free.map(|free| Runs { steered: free.clone(), free }).collect();
+        let mut truth = Run::new(&baseline.program, inputs);
+        let is_weight = |all: &[Measurement], moment: &Moment, (stage, at): (usize, usize)| {
+            !moment.is_step && baseline.is_weight(&all[stage].rows[at].pair, stages[stage].program)
+        };
+        let due: Vec<&Moment> =
+            moments.iter().filter(|moment| is_first || !is_weight(&all, moment, moment.rows[0])).collect();
+        for moment in &due {
+            for &(stage, at) in &moment.rows {
+                let (is_weight, pair) =
+                    (is_weight(&all, moment, (stage, at)), &all[stage].row(moment.is_step, at).pair);
+                runs[stage].free.watch(pair.candidate);
+                (!is_weight).then(|| runs[stage].steered.watch(pair.candidate));
+                match (stage == moment.rows[0].0, moment.is_step) {
+                    (false, _) => {}
+                    (_, true) => runs[0].free.watch(pair.baseline),
+                    (_, false) => truth.watch(pair.baseline),
+                }
+            }
+        }
+        for moment in due {
+            let value = all[moment.rows[0].0].row(moment.is_step, moment.rows[0].1).pair.baseline;
+            let (reference, expected) = match decomposed.filter(|_| moment.is_step) {
+                Some(inner) => (inner, runs[0].free.take(value)?),
+                None => (baseline, real(baseline.graph(), value, truth.take(value)?)),
+            };
+            let mut earlier: Option<(usize, Tensor)> = None;
+            for &(stage, at) in &moment.rows {
+                let (is_weight, row) = (is_weight(&all, moment, (stage, at)), all[stage].row(moment.is_step, at));
+                let manner = Manner {
+                    is_weight,
+                    steers: !moment.is_step,
+                    counts: is_first || !stages[stage].program.is_fixed(row.pair.candidate),
+                    before: earlier.as_ref().filter(|(own, _)| own + 1 == stage).map(|(_, tensor)| tensor),
+                };
+                earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
+            }
+        }
+        let mut outputs = Vec::new();
+        for (stage, runs) in stages.iter().zip(&mut runs) {
+            let both = |(_, pair): &(_, Pair)| {
+                let expected = real(baseline.graph(), pair.baseline, truth.evaluate(pair.baseline)?);
+                let got = pair.comparable(runs.free.evaluate(pair.candidate)?, expected.shape());
+                Ok([expected, got])
+            };
+            outputs.push(stage.alignment.outputs.iter().map(both).collect::<Result<_>>()?);
+        }
+        Ok(Pass { measurements: all, outputs })
+    }
+}
+
+/// A small model's kernels are too short to share well between cores, so each core takes a sample of its own.
+fn samples_at_once(graph: &Graph, inputs: &[Tensor]) -> usize {
+    const MOST_ELEMENTS: usize = 1 << 26;
+    // About how many elements a run holds for each one of its inputs.
+    const GROWTH: usize = 32;
+    let stored = graph.nodes().map(|(_, node)| match &node.op {
+        Op::Constant(tensor, _) | Op::State(tensor) => tensor.len(),
+        _ => 0,
+    });
+    let elements: usize = stored.chain(inputs.iter().map(|input| GROWTH * input.len())).sum();
+    (MOST_ELEMENTS / elements.max(1)).clamp(1, rayon::current_num_threads())
+}
+
 /// Measures each stage against the baseline and against the stage before it. If the first stage is `decomposed`, the
 /// steps inside decompositions are measured against that.
 pub fn measure(
@@ -235,60 +350,22 @@ pub fn measure(
         measurement.steps.iter_mut().for_each(|row| row.is_final = false);
     }
     let moments = schedule(&all);
-    for sample in 0..samples.count() {
-        let inputs = samples.load(sample)?;
-        let free = stages.iter().map(|stage| Run::new(stage.program, &stage.alignment.feed.apply(&inputs)));
-        let mut runs: Vec<Runs> = free.map(|free| Runs { steered: free.clone(), free }).collect();
-        let mut truth = Run::new(&baseline.program, &inputs);
-        let is_weight = |all: &[Measurement], moment: &Moment, (stage, at): (usize, usize)| {
-            !moment.is_step && baseline.is_weight(&all[stage].rows[at].pair, stages[stage].program)
+    let lockstep = Lockstep { baseline, decomposed, stages, moments };
+    let together = samples_at_once(baseline.graph(), &samples.load(0)?);
+    for first in (0..samples.count()).step_by(together) {
+        let pass = |sample: usize| {
+            lockstep.pass(all.iter().map(Measurement::blank).collect(), &samples.load(sample)?, sample == 0)
         };
-        let due: Vec<&Moment> =
-            moments.iter().filter(|moment| sample == 0 || !is_weight(&all, moment, moment.rows[0])).collect();
-        for moment in &due {
-            for &(stage, at) in &moment.rows {
-                let (is_weight, pair) =
-                    (is_weight(&all, moment, (stage, at)), &all[stage].row(moment.is_step, at).pair);
-                runs[stage].free.watch(pair.candidate);
-                (!is_weight).then(|| runs[stage].steered.watch(pair.candidate));
-                match (stage == moment.rows[0].0, moment.is_step) {
-                    (false, _) => {}
-                    (_, true) => runs[0].free.watch(pair.baseline),
-                    (_, false) => truth.watch(pair.baseline),
-                }
+        let passes: Vec<_> = (first..samples.count().min(first + together)).into_par_iter().map(pass).collect();
+        // Merged in the samples' order, the sums do not depend on the threads.
+        for pass in passes {
+            let (Pass { measurements, outputs }, mut before) = (pass?, &[][..]);
+            for ((total, own), outputs) in all.iter_mut().zip(measurements).zip(&outputs) {
+                total.merge(own, outputs, before);
+                before = outputs;
             }
+            progress.advance();
         }
-        for moment in due {
-            let value = all[moment.rows[0].0].row(moment.is_step, moment.rows[0].1).pair.baseline;
-            let (reference, expected) = match decomposed.filter(|_| moment.is_step) {
-                Some(inner) => (inner, runs[0].free.take(value)?),
-                None => (baseline, real(baseline.graph(), value, truth.take(value)?)),
-            };
-            let mut earlier: Option<(usize, Tensor)> = None;
-            for &(stage, at) in &moment.rows {
-                let (is_weight, row) = (is_weight(&all, moment, (stage, at)), all[stage].row(moment.is_step, at));
-                let manner = Manner {
-                    is_weight,
-                    steers: !moment.is_step,
-                    counts: sample == 0 || !stages[stage].program.is_fixed(row.pair.candidate),
-                    before: earlier.as_ref().filter(|(own, _)| own + 1 == stage).map(|(_, tensor)| tensor),
-                };
-                earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
-            }
-        }
-        let mut earlier = Vec::<Tensor>::new();
-        for ((stage, runs), measurement) in stages.iter().zip(&mut runs).zip(&mut all) {
-            let (mut worst, before) = (f64::INFINITY, std::mem::take(&mut earlier));
-            for (at, ((_, pair), output)) in stage.alignment.outputs.iter().zip(&mut measurement.outputs).enumerate() {
-                let expected = real(baseline.graph(), pair.baseline, truth.evaluate(pair.baseline)?);
-                let got = pair.comparable(runs.free.evaluate(pair.candidate)?, expected.shape());
-                worst = worst.min(output.add(&expected, &got));
-                before.get(at).into_iter().for_each(|before| output.add_previous(before, &got));
-                earlier.push(got);
-            }
-            measurement.samples.push(worst);
-        }
-        progress.advance();
     }
     for Measurement { rows, unaligned, .. } in &mut all {
         let reason = "its shape depends on values, and differs between the two sides";

@@ -127,9 +127,9 @@ impl Program {
         let mut kept = locked(&self.kept);
         if (bytes <= SMALL_BYTES || self.worth_keeping[value.index()])
             && kept.bytes + bytes <= MEMORY.load(Ordering::Relaxed) / PROGRAMS
+            && kept.values.insert(value, tensor.clone()).is_none()
         {
             kept.bytes += bytes;
-            kept.values.insert(value, tensor.clone());
         }
     }
 

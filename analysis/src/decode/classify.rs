@@ -310,8 +310,20 @@ impl Scene<'_> {
             .or_else(|| (operand == 1 && self.is_rotated(1, first)).then(|| self.rotation(1, first)))
             .or_else(|| self.stale(operand, first))
             .unwrap_or_else(|| match wrong.iter().any(|position| self.call.positions.contains(position)) {
-true => elsewhere("its new keys or values are wrong as they are computed. The graphs differ in that projection."),
-false => Fault::new(Kind::OpMismatch, operand, format!("its cached {} of position {first} are wrong, and its new ones are right. No known fault of a cache explains what changed them.", PARTS[operand]), "Follow these entries from their write to this read, for a cast or a rounding on the way."),
+                true => elsewhere(
+                    "its new keys or values are wrong as they are computed. \
+                     The graphs differ in that projection.",
+                ),
+                false => Fault::new(
+                    Kind::OpMismatch,
+                    operand,
+                    format!(
+                        "its cached {} of position {first} are wrong, and its new ones are right. \
+                         No known fault of a cache explains what changed them.",
+                        PARTS[operand]
+                    ),
+                    "Follow these entries from their write to this read, for a cast or a rounding on the way.",
+                ),
             })
     }
 }

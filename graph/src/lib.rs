@@ -11,6 +11,7 @@ mod rewrite;
 mod size;
 mod suggest;
 mod tensor;
+mod transpose;
 mod walk;
 
 pub use builder::Builder;

@@ -9,6 +9,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 
 use crate::dtype::{DType, Element};
+use crate::transpose::transposed;
 use crate::walk::{CHUNK, Walk, broadcast_shape, broadcast_strides, fill_chunks};
 use crate::{with_element, with_width};
 
@@ -257,39 +258,6 @@ impl Tensor {
         let shape = broadcast_shape(&[&self.shape, shape])?;
         self.strided(&shape, &broadcast_strides(&self.shape, shape.len()), 0)
     }
-}
-
-fn transposed<T: Pod + Send + Sync>(source: &[T], rows: usize, columns: usize) -> Vec<T> {
-    // So many lines of the result are filled together, so that each cache line of the source is read once.
-    const BAND: usize = 16;
-    let mut out = bytemuck::zeroed_vec(source.len());
-    fill_chunks(&mut out, CHUNK.next_multiple_of(BAND * rows), |start, mut chunk| {
-        let mut line = start / rows;
-        while !chunk.is_empty() {
-            let count = (columns - line % columns).min(chunk.len() / rows).min(BAND.max(2048 / rows));
-            let (band, rest) = chunk.split_at_mut(count * rows);
-            let source = &source[line / columns * rows * columns + line % columns..];
-            for first in (0..rows).step_by(BAND) {
-                if rows < BAND {
-                    (0..rows).for_each(|row| {
-                        band.chunks_exact_mut(rows)
-                            .zip(&source[row * columns..])
-                            .for_each(|(out, &value)| out[row] = value)
-                    });
-                    break;
-                }
-                for (column, out) in band.chunks_exact_mut(rows).enumerate() {
-                    let values = source[first * columns + column..].chunks(columns);
-                    out[first..rows.min(first + BAND)]
-                        .iter_mut()
-                        .zip(values)
-                        .for_each(|(out, values)| *out = values[0]);
-                }
-            }
-            (line, chunk) = (line + count, rest);
-        }
-    });
-    out
 }
 
 fn copy<T: Pod + Send + Sync>(source: &[T], walk: &Walk<1>, first: usize, count: usize) -> Vec<T> {

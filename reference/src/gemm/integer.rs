@@ -1,6 +1,7 @@
 //! Exact products of 8 and 16-bit codes.
 //!
 //! Codes are moved into i16, multiplied in pairs into i32 for as long as no sum can overflow, and gathered in i64.
+//! Most products of 8-bit codes never overflow, and stay in i32.
 
 use std::ops::Range;
 
@@ -70,13 +71,38 @@ impl<'a> Integer<'a> {
         (Self { isa, left: left.0, depth, centrings }, elements, -centrings[1].offset as i16)
     }
 
+    /// This product in i32, if no sum can leave it even with `added` on top.
+    pub fn in_i32(&self, added: f64) -> Option<Short<'_>> {
+        let [left, right] = self.centrings;
+        let largest = self.depth as f64 * (left.bound * right.bound) as f64 + added;
+        (left.offset == 0 && right.offset == 0 && largest <= i32::MAX.into()).then_some(Short(self))
+    }
+
+    /// Centred rows of the left operand. What is left in the last half of an odd row meets a zero in the panel.
+    fn pairs(&self, rows: Range<usize>) -> Scratch<i32> {
+        let mut pairs = Scratch::<i32>::new(rows.len() * self.stride());
+        for (row, pairs) in rows.zip(pairs.chunks_exact_mut(self.stride())) {
+            self.centrings[0].apply(self.left, row * self.depth, &mut bytemuck::cast_slice_mut(pairs)[..self.depth]);
+        }
+        pairs
+    }
+
+    fn stride(&self) -> usize {
+        self.depth.div_ceil(2).max(1)
+    }
+
+    /// The product of `left` and a panel, in blocks of at most `depth` pairs.
+    fn blocks<'b>(&self, left: &'b [i32], panel: &'b Panel, depth: usize) -> impl Iterator<Item = Block<'b, i32>> {
+        let (width, band, stride) = (panel.corrections.len(), depth.min(BAND), self.stride());
+        let bands = panel.pairs.chunks(band * width).enumerate();
+        bands.map(move |(index, pairs)| Block { left: &left[index * band..], stride, panel: pairs, width })
+    }
+
     /// Adds the product of `left`, whose magnitudes are within `bound`, shifted left by `shift` bits.
     fn accumulate(&self, left: &[i32], bound: i64, shift: u32, panel: &Panel, totals: &mut [i64]) {
-        let width = panel.corrections.len();
         let safe = (i64::from(i32::MAX) / (2 * bound * self.centrings[1].bound)) as usize;
-        let (band, mut sums) = (safe.min(BAND), vec![0i32; totals.len()]);
-        for (index, pairs) in panel.pairs.chunks(band * width).enumerate() {
-            let block = Block { left: &left[index * band..], stride: self.depth.div_ceil(2), panel: pairs, width };
+        let mut sums = vec![0i32; totals.len()];
+        for block in self.blocks(left, panel, safe) {
             micro::add_pairs(self.isa, &block, &mut sums);
             simd!(
                 totals
@@ -118,13 +144,9 @@ impl Arithmetic for Integer<'_> {
 
     fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i64> {
         let [left, right] = self.centrings;
-        let stride = self.depth.div_ceil(2).max(1);
-        // What is left in the last half of an odd row meets a zero in the panel.
-        let mut pairs = Scratch::<i32>::new(rows.len() * stride);
-        let mut totals = Vec::with_capacity(rows.len() * width);
-        for (row, pairs) in rows.zip(pairs.chunks_exact_mut(stride)) {
-            let elements = &mut bytemuck::cast_slice_mut::<i32, i16>(pairs)[..self.depth];
-            left.apply(self.left, row * self.depth, elements);
+        let (mut totals, mut pairs) = (Vec::with_capacity(rows.len() * width), self.pairs(rows));
+        for pairs in pairs.chunks_exact(self.stride()) {
+            let elements = &bytemuck::cast_slice::<i32, i16>(pairs)[..self.depth];
             let sum =
                 if right.offset == 0 { 0 } else { simd!(elements.iter().map(|&element| i64::from(element)).sum()) };
             totals.extend(panel.corrections.iter().map(|correction| correction + sum * right.offset));
@@ -140,5 +162,28 @@ impl Arithmetic for Integer<'_> {
             self.accumulate(&pairs, 128, 8, panel, &mut totals);
         }
         totals
+    }
+}
+
+/// A product whose sums all fit an i32.
+pub struct Short<'a>(&'a Integer<'a>);
+
+impl Arithmetic for Short<'_> {
+    type Element = i16;
+    type Panel = Panel;
+    type Sum = i32;
+
+    fn panel_shape(&self) -> (usize, usize) {
+        self.0.panel_shape()
+    }
+
+    fn panel(&self, elements: Scratch<i16>, width: usize) -> Panel {
+        self.0.panel(elements, width)
+    }
+
+    fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i32> {
+        let (mut sums, pairs) = (vec![0; rows.len() * width], self.0.pairs(rows));
+        self.0.blocks(&pairs, panel, BAND).for_each(|block| micro::add_pairs(self.0.isa, &block, &mut sums));
+        sums
     }
 }

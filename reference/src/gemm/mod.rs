@@ -129,6 +129,11 @@ mod tests {
                 let mut out = vec![0; m * n];
                 gemm(&arithmetic, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
                 prop_assert!(out == expected, "{isa:?}");
+                if let Some(short) = arithmetic.in_i32(0.0) {
+                    let mut out = vec![0; m * n];
+                    gemm(&short, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
+                    prop_assert!(out.into_iter().map(i64::from).eq(expected.iter().copied()), "{isa:?} in i32");
+                }
             }
         }
 

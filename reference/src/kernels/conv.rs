@@ -24,6 +24,18 @@ struct Axis {
     output: usize,
 }
 
+impl Axis {
+    /// The last axis is stored one remainder of its stride after another, so that a tap's positions are contiguous.
+    fn phase_length(&self) -> usize {
+        self.padded.div_ceil(self.stride)
+    }
+
+    /// Where an index of the padded last axis is stored.
+    fn stored(&self, index: usize) -> usize {
+        index % self.stride * self.phase_length() + index / self.stride
+    }
+}
+
 /// A plain convolution. A transposed one is that of a spread-out input with the mirrored kernel.
 pub struct Convolution {
     /// `[out, c / groups, ..]`
@@ -117,15 +129,22 @@ impl Convolution {
             [self.batch, filters].into_iter().chain(self.axes.iter().map(|axis| axis.output)).collect();
         let mut out = vec![A::Sum::default(); element_count(&shape)?];
         let planes = self.batch * self.groups * group_channels;
-        let padded_shape: Vec<usize> = [planes].into_iter().chain(self.axes.iter().map(|axis| axis.padded)).collect();
+        let (outer, last) = (&self.axes[..self.axes.len() - 1], &self.axes[self.axes.len() - 1]);
+        let line = last.phase_length() * last.stride.min(last.padded);
+        let padded_shape: Vec<usize> =
+            [planes].into_iter().chain(outer.iter().map(|axis| axis.padded)).chain([line]).collect();
         let mut padded = vec![zero; element_count(&padded_shape)? + Patches::<A::Element>::SLACK];
         let strides: Vec<usize> = contiguous_strides(&padded_shape).iter().map(|&stride| stride as usize).collect();
         self.place(x, &mut padded[..planes * strides[0]], &strides);
 
-        let spatial = || self.axes.iter().zip(&strides[1..]);
+        let spatial = || outer.iter().zip(&strides[1..]);
         let kernel = spatial().map(|(axis, stride)| (axis.kernel, axis.dilation * stride));
-        let taps = offsets([(group_channels, strides[0])].into_iter().chain(kernel));
-        let positions = offsets(spatial().map(|(axis, stride)| (axis.output, axis.stride * stride)));
+        let taps: Vec<usize> = offsets([(group_channels, strides[0])].into_iter().chain(kernel))
+            .into_iter()
+            .flat_map(|base| (0..last.kernel).map(move |tap| base + last.stored(tap * last.dilation)))
+            .collect();
+        let positions =
+            offsets(spatial().map(|(axis, stride)| (axis.output, axis.stride * stride)).chain([(last.output, 1)]));
         let rows = filters / self.groups;
         out.par_chunks_mut(rows * positions.len()).enumerate().for_each(|(index, out)| {
             let patches = Patches {
@@ -155,13 +174,14 @@ impl Convolution {
                 })
                 .collect()
         });
-        let (within, plane): (_, usize) = (places(last), self.axes.iter().map(|axis| axis.input).product());
+        let within: Vec<_> = places(last).into_iter().map(|(from, to)| (from, last.stored(to))).collect();
+        let plane: usize = self.axes.iter().map(|axis| axis.input).product();
         let Some(&(first_from, first_to)) = within.first() else { return };
         fill_rows(padded, strides[0], |start, chunk| {
             for (index, out) in (start / strides[0]..).zip(chunk.chunks_exact_mut(strides[0])) {
                 for &(line, base) in &lines {
                     let (source, out) = (&x[index * plane + line * last.input..], &mut out[base..]);
-                    if last.spacing == 1 {
+                    if last.spacing == 1 && last.stride == 1 {
                         out[first_to..][..within.len()].copy_from_slice(&source[first_from..][..within.len()]);
                     } else {
                         within.iter().for_each(|&(from, to)| out[to] = source[from]);

@@ -1,65 +1,108 @@
 //! Fixed-point arithmetic on codes.
 
 use driftscope_graph::op::{NORM_FRACTION_BITS, Norm, Rescale, Table};
-use driftscope_graph::{CHUNK, DType, Element, Tensor, fill_chunks, with_width};
+use driftscope_graph::{CHUNK, DType, Element, Tensor, fill_chunks, with_element, with_width};
 
 use super::axes::{Around, fill_rows};
 use super::normalize::norm_length;
 use crate::error::Result;
 use crate::simd;
 
+/// What a row of codes is multiplied by: one factor, or one for each code.
+#[derive(Clone, Copy)]
+enum Factors<'a> {
+    Same(i32, i64),
+    Each(&'a [i32], &'a [i64]),
+}
+
+impl Factors<'_> {
+    #[inline(always)]
+    fn apply<T: Copy>(self, codes: &[T], out: &mut [i32], scale: impl Fn(T, i32, i64) -> i32) {
+        let pairs = out.iter_mut().zip(codes);
+        match self {
+            Self::Same(multiplier, shift) => pairs.for_each(|(out, &code)| *out = scale(code, multiplier, shift)),
+            Self::Each(multipliers, shifts) => pairs
+                .zip(multipliers.iter().zip(shifts))
+                .for_each(|((out, &code), (&multiplier, &shift))| *out = scale(code, multiplier, shift)),
+        }
+    }
+}
+
 fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: usize) -> Tensor {
     let Rescale { input_zero_point, output_zero_point, range: (min, max), .. } = *rescale;
-    let multipliers: Vec<i64> = rescale.factors.iter().map(|&(multiplier, _)| multiplier.into()).collect();
-    let shifts: Vec<i64> = rescale.factors.iter().map(|&(_, shift)| shift.into()).collect();
-    let largest = multipliers.iter().map(|multiplier| multiplier.abs()).max().unwrap_or(0).max(1);
+    let (multipliers, shifts): (Vec<i32>, Vec<i64>) =
+        rescale.factors.iter().map(|&(multiplier, shift)| (multiplier, i64::from(shift))).unzip();
     let kept_bits = (-1i64).unbounded_shl(rescale.truncated_bits);
     let centred = move |code: T| (code.into() & kept_bits).wrapping_sub(input_zero_point.into());
     let finish = move |scaled: i64| scaled.wrapping_add(output_zero_point.into()).max(min).min(max) as i32;
     let nudge = if rescale.rounds_twice { 1 << 30 } else { 0 };
-    let half = move |code: T, shift: i64| {
-        (1i64 << shift >> 1)
-            + if shift <= 31 {
-                0
-            } else if centred(code) >= 0 {
-                nudge
-            } else {
-                -nudge
-            }
+    let half = move |is_negative: bool, shift: i64| {
+        let nudge = if shift > 31 { nudge } else { 0 };
+        (1i64 << shift >> 1) + if is_negative { -nudge } else { nudge }
     };
-    let narrow =
-        move |code: T, multiplier: i64, shift: i64| finish((centred(code) * multiplier + half(code, shift)) >> shift);
-    let wide = |code: T, multiplier: i64, shift: i64| {
-        let scaled = (i128::from(centred(code)) * i128::from(multiplier) + i128::from(half(code, shift))) >> shift;
-        finish(scaled.clamp(-(1 << 62), 1 << 62) as i64)
+
+    // The narrower the arithmetic, the faster. Each is exact for magnitudes up to its limit.
+    let (low, high) = (min.max(i32::MIN.into()) as i32, max.min(i32::MAX.into()) as i32);
+    let short = move |code: T, multiplier: i32, shift: i64| {
+        let centred = (code.into() as i32 & kept_bits as i32).wrapping_sub(input_zero_point);
+        let scaled = (i64::from(centred) * i64::from(multiplier) + half(centred < 0, shift)) >> shift;
+        (scaled as i32 + output_zero_point).max(low).min(high)
     };
+    let long = move |code: T, multiplier: i32, shift: i64| {
+        finish((centred(code) * i64::from(multiplier) + half(centred(code) < 0, shift)) >> shift)
+    };
+    let longest = move |code: T, multiplier: i32, shift: i64| {
+        let product = i128::from(centred(code)) * i128::from(multiplier);
+        finish(((product + i128::from(half(centred(code) < 0, shift))) >> shift).clamp(-(1 << 62), 1 << 62) as i64)
+    };
+    let limit = |largest: &dyn Fn(u8) -> u64| {
+        let each = |&(multiplier, shift): &(i32, u8)| largest(shift) / u64::from(multiplier.unsigned_abs().max(1));
+        rescale.factors.iter().map(each).min().unwrap_or(0)
+    };
+    let has_room = output_zero_point.unsigned_abs() < 1 << 29 && min <= i32::MAX.into() && max >= i32::MIN.into();
+    let short_limit = has_room.then(|| limit(&|shift| 1 << (30 + shift).min(62)).min(i32::MAX as u64));
+    let long_limit = limit(&|_| 1 << 62);
+
     // With channels on the last axis a row has every factor once; otherwise it has one.
     let across = inner == 1 && multipliers.len() > 1;
     let row = if across { multipliers.len() } else { inner };
-    let mut out = vec![0i32; codes.len()];
-    fill_rows(&mut out, row, |start, chunk| {
+    let fill = |start: usize, chunk: &mut [i32]| {
         let codes = codes.part::<T>(start..start + chunk.len());
         simd!({
             let magnitude = codes.iter().fold(0, |bits, &code| bits | centred(code).unsigned_abs());
-            let fits = magnitude <= (1 << 62) / largest as u64;
             for (index, (out, codes)) in (start / row..).zip(chunk.chunks_mut(row).zip(codes.chunks(row))) {
-                let (pairs, channel) = (out.iter_mut().zip(codes), index % multipliers.len());
-                let (multiplier, shift, factors) =
-                    (multipliers[channel], shifts[channel], multipliers.iter().zip(&shifts));
-                match (fits, across) {
-                    (true, false) => pairs.for_each(|(out, &code)| *out = narrow(code, multiplier, shift)),
-                    (false, false) => pairs.for_each(|(out, &code)| *out = wide(code, multiplier, shift)),
-                    (true, true) => {
-                        pairs.zip(factors).for_each(|((out, &code), (&by, &shift))| *out = narrow(code, by, shift))
-                    }
-                    (false, true) => {
-                        pairs.zip(factors).for_each(|((out, &code), (&by, &shift))| *out = wide(code, by, shift))
-                    }
+                let factors = match across {
+                    true => Factors::Each(&multipliers, &shifts),
+                    false => Factors::Same(multipliers[index % shifts.len()], shifts[index % shifts.len()]),
+                };
+                match magnitude {
+                    _ if Some(magnitude) <= short_limit => factors.apply(codes, out, short),
+                    _ if magnitude <= long_limit => factors.apply(codes, out, long),
+                    _ => factors.apply(codes, out, longest),
                 }
             }
         });
-    });
-    Tensor::new(codes.shape(), out).cast(rescale.dtype)
+    };
+    filled_as(rescale.dtype, codes.shape(), row, &fill)
+}
+
+/// A tensor of `dtype` whose rows `fill` gives as i32. They are converted while they are in the cache.
+fn filled_as(dtype: DType, shape: &[usize], row: usize, fill: &(dyn Fn(usize, &mut [i32]) + Sync)) -> Tensor {
+    let count = shape.iter().product();
+    if dtype == DType::I32 {
+        let mut out = vec![0; count];
+        fill_rows(&mut out, row, fill);
+        return Tensor::new(shape, out);
+    }
+    with_element!(dtype, T => {
+        let mut out = vec![T::default(); count];
+        fill_rows(&mut out, row, |start, chunk| {
+            let mut wide = vec![0; chunk.len()];
+            fill(start, &mut wide);
+            simd!(chunk.iter_mut().zip(wide).for_each(|(out, code)| *out = code.convert()));
+        });
+        Tensor::new(shape, out)
+    })
 }
 
 pub fn rescale(rescale: &Rescale, codes: &Tensor) -> Result<Tensor> {
@@ -134,4 +177,44 @@ pub fn norm(norm: Norm, codes: &Tensor) -> Result<Tensor> {
         }
     });
     Ok(Tensor::new(codes.shape(), out))
+}
+
+#[cfg(test)]
+mod tests {
+    use driftscope_graph::op::RescaleLimit;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(9), ..ProptestConfig::with_cases(2000) })]
+
+        #[test]
+        fn a_rescale_equals_its_definition_at_every_magnitude(
+            (codes, bits) in (any::<[i64; 9]>(), 1u32..50),
+            factors in prop::collection::vec((0..i32::MAX, 0u32..31, 0u8..63), 3),
+            (channels, axis_from_end) in (prop::sample::select(vec![1, 3]), 0usize..2),
+            [input_zero_point, output_zero_point] in [-40_000..40_000, -100..100],
+            dtype in prop::sample::select(vec![DType::I8, DType::U16, DType::I32]),
+            (rounds_twice, truncated_bits) in (any::<bool>(), prop::sample::select(vec![0, 8])),
+        ) {
+            let (codes, range) = (codes.map(|code| code >> (64 - bits)), dtype.integer_range().unwrap());
+            let factors: Vec<_> = factors[..channels].iter().map(|&(by, less, shift)| (by >> less, shift)).collect();
+            let defined = |(at, &code): (usize, &i64)| {
+                let (multiplier, shift) = factors[[at, at / 3][axis_from_end] % channels];
+                let centred = i128::from(code >> truncated_bits << truncated_bits) - i128::from(input_zero_point);
+                let nudge = if rounds_twice && shift > 31 { (centred >> 127 | 1) << 30 } else { 0 };
+                let scaled = (centred * i128::from(multiplier) + (1 << shift >> 1) + nudge) >> shift;
+                (scaled + i128::from(output_zero_point)).clamp(range.0.into(), range.1.into()) as i64
+            };
+            let expected: Vec<i64> = codes.iter().enumerate().map(defined).collect();
+            let op = Rescale {
+                input_zero_point, factors, axis_from_end, output_zero_point, dtype, range, rounds_twice, truncated_bits,
+                limit: RescaleLimit::None,
+            };
+            let codes = Tensor::new([3, 3], codes.to_vec()).cast(if bits > 32 { DType::I64 } else { DType::I32 });
+            prop_assert_eq!(rescale(&op, &codes).unwrap().values::<i64>().into_owned(), expected);
+        }
+    }
 }

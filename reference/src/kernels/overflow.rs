@@ -38,7 +38,7 @@ impl Overflow {
 }
 
 /// No element's magnitude is above this.
-fn bound(x: &Tensor) -> f64 {
+pub(super) fn bound(x: &Tensor) -> f64 {
     match x.dtype() {
         DType::I32 => simd!(x.bits::<i32>().iter().fold(0, |bits, value| bits | value.unsigned_abs())).into(),
         DType::I64 => simd!(x.bits::<i64>().iter().fold(0, |bits, value| bits | value.unsigned_abs())) as f64,

@@ -6,9 +6,9 @@ use driftscope_graph::op::{Conv, IntProduct, Product};
 use driftscope_graph::{CHUNK, DType, Element, Tensor, broadcast_shape, element_count, fill_chunks};
 use rayon::prelude::*;
 
-use super::Overflow;
 use super::axes::{Around, fill_rows};
 use super::conv::Convolution;
+use super::overflow::{self, Overflow};
 use crate::error::Result;
 use crate::gemm::{Arithmetic, Float, Integer, RowMajor, Transposed, dot_rows, gemm};
 use crate::simd;
@@ -63,7 +63,7 @@ impl Stacks {
         Ok(Self { pairs, sizes: [m, depth, n], shape, transposed })
     }
 
-    fn sums<A: Arithmetic>(self, left: &A, right: &[A::Element]) -> Sums<A::Sum> {
+    fn sums<A: Arithmetic>(&self, left: &A, right: &[A::Element]) -> Sums<A::Sum> {
         let [m, depth, n] = self.sizes;
         let mut out = vec![A::Sum::default(); self.shape.iter().product()];
         out.par_chunks_mut((m * n).max(1)).zip(&self.pairs).for_each(|(out, &(a, b))| {
@@ -74,7 +74,7 @@ impl Stacks {
                 gemm(left, rows, &RowMajor { elements, count: n }, out, false);
             }
         });
-        (out, self.shape)
+        (out, self.shape.clone())
     }
 }
 
@@ -160,29 +160,47 @@ fn narrowed(codes: &Tensor, zero_point: i32) -> Result<Tensor> {
     }
 }
 
+/// How the operands of an integer product meet.
+enum Pairing {
+    Linear { depth: usize, shape: Vec<usize> },
+    Stacks(Stacks),
+    Patches(Convolution),
+}
+
+impl Pairing {
+    fn sums<A>(&self, left: &A, (right, zero): (&[i16], i16), bias: Option<&Tensor>) -> Result<Sums<A::Sum>>
+    where
+        A: Arithmetic<Element = i16, Sum: Element + AddAssign>,
+    {
+        let mut sums = match self {
+            Self::Linear { depth, shape } => linear_sums(left, right, *depth, shape.clone())?,
+            Self::Stacks(stacks) => stacks.sums(left, right),
+            Self::Patches(convolution) => convolution.sums(left, right, zero)?,
+        };
+        let channel_axis = if matches!(self, Self::Patches(_)) { 1 } else { sums.1.len() - 1 };
+        add_bias(&mut sums, bias, channel_axis)?;
+        Ok(sums)
+    }
+}
+
 pub fn integer(op: &IntProduct, a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<(Tensor, Option<Overflow>)> {
     let (isa, [a_zero, b_zero]) = (Isa::current(), op.zero_points);
     let (a, b) = (&narrowed(a, a_zero)?, &narrowed(b, b_zero)?);
-    let mut sums = match &op.product {
-        Product::Linear => {
-            let (depth, shape) = linear_shape(a, b)?;
-            let (weight, x, _) = Integer::new(isa, (b, b_zero), (a, a_zero), depth);
-            linear_sums(&weight, &x, depth, shape)?
-        }
-        Product::MatMul => {
-            let stacks = Stacks::new(a, b, false)?;
-            let (left, right, _) = Integer::new(isa, (a, a_zero), (b, b_zero), stacks.sizes[1]);
-            stacks.sums(&left, &right)
-        }
-        Product::Conv(conv) => {
-            let convolution = Convolution::new(conv, a.shape(), b)?;
-            let (weight, x, zero) = Integer::new(isa, (&convolution.weight, b_zero), (a, a_zero), convolution.depth());
-            convolution.sums(&weight, &x, zero)?
-        }
+    let pairing = match &op.product {
+        Product::Linear => linear_shape(a, b).map(|(depth, shape)| Pairing::Linear { depth, shape })?,
+        Product::MatMul => Pairing::Stacks(Stacks::new(a, b, false)?),
+        Product::Conv(conv) => Pairing::Patches(Convolution::new(conv, a.shape(), b)?),
     };
-    let channel_axis = if matches!(op.product, Product::Conv(_)) { 1 } else { sums.1.len() - 1 };
-    add_bias(&mut sums, bias, channel_axis)?;
-    let ((mut sums, shape), spare) = (sums, 64 - op.accumulator_bits);
+    let (left, right, zero) = match &pairing {
+        Pairing::Linear { depth, .. } => Integer::new(isa, (b, b_zero), (a, a_zero), *depth),
+        Pairing::Stacks(stacks) => Integer::new(isa, (a, a_zero), (b, b_zero), stacks.sizes[1]),
+        Pairing::Patches(conv) => Integer::new(isa, (&conv.weight, b_zero), (a, a_zero), conv.depth()),
+    };
+    if let Some(short) = left.in_i32(bias.map_or(0.0, overflow::bound)).filter(|_| op.accumulator_bits == 32) {
+        let (sums, shape) = pairing.sums(&short, (&right, zero), bias)?;
+        return Ok((Tensor::new(shape, sums), None));
+    }
+    let ((mut sums, shape), spare) = (pairing.sums(&left, (&right, zero), bias)?, 64 - op.accumulator_bits);
     let wrapped = |sum: i64| sum << spare >> spare;
     let mut overflow = None;
     if sums

@@ -53,7 +53,7 @@ pub struct Row {
     /// An order of axes in which a wrong tensor would be right.
     pub misread: Option<Vec<usize>>,
     pub detail: Option<Detail>,
-    /// Whether to take the detail.
+    /// Whether to take the detail, which is of the first sample.
     pub is_final: bool,
     /// Set if the two sides' shapes ever differ, as they may where a shape depends on values.
     misshapen: bool,
@@ -76,8 +76,8 @@ impl Row {
         }
     }
 
-    fn blank(&self) -> Self {
-        Self { is_final: self.is_final && self.accumulated.count == 0, ..Self::new(&self.pair, "") }
+    fn blank(&self, is_first: bool) -> Self {
+        Self { is_final: self.is_final && is_first, ..Self::new(&self.pair, "") }
     }
 
     fn merge(&mut self, later: Self) {
@@ -134,8 +134,9 @@ impl Measurement {
     }
 
     /// The rows alone, for one more sample.
-    fn blank(&self) -> Self {
-        let [rows, steps] = [&self.rows, &self.steps].map(|rows| rows.iter().map(Row::blank).collect());
+    fn blank(&self, is_first: bool) -> Self {
+        let blank = |rows: &Vec<Row>| rows.iter().map(|row| row.blank(is_first)).collect();
+        let [rows, steps] = [&self.rows, &self.steps].map(blank);
         Self { rows, steps, ..Self::default() }
     }
 
@@ -351,10 +352,12 @@ pub fn measure(
     }
     let moments = schedule(&all);
     let lockstep = Lockstep { baseline, decomposed, stages, moments };
-    let together = samples_at_once(baseline.graph(), &samples.load(0)?);
+    let opening = samples.load(0)?;
+    let together = samples_at_once(baseline.graph(), &opening);
     for first in (0..samples.count()).step_by(together) {
         let pass = |sample: usize| {
-            lockstep.pass(all.iter().map(Measurement::blank).collect(), &samples.load(sample)?, sample == 0)
+            let inputs = if sample == 0 { opening.clone() } else { samples.load(sample)? };
+            lockstep.pass(all.iter().map(|total| total.blank(sample == 0)).collect(), &inputs, sample == 0)
         };
         let passes: Vec<_> = (first..samples.count().min(first + together)).into_par_iter().map(pass).collect();
         // Merged in the samples' order, the sums do not depend on the threads.

@@ -274,21 +274,31 @@ impl Stats {
 /// Signal and noise of each run of `run` elements, or of each channel if the runs are single elements.
 #[inline(always)]
 fn channel_sums(left: &[f32], right: &[f32], run: usize, channels: usize) -> Vec<[f64; 2]> {
-    let width = if run == 1 { channels } else { LANES };
-    let (mut signal, mut noise, mut sums) = (vec![0f64; width], vec![0f64; width], Vec::new());
-    let length = if run == 1 { left.len() } else { run };
-    for (left, right) in left.chunks(length).zip(right.chunks(length)) {
-        for (left, right) in left.chunks(width).zip(right.chunks(width)) {
-            for (((signal, noise), &a), &b) in signal.iter_mut().zip(&mut noise).zip(left).zip(right) {
-                let error = f64::from(a) - f64::from(b);
-                (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
-            }
-        }
-        if run > 1 {
-            sums.push([&mut signal, &mut noise].map(|lanes| lanes.iter_mut().map(std::mem::take).sum()));
+    #[inline(always)]
+    fn add(signal: &mut [f64], noise: &mut [f64], left: &[f32], right: &[f32]) {
+        for (((signal, noise), &a), &b) in signal.iter_mut().zip(noise).zip(left).zip(right) {
+            let error = f64::from(a) - f64::from(b);
+            (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
         }
     }
-    if run == 1 { signal.into_iter().zip(noise).map(Into::into).collect() } else { sums }
+    if run == 1 {
+        let (mut signal, mut noise) = (vec![0f64; channels], vec![0f64; channels]);
+        for (left, right) in left.chunks(channels).zip(right.chunks(channels)) {
+            add(&mut signal, &mut noise, left, right);
+        }
+        return signal.into_iter().zip(noise).map(Into::into).collect();
+    }
+    let mut sums = Vec::with_capacity(left.len() / run);
+    for (left, right) in left.chunks(run).zip(right.chunks(run)) {
+        let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+        let [mut signal, mut noise] = [[0f64; LANES]; 2];
+        for (left, right) in left.iter().zip(right) {
+            add(&mut signal, &mut noise, left, right);
+        }
+        add(&mut signal, &mut noise, left_rest, right_rest);
+        sums.push([signal.iter().sum(), noise.iter().sum()]);
+    }
+    sums
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Encoding, Tensor};
+use driftscope_graph::{DType, Element, Encoding, Tensor, with_element};
 
 use super::Layout;
 use crate::metrics::{MASK_LEVEL, decibels};
@@ -29,15 +29,16 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
     let length = baseline.len();
     let positions = (0..count.min(length))
         .map(|index| if length <= count { index } else { (index.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 20) % length });
-    let at = |tensor: &Tensor, place: usize| {
-        let mut value = [0f64];
-        tensor.convert_into(place, &mut value);
-        value[0]
+    let (own, other): (Vec<_>, Vec<_>) =
+        layout.places(candidate.shape(), baseline.shape(), positions).into_iter().unzip();
+    // In one tight loop, the cache misses overlap.
+    let at = |tensor: &Tensor, places: &[usize]| -> Vec<f64> {
+        with_element!(tensor.dtype(), T => {
+            let elements = tensor.bits::<T>();
+            places.iter().map(|&place| elements[place].as_f64()).collect()
+        })
     };
-    let all = layout
-        .places(candidate.shape(), baseline.shape(), positions)
-        .into_iter()
-        .map(|(own, other)| (at(baseline, other), at(candidate, own)));
+    let all = at(baseline, &other).into_iter().zip(at(candidate, &own));
     // A mask that either side has replaced is a mask still, and must not drown the rest.
     let tamed =
         |value: f64| if value <= 1e3 * f64::from(MASK_LEVEL) && baseline.dtype().is_float() { f64::NAN } else { value };

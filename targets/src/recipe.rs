@@ -184,8 +184,7 @@ impl Rule {
         for (key, patterns, names) in selectors {
             let Some(patterns) = patterns else { continue };
             let names: BTreeSet<&str> = origins.iter().flat_map(|origin| names(origin)).collect();
-            if let Some(idle) = patterns.0.iter().find(|glob| !names.iter().any(|name| glob.is_match(name))) {
-                let pattern = idle.glob().glob();
+            if let Some(pattern) = patterns.idle(&names) {
                 return Err(format!(
                     "`{key} = \"{pattern}\"` matches nothing in this model{}",
                     did_you_mean(pattern, names)
@@ -220,10 +219,8 @@ impl Recipe {
         let rule = |(table, number): (toml::Table, usize)| {
             let rule: Rule = section(table.into(), &format!("rule {number}"))?;
             rule.check_values().map_err(|problem| invalid(format!("rule {number}: {problem}")))?;
-            let mut patterns = rule.target.iter().flat_map(|patterns| &patterns.0).map(|glob| glob.glob().glob());
-            let misspelt = patterns.find_map(|pattern| {
-                pattern.parse::<Target>().err().filter(|_| !pattern.contains(['*', '?', '{', '[']))
-            });
+            let misspelt =
+                rule.target.iter().flat_map(Patterns::plain_names).find_map(|name| name.parse::<Target>().err());
             misspelt.map_or(Ok(rule.clone()), |problem| Err(invalid(format!("rule {number}: {problem}"))))
         };
         let rules = file.rule.into_iter().zip(1..).map(rule).collect::<Result<_>>()?;

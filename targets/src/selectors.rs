@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 
 use driftscope_graph::{Graph, Origin};
 
+use crate::toml_file::GLOB_SIGNS;
+
 /// Up to this many nodes are clearest by name.
 const FEW_NODES: usize = 8;
 
 /// A glob that matches just this text.
 pub fn glob_of(text: &str) -> String {
-    text.chars().flat_map(|letter| "*?[]{}\\".contains(letter).then_some('\\').into_iter().chain([letter])).collect()
+    text.chars().flat_map(|letter| GLOB_SIGNS.contains(&letter).then_some('\\').into_iter().chain([letter])).collect()
 }
 
 /// The same in TOML, where layer numbers may be left open.

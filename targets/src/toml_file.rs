@@ -1,5 +1,7 @@
 //! What all the TOML files that users write have in common: a version, globs, and suggestions for misspelt keys.
 
+use std::collections::BTreeSet;
+
 use driftscope_graph::did_you_mean;
 use globset::{GlobBuilder, GlobMatcher};
 use serde::de::{DeserializeOwned, Error as _};
@@ -38,9 +40,15 @@ pub(crate) fn section<T: DeserializeOwned>(value: toml::Value, place: &str) -> c
     })
 }
 
+pub(crate) const GLOB_SIGNS: [char; 7] = ['*', '?', '[', ']', '{', '}', '\\'];
+
 /// One glob, or a list of which any may match.
 #[derive(Clone, Debug)]
-pub struct Patterns(pub(crate) Vec<GlobMatcher>);
+pub struct Patterns {
+    /// Those that are plain names. A fix may list thousands.
+    names: BTreeSet<String>,
+    globs: Vec<GlobMatcher>,
+}
 
 impl<'de> Deserialize<'de> for Patterns {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -54,19 +62,32 @@ impl<'de> Deserialize<'de> for Patterns {
             Given::One(text) => vec![text],
             Given::Many(texts) => texts,
         };
+        let (globs, names): (Vec<_>, _) = texts.into_iter().partition(|text| text.contains(GLOB_SIGNS));
         let compile = |text: &String| {
             Ok(GlobBuilder::new(text).backslash_escape(true).build().map_err(D::Error::custom)?.compile_matcher())
         };
-        texts.iter().map(compile).collect::<Result<_, _>>().map(Self)
+        Ok(Self { names: names.into_iter().collect(), globs: globs.iter().map(compile).collect::<Result<_, _>>()? })
     }
 }
 
 impl Patterns {
     /// With no patterns, every name is accepted.
     pub fn accept(patterns: &Option<Self>, names: &[&str]) -> bool {
-        patterns
-            .as_ref()
-            .is_none_or(|patterns| patterns.0.iter().any(|glob| names.iter().any(|name| glob.is_match(name))))
+        patterns.as_ref().is_none_or(|patterns| {
+            names
+                .iter()
+                .any(|&name| patterns.names.contains(name) || patterns.globs.iter().any(|glob| glob.is_match(name)))
+        })
+    }
+
+    pub(crate) fn plain_names(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
+    }
+
+    /// A pattern that matches none of `names`.
+    pub(crate) fn idle(&self, names: &BTreeSet<&str>) -> Option<&str> {
+        let glob = || self.globs.iter().find(|glob| !names.iter().any(|name| glob.is_match(name)));
+        self.plain_names().find(|name| !names.contains(name)).or_else(|| Some(glob()?.glob().glob()))
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use driftscope_graph::{Graph, Node, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
-use crate::kernels::{Overflow, compute};
+use crate::kernels::{Overflow, compute, compute_in_place, reads_in_place};
 use crate::run::Run;
 
 /// Values computed from constants alone are kept between runs up to this many bytes, and recomputed beyond it.
@@ -24,9 +24,8 @@ pub struct Program {
     pub(crate) uses: Vec<u32>,
     pub(crate) fixed_readers: Vec<Vec<ValueId>>,
     worth_keeping: Vec<bool>,
-    /// Linear layers whose weight is stored transposed, as in ONNX, with the operands of the equal matrix product.
-    /// That reads the weight in place.
-    as_products: HashMap<ValueId, [ValueId; 2]>,
+    /// Layers whose weight is stored in another order of axes, with operands that have it as it is stored.
+    in_place: HashMap<ValueId, Vec<ValueId>>,
     kept: Mutex<Kept>,
     overflows: Mutex<BTreeMap<ValueId, Overflow>>,
 }
@@ -50,15 +49,15 @@ impl Program {
     pub fn new(graph: Graph) -> Self {
         let fixed = graph.fixed_values();
         let (mut uses, mut worth_keeping) = (vec![0; graph.len()], vec![false; graph.len()]);
-        let as_product = |(value, node): (ValueId, &Node)| {
-            let (Op::Linear, &[x, weight]) = (&node.op, &node.inputs[..]) else { return None };
-            let is_transposed =
-                matches!(&graph[weight].op, Op::Permute(order) if order == &[1, 0]) && graph[x].rank() >= Some(2);
-            is_transposed.then(|| (value, [x, graph[weight].inputs[0]]))
+        let layers = graph.nodes().filter(|(_, node)| reads_in_place(&graph, node));
+        let as_stored = |(value, node): (ValueId, &Node)| {
+            let mut operands = node.inputs.clone();
+            operands[1] = graph[operands[1]].inputs[0];
+            (value, operands)
         };
-        let as_products: HashMap<_, _> = graph.nodes().filter_map(as_product).collect();
+        let in_place: HashMap<_, _> = layers.map(as_stored).collect();
         for (value, node) in graph.nodes() {
-            for input in as_products.get(&value).map_or(&node.inputs[..], |operands| operands) {
+            for input in in_place.get(&value).unwrap_or(&node.inputs) {
                 uses[input.index()] += 1;
                 // Codes are kept in place of the reals, which are larger and cheap to get from them.
                 let dequantized = matches!(graph[*input].op, Op::Dequantize(_));
@@ -75,7 +74,7 @@ impl Program {
             uses,
             fixed_readers,
             worth_keeping,
-            as_products,
+            in_place,
             kept: Mutex::default(),
             overflows: Mutex::default(),
         }
@@ -135,15 +134,14 @@ impl Program {
 
     /// What [`Self::compute`] takes for a value.
     pub fn operands(&self, value: ValueId) -> &[ValueId] {
-        self.as_products.get(&value).map_or(&self.graph[value].inputs, |operands| operands)
+        self.in_place.get(&value).unwrap_or(&self.graph[value].inputs)
     }
 
     pub fn compute(&self, value: ValueId, operands: &[Tensor]) -> Result<Tensor, RunError> {
         let node = &self.graph[value];
         let fail = |cause| RunError::new(node, operands, cause);
-        let (tensor, overflow) =
-            compute(if self.as_products.contains_key(&value) { &Op::MatMul } else { &node.op }, operands)
-                .map_err(fail)?;
+        let kernel = if self.in_place.contains_key(&value) { compute_in_place } else { compute };
+        let (tensor, overflow) = kernel(&node.op, operands).map_err(fail)?;
         let fits = node.dims.as_ref().is_none_or(|dims| {
             dims.len() == tensor.rank()
                 && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))

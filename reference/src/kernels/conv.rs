@@ -40,16 +40,22 @@ impl Axis {
 pub struct Convolution {
     /// `[out, c / groups, ..]`
     pub weight: Tensor,
+    /// Whether each filter's elements lie with the channels last, whatever its shape says.
+    channels_last: bool,
     batch: usize,
     groups: usize,
     axes: Vec<Axis>,
 }
 
+/// Each outer offset plus each inner one.
+fn sums_of(outer: &[usize], inner: &[usize]) -> Vec<usize> {
+    outer.iter().flat_map(|base| inner.iter().map(move |offset| base + offset)).collect()
+}
+
 /// `Σ index[axis] * step[axis]` for every index within the counts, in row-major order.
 fn offsets(counts_and_steps: impl Iterator<Item = (usize, usize)>) -> Vec<usize> {
-    counts_and_steps.fold(vec![0], |outer, (count, step)| {
-        outer.iter().flat_map(|&base| (0..count).map(move |index| base + index * step)).collect()
-    })
+    counts_and_steps
+        .fold(vec![0], |outer, (count, step)| sums_of(&outer, &Vec::from_iter((0..count).map(|at| at * step))))
 }
 
 impl Convolution {
@@ -91,7 +97,15 @@ impl Convolution {
                 output,
             });
         }
-        Ok(Self { weight, batch: input[0], groups, axes })
+        Ok(Self { weight, channels_last: false, batch: input[0], groups, axes })
+    }
+
+    /// For a weight of `[out, .., c / groups]`, in a convolution that is not transposed.
+    pub fn channels_last(conv: &Conv, input: &[usize], weight: &Tensor) -> Result<Self> {
+        let mut shape = weight.shape().to_vec();
+        require!(shape.len() > 2, "the weight has no spatial axis");
+        shape[1..].rotate_right(1);
+        Ok(Self { channels_last: true, ..Self::new(conv, input, &weight.reshaped(shape)?)? })
     }
 
     /// The number of terms in each sum.
@@ -138,11 +152,10 @@ impl Convolution {
         self.place(x, &mut padded[..planes * strides[0]], &strides);
 
         let spatial = || outer.iter().zip(&strides[1..]);
-        let kernel = spatial().map(|(axis, stride)| (axis.kernel, axis.dilation * stride));
-        let taps: Vec<usize> = offsets([(group_channels, strides[0])].into_iter().chain(kernel))
-            .into_iter()
-            .flat_map(|base| (0..last.kernel).map(move |tap| base + last.stored(tap * last.dilation)))
-            .collect();
+        let lines = offsets(spatial().map(|(axis, stride)| (axis.kernel, axis.dilation * stride)));
+        let kernel = sums_of(&lines, &Vec::from_iter((0..last.kernel).map(|tap| last.stored(tap * last.dilation))));
+        let channels = offsets([(group_channels, strides[0])].into_iter());
+        let taps = if self.channels_last { sums_of(&kernel, &channels) } else { sums_of(&channels, &kernel) };
         let positions =
             offsets(spatial().map(|(axis, stride)| (axis.output, axis.stride * stride)).chain([(last.output, 1)]));
         let rows = filters / self.groups;

@@ -19,7 +19,8 @@ mod resize;
 mod sequence;
 pub mod unary;
 
-use driftscope_graph::{Op, Tensor};
+use driftscope_graph::op::{IntProduct, Product};
+use driftscope_graph::{Graph, Node, Op, Tensor};
 
 pub use self::overflow::Overflow;
 use crate::error::Result;
@@ -28,9 +29,35 @@ use crate::error::Result;
 pub fn compute(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
     Ok(match (op, operands) {
         (Op::Quantize(encoding), [x]) => (quantize::quantize(x, encoding)?, quantize::overflow(x, encoding)?),
-        (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, a, b, bias.first())?,
+        (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, [a, b], bias.first(), false)?,
         _ => (result(op, operands)?, overflow::of(op, operands)?),
     })
+}
+
+/// Whether a layer's weight is a permuted tensor that it can read as it is stored: a linear layer's as ONNX has it, or
+/// an integer convolution's as TOSA has it.
+pub fn reads_in_place(graph: &Graph, layer: &Node) -> bool {
+    let [x, weight, ref bias @ ..] = layer.inputs[..] else { return false };
+    let Op::Permute(order) = &graph[weight].op else { return false };
+    match &layer.op {
+        Op::Linear => order == &[1, 0] && bias.is_empty() && graph[x].rank() >= Some(2),
+        Op::IntProduct(IntProduct { product: Product::Conv(conv), .. }) => {
+            let last = conv.slides.len() + 1;
+            // A named weight may be replaced during a run.
+            !conv.transposed
+                && graph[weight].name.is_none()
+                && order.iter().copied().eq([0, last].into_iter().chain(1..last))
+        }
+        _ => false,
+    }
+}
+
+/// As [`compute`], for a layer that [`reads_in_place`] and its weight before it is permuted.
+pub fn compute_in_place(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
+    match (op, operands) {
+        (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, [a, b], bias.first(), true),
+        _ => compute(&Op::MatMul, operands),
+    }
 }
 
 fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {

@@ -183,12 +183,19 @@ impl Pairing {
     }
 }
 
-pub fn integer(op: &IntProduct, a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<(Tensor, Option<Overflow>)> {
+/// With `channels_last`, a convolution's weight is `[out, .., c / groups]`.
+pub fn integer(
+    op: &IntProduct,
+    [a, b]: [&Tensor; 2],
+    bias: Option<&Tensor>,
+    channels_last: bool,
+) -> Result<(Tensor, Option<Overflow>)> {
     let (isa, [a_zero, b_zero]) = (Isa::current(), op.zero_points);
     let (a, b) = (&narrowed(a, a_zero)?, &narrowed(b, b_zero)?);
     let pairing = match &op.product {
         Product::Linear => linear_shape(a, b).map(|(depth, shape)| Pairing::Linear { depth, shape })?,
         Product::MatMul => Pairing::Stacks(Stacks::new(a, b, false)?),
+        Product::Conv(conv) if channels_last => Pairing::Patches(Convolution::channels_last(conv, a.shape(), b)?),
         Product::Conv(conv) => Pairing::Patches(Convolution::new(conv, a.shape(), b)?),
     };
     let (left, right, zero) = match &pairing {

@@ -38,6 +38,9 @@ pub fn rules_for(graph: &Graph, nodes: &[String], settings: &str) -> String {
     by_path.sort_by_key(|origin| &origin.module);
     let (mut left, mut tried, mut by_op) = (wanted.clone(), HashSet::new(), BTreeMap::<String, Vec<String>>::new());
     for origin in origins.iter().filter(|origin| nodes.len() > FEW_NODES && !origin.module.is_empty()) {
+        if !left.contains(&*origin.name) {
+            continue;
+        }
         let op = format!("op = {}\n", glob(origin.short_op(), false));
         for (any_layer, op) in [(true, ""), (true, &*op), (false, "")] {
             let module = glob(&origin.module, any_layer);

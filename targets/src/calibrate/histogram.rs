@@ -107,13 +107,18 @@ impl Histogram {
                 false => ((first, right), (shares.0, shares.1 - STEP)),
             };
             shares = next;
-            if trimmed != (first, last) {
-                let error = self.error(trimmed.0, trimmed.1, 2f64.powi(bits as i32));
-                if error > least {
-                    break;
+            if trimmed == (first, last) {
+                // A full last bin takes thousands of steps to give up, and nothing else moves meanwhile.
+                while shares.0 < shares.1 && below[last] <= (shares.1 - STEP) * total {
+                    shares.1 -= STEP;
                 }
-                ((first, last), least) = (trimmed, error);
+                continue;
             }
+            let error = self.error(trimmed.0, trimmed.1, 2f64.powi(bits as i32));
+            if error > least {
+                break;
+            }
+            ((first, last), least) = (trimmed, error);
         }
         Some(Extent {
             min: self.extent.min + self.width() * first as f64,

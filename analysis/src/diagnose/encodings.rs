@@ -24,6 +24,14 @@ pub fn keep_in_float(map: &Map, tensors: &HashSet<String>) -> Remedy {
     Remedy::rule("Keep these nodes, and those that read them, in float32.", map.with_readers(tensors), "float = true")
 }
 
+/// The remedies for tensors whose encoding is too coarse.
+fn finer_activations(map: &Map, tensors: &HashSet<String>, encoding: &Encoding) -> Vec<Remedy> {
+    let summary = "Give these nodes, and those that read them, 16-bit activations.";
+    let widen =
+        (encoding.bits() <= 8).then(|| Remedy::rule(summary, map.with_readers(tensors), "activation_bits = 16"));
+    widen.into_iter().chain([keep_in_float(map, tensors)]).collect()
+}
+
 pub fn mask_remedy(nodes: &[Arc<Origin>], value: f64) -> Remedy {
     Remedy::rule(format!("Mask with {value} instead."), names(nodes), &format!("mask_value = {value:.1}"))
 }
@@ -215,15 +223,7 @@ pub fn explain(map: &Map, nodes: Nodes, loss: &Loss, clipping_suffices: impl FnO
         return saturation(map, nodes, &loss.stats, encoding);
     }
     let mut suspect = by_mask.unwrap_or_else(|| collapse(map, nodes, loss, encoding));
-    let readers = map.with_readers(&suspect.tensors);
-    let widen = Remedy::rule(
-        "Give these nodes, and those that read them, 16-bit activations.",
-        readers,
-        "activation_bits = 16",
-    );
-    suspect
-        .remedies
-        .extend((encoding.bits() <= 8).then_some(widen).into_iter().chain([keep_in_float(map, &suspect.tensors)]));
+    suspect.remedies.extend(finer_activations(map, &suspect.tensors, encoding));
     suspect
         .with("encoding_range", <[f64; 2]>::from(encoding.range(0)).map(Number))
         .with_figure("step", encoding.scale())
@@ -274,10 +274,13 @@ pub fn weight_precision(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encodin
         .with("channel", worst.map(|(index, _)| index))
         .with_figure("weight_sqnr_db", sqnr_db);
     let layers = map.layers_of(&suspect.tensors);
+    // An embedding's table belongs to no layer, and both vendors quantize it as they do an activation.
+    if layers.is_empty() {
+        suspect.remedies = finer_activations(map, &suspect.tensors, encoding);
+        return suspect;
+    }
     suspect.remedies = finer_weights(&layers, encoding);
-    // An embedding's table belongs to no layer.
-    let lifted = if layers.is_empty() { map.with_readers(&suspect.tensors) } else { layers };
-    suspect.remedy(Remedy::rule("Keep these layers in float32.", lifted, "float = true"))
+    suspect.remedy(Remedy::rule("Keep these layers in float32.", layers, "float = true"))
 }
 
 /// Nodes that are fine in fake-quant, and not in integer arithmetic.

@@ -167,7 +167,8 @@ fn noisiest_in_float(map: &Map, inexact: &Nodes) -> Vec<Remedy> {
     roles.retain(|(power, _)| *power > 0.0);
     roles.sort_by(|a, b| b.0.total_cmp(&a.0));
     let lift = |roles: &[(f64, Nodes)]| {
-        let ops: Vec<&str> = roles.iter().map(|(_, nodes)| nodes[0].short_op()).collect();
+        let mut seen = HashSet::new();
+        let ops: Vec<&str> = roles.iter().map(|(_, nodes)| nodes[0].short_op()).filter(|op| seen.insert(*op)).collect();
         let nodes = roles.iter().flat_map(|(_, nodes)| nodes).map(|origin| &origin.name);
         Remedy::rule(format!("Keep the noisiest nodes in float32: {}.", ops.join(", ")), nodes, "float = true")
     };

@@ -1,8 +1,11 @@
 //! The innermost loops of the products, for each instruction set.
 //!
-//! Both arithmetics work on 32-bit lanes: one f32, or a pair of i16 that multiply and add into an i32.
+//! All arithmetics work on 32-bit lanes: one f32, or two i16 or four bytes that multiply and add into an i32.
 
 use crate::simd::Isa;
+
+#[cfg(target_arch = "x86_64")]
+pub type Quad = [u8; 4];
 
 /// Some rows of the left operand, against as many rows of a panel as they are long.
 pub struct Block<'a, T> {
@@ -79,7 +82,7 @@ mod x86 {
 
     use fearless_simd::kernel;
 
-    use super::Block;
+    use super::{Block, Quad};
 
     macro_rules! prefetch {
         ($T:ty) => {
@@ -103,6 +106,12 @@ mod x86 {
         }
     }
     kernel! {
+        pub fn quads_avx512<const R: usize, const V: usize>(_simd: Avx512, block: &Block<Quad>, sums: &mut [i32]) {
+            let splat = |quad| _mm512_set1_epi32(i32::from_le_bytes(quad));
+            tile!(block, sums, Quad, 16, splat, |a, b, sum| _mm512_dpbusd_epi32(sum, b, a), prefetch!(Quad))
+        }
+    }
+    kernel! {
         pub fn pairs_avx2<const R: usize, const V: usize>(_simd: Avx2, block: &Block<i32>, sums: &mut [i32]) {
             let multiply_add = |a, b, sum| _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
             tile!(block, sums, i32, 8, _mm256_set1_epi32, multiply_add, |_| ())
@@ -110,7 +119,7 @@ mod x86 {
     }
 }
 #[cfg(target_arch = "x86_64")]
-use x86::{float_avx2, float_avx512, pairs_avx2, pairs_avx512};
+use x86::{float_avx2, float_avx512, pairs_avx2, pairs_avx512, quads_avx512};
 
 fn float_portable<const R: usize, const V: usize>(block: &Block<f32>, sums: &mut [f32]) {
     let multiply_add = |a: [f32; 8], b: [f32; 8], sum: [f32; 8]| std::array::from_fn(|i| a[i] * b[i] + sum[i]);
@@ -145,4 +154,10 @@ pub fn add_pairs(isa: Isa, block: &Block<i32>, sums: &mut [i32]) {
         Isa::Avx2(simd) => cover!(pairs_avx2(simd), block, sums, 8, [1, 2]),
         Isa::Portable => cover!(pairs_portable(), block, sums, 8, [1, 2]),
     }
+}
+
+/// As [`add_floats`], for signed bytes on the left and unsigned ones in the panel. Sums wrap.
+#[cfg(target_arch = "x86_64")]
+pub fn add_quads(simd: fearless_simd::Avx512, block: &Block<Quad>, sums: &mut [i32]) {
+    cover!(quads_avx512(simd), block, sums, 16, [1, 2, 3, 4])
 }

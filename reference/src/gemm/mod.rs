@@ -3,6 +3,8 @@
 //! The left operand is read in place, a few rows at a time, and only the right one is packed. Weights are always the
 //! left operand, so they stay mapped from their file and are never copied whole.
 
+#[cfg(target_arch = "x86_64")]
+mod bytes;
 mod columns;
 mod float;
 mod integer;
@@ -12,6 +14,8 @@ mod winograd;
 
 use std::ops::Range;
 
+#[cfg(target_arch = "x86_64")]
+pub use bytes::Bytes;
 pub use columns::{Columns, Patches, RowMajor, Transposed};
 pub use float::{Float, dot_rows};
 pub use integer::Integer;
@@ -134,6 +138,27 @@ mod tests {
                     gemm(&short, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
                     prop_assert!(out.into_iter().map(i64::from).eq(expected.iter().copied()), "{isa:?} in i32");
                 }
+            }
+        }
+
+        #[test]
+        #[cfg(target_arch = "x86_64")]
+        fn products_of_bytes_equal_those_of_pairs(
+            (m, n, k) in (1usize..60, 1usize..90, 1usize..1300),
+            dtype in prop::sample::select(vec![DType::I8, DType::U8]),
+            seeds: [u64; 3],
+        ) {
+            let a = Tensor::vector(codes(DType::I8, m * k, seeds[0])).cast(DType::I8);
+            let (b, zero) = (Tensor::vector(codes(dtype, k * n, seeds[1])).cast(dtype), codes(dtype, 1, seeds[2])[0] as i32);
+            let (pairs, right, _) = Integer::new(Isa::Portable, (&a, 0), (&b, zero), k);
+            let (mut expected, mut out) = (vec![0; m * n], vec![0; m * n]);
+            gemm(&pairs, 0..m, &RowMajor { elements: &right, count: n }, &mut expected, false);
+            let isa = Isa::available()[0];
+            let bytes = Bytes::new(isa, (&a, 0), (&b, zero), k, 0.0);
+            prop_assert_eq!(bytes.is_some(), matches!(isa, Isa::Avx512(_)));
+            if let Some((bytes, right, _)) = bytes {
+                gemm(&bytes, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
+                prop_assert!(out.into_iter().map(i64::from).eq(expected));
             }
         }
 

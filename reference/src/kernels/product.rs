@@ -168,9 +168,14 @@ enum Pairing {
 }
 
 impl Pairing {
-    fn sums<A>(&self, left: &A, (right, zero): (&[i16], i16), bias: Option<&Tensor>) -> Result<Sums<A::Sum>>
+    fn sums<A>(
+        &self,
+        left: &A,
+        (right, zero): (&[A::Element], A::Element),
+        bias: Option<&Tensor>,
+    ) -> Result<Sums<A::Sum>>
     where
-        A: Arithmetic<Element = i16, Sum: Element + AddAssign>,
+        A: Arithmetic<Sum: Element + AddAssign>,
     {
         let mut sums = match self {
             Self::Linear { depth, shape } => linear_sums(left, right, *depth, shape.clone())?,
@@ -198,12 +203,20 @@ pub fn integer(
         Product::Conv(conv) if channels_last => Pairing::Patches(Convolution::channels_last(conv, a.shape(), b)?),
         Product::Conv(conv) => Pairing::Patches(Convolution::new(conv, a.shape(), b)?),
     };
-    let (left, right, zero) = match &pairing {
-        Pairing::Linear { depth, .. } => Integer::new(isa, (b, b_zero), (a, a_zero), *depth),
-        Pairing::Stacks(stacks) => Integer::new(isa, (a, a_zero), (b, b_zero), stacks.sizes[1]),
-        Pairing::Patches(conv) => Integer::new(isa, (&conv.weight, b_zero), (a, a_zero), conv.depth()),
+    let (left, right, depth) = match &pairing {
+        Pairing::Linear { depth, .. } => ((b, b_zero), (a, a_zero), *depth),
+        Pairing::Stacks(stacks) => ((a, a_zero), (b, b_zero), stacks.sizes[1]),
+        Pairing::Patches(conv) => ((&conv.weight, b_zero), (a, a_zero), conv.depth()),
     };
-    if let Some(short) = left.in_i32(bias.map_or(0.0, overflow::bound)).filter(|_| op.accumulator_bits == 32) {
+    // Only a 32-bit accumulator's sums are given as i32.
+    let added = if op.accumulator_bits == 32 { bias.map_or(0.0, overflow::bound) } else { f64::INFINITY };
+    #[cfg(target_arch = "x86_64")]
+    if let Some((bytes, right, zero)) = crate::gemm::Bytes::new(isa, left, right, depth, added) {
+        let (sums, shape) = pairing.sums(&bytes, (&right, zero), bias)?;
+        return Ok((Tensor::new(shape, sums), None));
+    }
+    let (left, right, zero) = Integer::new(isa, left, right, depth);
+    if let Some(short) = left.in_i32(added) {
         let (sums, shape) = pairing.sums(&short, (&right, zero), bias)?;
         return Ok((Tensor::new(shape, sums), None));
     }

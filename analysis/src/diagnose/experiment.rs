@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use driftscope_graph::{Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{Program, Run, dequantize};
-use driftscope_targets::{Backend, Lowered, Recipe};
+use driftscope_targets::{Backend, Flow, Lowered, Recipe};
 
 use super::Case;
 use super::encodings::Loss;
@@ -22,6 +22,8 @@ pub struct Lab<'a> {
     pub whole: Quality,
     /// Earlier results, by recipe lines and exact tensors.
     known: RefCell<HashMap<(String, BTreeSet<String>), Quality>>,
+    /// The last flow that a remedy needed calibrated anew, and whether on the inputs. Later trials include that remedy.
+    recalibrated: RefCell<Option<(Flow, bool)>>,
 }
 
 fn fatal_nodes(lowered: &Lowered) -> usize {
@@ -41,6 +43,7 @@ impl<'a> Lab<'a> {
             case,
             probes,
             known: RefCell::default(),
+            recalibrated: RefCell::default(),
             whole: Quality::of(&case.measurement.outputs, case.limits),
         };
         Ok(if is_measured { lab } else { Self { whole: lab.judged(case.program), ..lab } })
@@ -104,7 +107,7 @@ impl<'a> Lab<'a> {
     /// more nodes than it does, or with `must_lift` as many.
     pub fn remedied(&self, remedies: &[&Remedy], exact: &HashSet<String>, must_lift: bool) -> Result<Option<Quality>> {
         let Case { job, target, flow, lowered, .. } = *self.case;
-        let (mut recipe, mut samples) = (job.recipe.clone(), None);
+        let (mut recipe, mut on_inputs) = (job.recipe.clone(), false);
         let lines = remedies.iter().map(|remedy| remedy.lines(job.graph).unwrap_or_else(|| remedy.summary()));
         let key = (lines.collect::<String>(), exact.iter().cloned().collect());
         match self.known.borrow().get(&key) {
@@ -116,21 +119,30 @@ impl<'a> Lab<'a> {
         for remedy in remedies {
             match (remedy.lines(job.graph), remedy) {
                 (Some(lines), _) => recipe = recipe.followed_by(&Recipe::parse(&format!("version = 1\n{lines}"))?),
-                (_, Remedy::Recalibrate) if job.calibration.is_some() && flow.needs_calibration() => {
-                    samples = Some(job.inputs)
-                }
+                (_, Remedy::Recalibrate) if job.calibration.is_some() && flow.needs_calibration() => on_inputs = true,
                 _ => return Ok(None),
             }
         }
-        let changed = match samples.is_none().then(|| flow.lower_again(job.graph, &recipe)).flatten() {
-            Some(lowered) => lowered?,
-            None => calibrated(job.graph, target, &recipe, samples.or(job.calibration).unwrap_or(job.inputs), &())?
-                .lower()?,
-        };
+        let changed = self.lower(&recipe, on_inputs)?;
         let is_accepted = fatal_nodes(&changed) + usize::from(must_lift) <= fatal_nodes(lowered);
         let quality = is_accepted.then(|| self.quality(changed.variant(exact, &|_| true)));
         self.known.borrow_mut().extend(quality.map(|quality| (key, quality)));
         Ok(quality)
+    }
+
+    /// Calibrates, on the inputs or as the job does, only if no calibration at hand serves the recipe.
+    fn lower(&self, recipe: &Recipe, on_inputs: bool) -> Result<Lowered> {
+        let (Case { job, target, flow, .. }, mut recalibrated) = (self.case, self.recalibrated.borrow_mut());
+        let at_hand = [Some((*flow, false)), recalibrated.as_ref().map(|(flow, inputs)| (flow, *inputs))];
+        for (flow, _) in at_hand.iter().flatten().filter(|(_, inputs)| *inputs == on_inputs) {
+            if let Some(lowered) = flow.lower_again(job.graph, recipe) {
+                return Ok(lowered?);
+            }
+        }
+        *recalibrated = None;
+        let samples = job.calibration.filter(|_| !on_inputs).unwrap_or(job.inputs);
+        let (flow, _) = recalibrated.insert((calibrated(job.graph, *target, recipe, samples, &())?, on_inputs));
+        Ok(flow.lower()?)
     }
 
     /// The tensor of this node that loses most, with everything else exact.

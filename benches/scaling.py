@@ -4,6 +4,7 @@ Exits 1 if a Llama of 1.3 billion weights needs 3 GB of anonymous memory, or if 
 """
 
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ from benches.workloads.smollm2 import WholeSequence
 
 # What the noise of one measurement may add to a ratio.
 SLACK = 1.25
+# A shared machine's speed drifts, so the two sizes take turns, and each figure is the median of its rounds.
+ROUNDS = 3
 
 
 def llama(data: Path, layers: int, width: int, dtype: torch.dtype) -> Path:
@@ -27,11 +30,11 @@ def llama(data: Path, layers: int, width: int, dtype: torch.dtype) -> Path:
         with torch.device("meta"):
             model = LlamaForCausalLM(config).to(dtype)
         model.to_empty(device="cpu")
+        torch.manual_seed(0)
         noise = (torch.randn(1 << 20) * width**-0.5).to(dtype)
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = noise.roll(tensor.data_ptr() % 9973).repeat(tensor.numel() // len(noise) + 1)[
-                : tensor.numel()
-            ].clone().view(tensor.shape) + (tensor.ndim == 1)
+            values = noise.roll(int(torch.randint(len(noise), ()))).repeat(tensor.numel() // len(noise) + 1)
+            tensor.data = values[: tensor.numel()].view(tensor.shape) + (tensor.ndim == 1)
         torch.export.save(torch.export.export(WholeSequence(model).eval(), (torch.arange(32)[None],)), path)
     return path
 
@@ -76,7 +79,8 @@ def main() -> int:
     ]
     print("| growth | times as large | seconds | times as long | anonymous MB |\n|---|---|---|---|---|")
     for name, factor, small, large in cases:
-        (short, least), (long, most) = cost(driftscope, *small), cost(driftscope, *large)
+        rounds = [(*cost(driftscope, *small), *cost(driftscope, *large)) for _ in range(ROUNDS)]
+        short, least, long, most = map(statistics.median, zip(*rounds, strict=True))
         print(
             f"| {name} | {factor} | {short:.2g} to {long:.3g} | {long / short:.1f} | {least:.0f} to {most:.0f} |",
             flush=True,

@@ -18,8 +18,20 @@ fn onnx(graph: &[&[u8]]) -> Vec<u8> {
     [&[8, 10][..], &field(8, &[&[16, 21]]), &field(7, &[&graph.concat(), &field(12, &[&field(1, &[b"y"])])])].concat()
 }
 
-fn node(op: &str, input: &str, output: &str) -> Vec<u8> {
-    field(1, &[&field(1, &[input.as_bytes()]), &field(2, &[output.as_bytes()]), &field(4, &[op.as_bytes()])])
+/// Each letter of `inputs` names one.
+fn node(op: &str, inputs: &str, output: &str) -> Vec<u8> {
+    node_with(op, inputs, output, &[])
+}
+
+fn node_with(op: &str, inputs: &str, output: &str, attributes: &[u8]) -> Vec<u8> {
+    let inputs: Vec<u8> = inputs.bytes().flat_map(|name| field(1, &[&[name]])).collect();
+    field(1, &[&inputs, &field(2, &[output.as_bytes()]), &field(4, &[op.as_bytes()]), attributes])
+}
+
+/// A constant vector of int64.
+fn integers(name: &str, values: &[i64]) -> Vec<u8> {
+    let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    field(5, &[&[8, u8::try_from(values.len()).unwrap(), 16, 7], &field(8, &[name.as_bytes()]), &field(9, &[&bytes])])
 }
 
 /// One float in a file beside the model.
@@ -68,9 +80,20 @@ fn a_cycle_and_a_huge_shape_are_refused() {
     let scratch = Scratch::new();
     scratch.write("cycle.onnx", onnx(&[&node("Relu", "a", "y"), &node("Relu", "y", "a")]));
     assert_mentions(&scratch.refusal("run @/cycle.onnx --out @/out"), &["cycle.onnx", "used before it is defined"]);
-    let size = field(5, &[&[8, 1, 16, 7], &field(8, &[b"n"]), &field(9, &[&1_000_000_000_000i64.to_le_bytes()])]);
-    scratch.write("huge.onnx", onnx(&[&size, &node("ConstantOfShape", "n", "y")]));
+    scratch.write("huge.onnx", onnx(&[&integers("n", &[1_000_000_000_000]), &node("ConstantOfShape", "n", "y")]));
     assert_mentions(&scratch.refusal("run @/huge.onnx --out @/out"), &["1000000000000", "more than"]);
+}
+
+#[test]
+fn a_huge_range_or_padding_is_refused_before_its_positions_are_listed() {
+    let scratch = Scratch::new();
+    let bounds = [integers("a", &[0]), integers("b", &[1 << 30]), integers("c", &[1])].concat();
+    scratch.write("range.onnx", onnx(&[&bounds, &node("Range", "abc", "y")]));
+    assert_mentions(&scratch.refusal("run @/range.onnx --out @/out"), &["`y`", "more than 67108864 numbers"]);
+    let mode = field(5, &[&field(1, &[b"mode"]), &field(4, &[b"wrap"]), &[160, 1, 3]]);
+    let operands = [integers("x", &[1, 2]), integers("p", &[4_000_000_000; 2])].concat();
+    scratch.write("pad.onnx", onnx(&[&operands, &node_with("Pad", "xp", "y", &mode)]));
+    assert_mentions(&scratch.refusal("run @/pad.onnx --out @/out"), &["`y`", "[8000000002] has more than"]);
 }
 
 #[test]

@@ -89,10 +89,13 @@ pub fn scatter(
 }
 
 pub fn range(start: &Tensor, end: &Tensor, step: &Tensor) -> Result<Tensor> {
+    // A range numbers positions, so it needs less room than a weight, and one damaged bound would take gigabytes.
+    const LONGEST: usize = 1 << 26;
     require!([start, end, step].iter().all(|each| each.len() == 1), "it needs single numbers");
     let [first, end, step] = [start, end, step].map(|each| each.values::<f64>()[0]);
     let count = ((end - first) / step).ceil();
     require!(count.is_finite(), "there is no range from {first} to {end} by {step}");
+    require!(count <= LONGEST as f64, "the range from {first} to {end} by {step} has more than {LONGEST} numbers");
     let values = (0..element_count(&[count as usize])?).map(|index| first + index as f64 * step);
     Ok(Tensor::vector(values.collect()).cast(start.dtype()))
 }

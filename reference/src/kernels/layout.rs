@@ -76,6 +76,8 @@ pub fn pad(mode: PadMode, x: &Tensor, amounts: &[i64], value: &Tensor) -> Result
     {
         let size = result.shape()[axis] as i64;
         require!(size + before.min(0) + after.min(0) >= 0, "it crops more than axis {axis} holds");
+        let padded = [&result.shape()[..axis], &[(before + size + after) as usize], &result.shape()[axis + 1..]];
+        element_count(&padded.concat())?;
         result = if mode == PadMode::Constant {
             let filler = |amount: i64| {
                 let shape = [&result.shape()[..axis], &[amount.max(0) as usize], &result.shape()[axis + 1..]].concat();

@@ -97,6 +97,13 @@ fn a_huge_range_or_padding_is_refused_before_its_positions_are_listed() {
 }
 
 #[test]
+fn a_huge_fourier_transform_is_refused() {
+    let (scratch, points) = (Scratch::new(), |count: i32| format!(r#""last_dim_size", "arg": {{"as_int": {count}}}"#));
+    scratch.write_edited("long.pt2", "operators/complex-decomposed.pt2", &points(3), &points(i32::MAX));
+    assert_mentions(&scratch.refusal("run @/long.pt2 --out @/out"), &["_fft_c2r", "2147483647 points"]);
+}
+
+#[test]
 fn a_zip_bomb_is_refused_before_it_is_inflated() {
     let scratch = Scratch::new();
     let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));

@@ -2,8 +2,6 @@
 
 mod common;
 
-use std::io::{Read, Write};
-
 use common::{Scratch, assert_mentions, fixture, named_tensors, number, sqnr_db, tensor};
 use serde_json::Value;
 
@@ -73,18 +71,7 @@ fn a_stored_report_reads_back_whole() {
 #[test]
 fn names_stay_text_in_the_terminal_the_table_and_the_folder() {
     let scratch = Scratch::new();
-    let mut source = zip::ZipArchive::new(std::fs::File::open(fixture("models/normalise.pt2")).unwrap()).unwrap();
-    let mut copy = zip::ZipWriter::new(std::fs::File::create(scratch.path("named.pt2")).unwrap());
-    for index in 0..source.len() {
-        let (mut entry, mut bytes) = (source.by_index(index).unwrap(), Vec::new());
-        entry.read_to_end(&mut bytes).unwrap();
-        if entry.name().unwrap().ends_with("model.json") {
-            bytes = String::from_utf8(bytes).unwrap().replace("\"clamp_min\"", "\"=1+1\\u001b[2J/../*\"").into_bytes();
-        }
-        copy.start_file(entry.name().unwrap(), zip::write::SimpleFileOptions::default()).unwrap();
-        copy.write_all(&bytes).unwrap();
-    }
-    copy.finish().unwrap();
+    scratch.write_edited("named.pt2", "models/normalise.pt2", "\"clamp_min\"", "\"=1+1\\u001b[2J/../*\"");
     let printed = scratch.execute("diff @/named.pt2 --target float:fp16 --table @/table.csv").stdout;
     assert!(
         printed.contains("=1+1\\u{1b}[2J") && printed.contains("fix (tried") && !printed.contains('\u{1b}'),

@@ -119,6 +119,9 @@ pub enum Op {
 /// Fraction bits of [`Op::IntNorm`]'s result.
 pub const NORM_FRACTION_BITS: u32 = 20;
 
+/// The most points of an [`Op::Fourier`], whose time is quadratic in them. Audio models use a few thousand.
+pub const MAX_FOURIER_POINTS: usize = 1 << 16;
+
 /// Where a constant came from. Quantizers rewrite some kinds and leave others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

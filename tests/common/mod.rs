@@ -1,6 +1,7 @@
 //! What the tests share: the real binary, the fixtures, and ways to compare tensors.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -34,6 +35,22 @@ impl Scratch {
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> &Self {
         std::fs::write(self.path(name), contents).unwrap();
         self
+    }
+
+    /// Copies a `.pt2` fixture, with `old` replaced by `new` in its graph.
+    pub fn write_edited(&self, name: &str, program: &str, old: &str, new: &str) {
+        let mut source = zip::ZipArchive::new(std::fs::File::open(fixture(program)).unwrap()).unwrap();
+        let mut copy = zip::ZipWriter::new(std::fs::File::create(self.path(name)).unwrap());
+        for index in 0..source.len() {
+            let (mut entry, mut bytes) = (source.by_index(index).unwrap(), Vec::new());
+            entry.read_to_end(&mut bytes).unwrap();
+            if entry.name().unwrap().ends_with("model.json") {
+                bytes = String::from_utf8(bytes).unwrap().replace(old, new).into_bytes();
+            }
+            copy.start_file(entry.name().unwrap(), zip::write::SimpleFileOptions::default()).unwrap();
+            copy.write_all(&bytes).unwrap();
+        }
+        copy.finish().unwrap();
     }
 
     pub fn command(&self, line: &str) -> Command {

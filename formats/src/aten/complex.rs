@@ -1,6 +1,6 @@
 //! The complex arithmetic of rotary embeddings and spectrograms. A complex tensor has its parts along a last axis.
 
-use driftscope_graph::op::{Binary, Unary};
+use driftscope_graph::op::{Binary, MAX_FOURIER_POINTS, Unary};
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::One;
@@ -120,6 +120,7 @@ fn transform(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (to_real, own) = (["fft_irfft", "_fft_c2r"].contains(&name), fixed_size(b, parts[0], axis)? as i64);
     let inverse = to_real || name == "fft_ifft" || !c.flag("forward", true)?;
     let length = c.count(if c.has("n") { "n" } else { "last_dim_size" }, if to_real { 2 * (own - 1) } else { own })?;
+    require!(length <= MAX_FOURIER_POINTS, "it has {length} points, more than {MAX_FOURIER_POINTS}");
     // The result is divided by this power of the length's square root.
     let halves = match c.text("norm", "backward")? {
         _ if c.has("normalization") => c.int("normalization", 0)?,

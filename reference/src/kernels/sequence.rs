@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use driftscope_graph::op::{Binary, Cell, SoftmaxKind, Unary};
+use driftscope_graph::op::{Binary, Cell, MAX_FOURIER_POINTS, SoftmaxKind, Unary};
 use driftscope_graph::{DType, Tensor, element_count, fill_chunks};
 
 use super::binary::binary;
@@ -76,6 +76,7 @@ pub fn fourier(inverse: bool, x: &Tensor) -> Result<Tensor> {
     let Some(&[length, 2]) = x.shape().last_chunk() else {
         refuse!("its last axis must hold real and imaginary parts")
     };
+    require!(length <= MAX_FOURIER_POINTS, "it has {length} points, more than {MAX_FOURIER_POINTS}");
     let turn = if inverse { TAU } else { -TAU } / length as f64;
     let roots: Vec<(f64, f64)> = (0..length).map(|step| libm::sincos(turn * step as f64)).collect();
     let (values, mut out) = (x.values::<f64>(), vec![0f64; x.len()]);

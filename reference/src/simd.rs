@@ -7,9 +7,17 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx512(fearless_simd::Avx512),
     #[cfg(target_arch = "x86_64")]
+    EarlyAvx512(EarlyAvx512),
+    #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     Portable,
 }
+
+/// Proof of AVX-512 F and BW, as on Xeons before Ice Lake. `fearless_simd` has no level for them, so only the products
+/// use them, and the rest runs as AVX2.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy, Debug)]
+pub struct EarlyAvx512(fearless_simd::Avx2);
 
 impl Isa {
     /// What this CPU runs, best first.
@@ -19,6 +27,9 @@ impl Isa {
         {
             let level = fearless_simd::Level::new();
             all.extend(level.as_avx512().map(Self::Avx512));
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+                all.extend(level.as_avx2().map(EarlyAvx512).map(Self::EarlyAvx512));
+            }
             all.extend(level.as_avx2().map(Self::Avx2));
         }
         all.push(Self::Portable);
@@ -37,7 +48,7 @@ impl Isa {
     fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512(_) => "avx512",
+            Self::Avx512(_) | Self::EarlyAvx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             Self::Portable => "portable",
@@ -52,7 +63,7 @@ pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(simd) => fearless_simd::Simd::vectorize(simd, work),
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2(simd) => fearless_simd::Simd::vectorize(simd, work),
+        Isa::Avx2(simd) | Isa::EarlyAvx512(EarlyAvx512(simd)) => fearless_simd::Simd::vectorize(simd, work),
         Isa::Portable => work(),
     }
 }

@@ -20,7 +20,7 @@ pub struct Block<'a, T> {
 pub fn panel_shape(isa: Isa) -> (usize, usize) {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512(_) => (16, 4),
+        Isa::Avx512(_) | Isa::EarlyAvx512(_) => (16, 4),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(_) => (8, 2),
         Isa::Portable => (8, 2),
@@ -83,6 +83,7 @@ mod x86 {
     use fearless_simd::kernel;
 
     use super::{Block, Quad};
+    use crate::simd::EarlyAvx512;
 
     macro_rules! prefetch {
         ($T:ty) => {
@@ -117,9 +118,30 @@ mod x86 {
             tile!(block, sums, i32, 8, _mm256_set1_epi32, multiply_add, |_| ())
         }
     }
+
+    /// What `kernel!` does, for the level that it lacks.
+    macro_rules! early_kernel {
+        ($name:ident($block:ident, $sums:ident: $T:ty) $body:block) => {
+            pub fn $name<const R: usize, const V: usize>(_proof: EarlyAvx512, block: &Block<$T>, sums: &mut [$T]) {
+                #[target_feature(enable = "avx512f,avx512bw")]
+                fn enabled<const R: usize, const V: usize>($block: &Block<$T>, $sums: &mut [$T]) $body
+                // SAFETY: an `EarlyAvx512` is made only on a CPU that has both features.
+                #[allow(unsafe_code)]
+                unsafe { enabled::<R, V>(block, sums) };
+            }
+        };
+    }
+
+    early_kernel!(float_early_avx512(block, sums: f32) {
+        tile!(block, sums, f32, 16, _mm512_set1_ps, _mm512_fmadd_ps, prefetch!(f32))
+    });
+    early_kernel!(pairs_early_avx512(block, sums: i32) {
+        let multiply_add = |a, b, sum| _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+        tile!(block, sums, i32, 16, _mm512_set1_epi32, multiply_add, |_| ())
+    });
 }
 #[cfg(target_arch = "x86_64")]
-use x86::{float_avx2, float_avx512, pairs_avx2, pairs_avx512, quads_avx512};
+use x86::{float_avx2, float_avx512, float_early_avx512, pairs_avx2, pairs_avx512, pairs_early_avx512, quads_avx512};
 
 fn float_portable<const R: usize, const V: usize>(block: &Block<f32>, sums: &mut [f32]) {
     let multiply_add = |a: [f32; 8], b: [f32; 8], sum: [f32; 8]| std::array::from_fn(|i| a[i] * b[i] + sum[i]);
@@ -140,6 +162,8 @@ pub fn add_floats(isa: Isa, block: &Block<f32>, sums: &mut [f32]) {
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(simd) => cover!(float_avx512(simd), block, sums, 16, [1, 2, 3, 4]),
         #[cfg(target_arch = "x86_64")]
+        Isa::EarlyAvx512(simd) => cover!(float_early_avx512(simd), block, sums, 16, [1, 2, 3, 4]),
+        #[cfg(target_arch = "x86_64")]
         Isa::Avx2(simd) => cover!(float_avx2(simd), block, sums, 8, [1, 2]),
         Isa::Portable => cover!(float_portable(), block, sums, 8, [1, 2]),
     }
@@ -150,6 +174,8 @@ pub fn add_pairs(isa: Isa, block: &Block<i32>, sums: &mut [i32]) {
     match isa {
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(simd) => cover!(pairs_avx512(simd), block, sums, 16, [1, 2, 3, 4]),
+        #[cfg(target_arch = "x86_64")]
+        Isa::EarlyAvx512(simd) => cover!(pairs_early_avx512(simd), block, sums, 16, [1, 2, 3, 4]),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(simd) => cover!(pairs_avx2(simd), block, sums, 8, [1, 2]),
         Isa::Portable => cover!(pairs_portable(), block, sums, 8, [1, 2]),

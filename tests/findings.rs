@@ -5,6 +5,10 @@ mod common;
 use common::{Scratch, assert_mentions, number};
 use serde_json::Value;
 
+fn errors(report: &Value) -> Vec<&Value> {
+    report["findings"].as_array().unwrap().iter().filter(|finding| finding["severity"] == "error").collect()
+}
+
 /// Checks the first finding, and that no error is left once the recipe of its fixes is applied.
 fn blames(arguments: &str, kind: &str, node: &str) -> Value {
     let scratch = Scratch::new();
@@ -13,7 +17,7 @@ fn blames(arguments: &str, kind: &str, node: &str) -> Value {
     assert_eq!(finding["fix"]["verified"], true, "{finding:#}");
     if finding["fix"]["recipe"].is_string() {
         let after = scratch.diff(&format!("{arguments} --recipe @/fix.toml"));
-        assert_ne!(after["findings"][0]["severity"], "error", "{:#}", after["findings"]);
+        assert_eq!(errors(&after), Vec::<&Value>::new());
     }
     finding
 }
@@ -32,7 +36,7 @@ fn a_square_that_overflows_fp16_is_one_finding_for_all_its_norms() {
 #[test]
 fn a_norm_that_is_one_operator_does_not_overflow() {
     let scratch = Scratch::new();
-    assert_ne!(scratch.diff("models/llama-outlier.pt2 --target htp:fp16")["findings"][0]["severity"], "error");
+    assert!(errors(&scratch.diff("models/llama-outlier.pt2 --target htp:fp16")).is_empty());
     scratch.write("spelled-out.toml", "version = 1\n[options]\nrecompose_norms = false");
     assert_eq!(
         scratch.diff("models/llama-outlier.pt2 --target htp:fp16 --recipe @/spelled-out.toml")["findings"][0]["kind"],
@@ -93,7 +97,10 @@ fn the_fix_for_an_embedding_leaves_the_rest_of_the_model_quantized() {
     let report = Scratch::new().diff("models/llama-mask-input.pt2 --target tosa:8a8w --min-sqnr 45");
     let findings = report["findings"].as_array().unwrap();
     assert!(findings.iter().any(|finding| finding["node"] == "p_embedding_weight"), "{findings:#?}");
-    for fix in findings.iter().map(|finding| &finding["fix"]).filter(|fix| fix["verified"] == true) {
+    let fixes: Vec<&Value> =
+        findings.iter().map(|finding| &finding["fix"]).filter(|fix| fix["verified"] == true).collect();
+    assert!(!fixes.is_empty(), "{findings:#?}");
+    for fix in fixes {
         assert!(number(&fix["sqnr_db_after"]) < 90.0, "{fix:#}");
     }
 }
@@ -114,7 +121,9 @@ fn healthy_models_raise_no_error() {
     for model in ["cnn.pt2", "cnn-int8.pt2", "encoder.pt2", "llama-mask-input.pt2 --inputs models/llama-mild-mask.npz"]
     {
         let report = Scratch::new().diff(&format!("models/{model} {targets}"));
-        assert_ne!(report["findings"][0]["severity"], "error", "{model}: {:#}", report["findings"]);
+        let on_targets = report["comparisons"].as_array().unwrap().iter().filter(|own| own["role"] == "target");
+        assert_eq!(on_targets.count(), 6, "{model}");
+        assert_eq!(errors(&report), Vec::<&Value>::new(), "{model}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use driftscope_targets::{Backend, Chip, ChipRule, Consequence, Sdk};
+use driftscope_targets::{BACKENDS, Backend, Chip, ChipRule, Consequence, Sdk};
 use serde::Serialize;
 
 /// The back ends, schemes, chips and rules. It displays as text, and serializes as the command's JSON.
@@ -40,14 +40,11 @@ struct RuleEntry {
 }
 
 pub fn targets() -> Catalogue {
-    let backend = |backend: Backend| BackendEntry {
-        name: backend.name(),
-        schemes: backend.schemes(),
-        summary: backend.summary(),
-    };
+    let backend =
+        |backend: &Backend| BackendEntry { name: backend.name, schemes: backend.schemes, summary: backend.summary };
     let chip = |chip: Chip| ChipEntry {
         name: chip.name.unwrap_or_default(),
-        backend: chip.backend().name(),
+        backend: chip.backend().name,
         architecture: chip.architecture,
     };
     let rule = |rule: &ChipRule| RuleEntry {
@@ -60,7 +57,7 @@ pub fn targets() -> Catalogue {
     };
     Catalogue {
         schema: 1,
-        backends: Backend::all().map(backend).collect(),
+        backends: BACKENDS.into_iter().map(backend).collect(),
         chips: Chip::all().map(chip).collect(),
         newest_sdk: Sdk::NEWEST.to_string(),
         rules: ChipRule::all().iter().map(rule).collect(),

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
 use driftscope_analysis::{
-    AnalysisError, DumpSource, DumpedTensor, Job, Outcome, Progress, Purpose, Repro, SampleSource, Thresholds,
+    AnalysisError, DumpSource, DumpedTensor, Job, Progress, Purpose, Repro, Results, SampleSource, Thresholds,
     diff_artifacts, diff_dump, dumped_names,
 };
 use driftscope_formats::{Artifact, Dump, Dumped, Samples};
-use driftscope_targets::{Backend, parse_versioned};
+use driftscope_targets::parse_versioned;
 
+use crate::error::passed_on;
 use crate::setup::{Setup, Source, failure, file_name, read_text};
 use crate::{Error, simulator};
 
@@ -52,7 +53,7 @@ impl DumpSource for Dumps {
     }
 
     fn load(&self, sample: usize) -> Result<BTreeMap<String, DumpedTensor>, AnalysisError> {
-        let tensors = self.0.load(sample).map_err(|error| AnalysisError::Sample(error.into()))?.into_iter();
+        let tensors = self.0.load(sample).map_err(passed_on)?.into_iter();
         Ok(tensors
             .map(|(name, Dumped { tensor, is_raw, encoding })| (name, DumpedTensor { tensor, is_raw, encoding }))
             .collect())
@@ -153,8 +154,7 @@ pub(crate) fn compare(
         stored.map_or_else(|| setup.samples(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
         setup.calibration(&artifact)?,
     );
-    let (simulated, targets): (Vec<_>, Vec<_>) =
-        targets.into_iter().partition(|target| target.backend == Backend::Simulator);
+    let (simulated, targets): (Vec<_>, Vec<_>) = targets.into_iter().partition(|target| target.is_simulator());
     let job = Job {
         name: &file_name(path),
         graph: &artifact.graph,
@@ -169,16 +169,16 @@ pub(crate) fn compare(
     };
     let mut aliases = artifact.aliases.clone();
     aliases.extend(mapping.iter().filter_map(|(own, other)| Some((other.clone()?, own.clone()))));
-    let mut outcome = Outcome::default();
+    let mut results = Results::default();
     let result = match (other.map(file_name), &dump, &candidate) {
-        (Some(name), Some(dump), _) => diff_dump(&job, &name, None, dump, &aliases, &mut outcome),
-        (Some(name), _, Some(candidate)) => diff_artifacts(&job, &name, &candidate.graph, &mapping, &mut outcome),
-        _ => driftscope_analysis::diff(&job, &mut outcome),
+        (Some(name), Some(dump), _) => diff_dump(&job, &name, None, dump, &aliases, &mut results),
+        (Some(name), _, Some(candidate)) => diff_artifacts(&job, &name, &candidate.graph, &mapping, &mut results),
+        _ => driftscope_analysis::diff(&job, &mut results),
     };
     result.map_err(|error| failure(other.unwrap_or(path), error))?;
     for target in simulated {
-        simulator::diff(&job, &artifact, candidate.as_ref(), target, &mut outcome)?;
+        simulator::diff(&job, &artifact, candidate.as_ref(), target, &mut results)?;
     }
-    outcome.notes.extend(inputs.notes());
-    Ok((outcome.report(&job), outcome.repros))
+    results.notes.extend(inputs.notes());
+    Ok((results.report(&job), results.repros))
 }

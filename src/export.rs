@@ -84,7 +84,8 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
         return Err(Error::in_file(
             path,
             format!("node `{}`: {}. {}", refusal.nodes[0].name, refusal.reason(), refusal.rule.remedy),
-        ));
+        )
+        .with_kind(crate::ErrorKind::Unsupported));
     }
     let assigned = Assigned::of(lowered.fake_quant());
     notes.extend(assigned.decomposed.first().map(|first| {

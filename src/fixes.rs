@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 
 use driftscope_analysis::report::Report;
+use driftscope_graph::ErrorKind;
+use toml_edit::{DocumentMut, Item, Table, value};
 
 use crate::setup::read_text;
 use crate::{Error, Setup};
@@ -11,51 +13,76 @@ fn comment(text: &str) -> String {
     format!("# {}\n", text.replace(char::is_control, " "))
 }
 
-/// The text of the recipe that `setup` names, or of an empty one.
-pub(crate) fn own_recipe(setup: &Setup) -> Result<String, Error> {
-    let own = setup.recipe.as_deref().map(read_text).transpose()?.unwrap_or("version = 1\n".to_owned());
-    Ok(own.trim_start_matches('\u{feff}').to_owned())
+fn parsed(text: &str) -> Result<DocumentMut, Error> {
+    text.parse().map_err(|error| Error::of(format!("{error}")).with_kind(ErrorKind::InvalidFile))
 }
 
-/// A recipe, followed by each entry's lines under its reason.
-pub(crate) fn composed(
-    mut own: String,
-    entries: impl Iterator<Item = (String, Option<String>)>,
-) -> Result<String, Error> {
-    let (mut options, mut why, mut rules, mut seen) =
-        (toml::Table::new(), String::new(), String::new(), HashSet::new());
-    for (reason, lines) in entries {
-        match lines.as_deref().map(|lines| (lines, lines.strip_prefix("[options]"))) {
-            None => rules += &format!("\n{}# No rule can do this.\n", comment(&reason)),
-            Some((_, Some(switches))) => {
-                options.extend(switches.parse::<toml::Table>().map_err(Error::of)?);
-                why += &comment(&reason);
-            }
-            Some((lines, _)) => {
-                rules.extend(seen.insert(lines.to_owned()).then(|| format!("\n{}{lines}", comment(&reason))))
+/// A recipe as it is written, which keeps the user's comments and order.
+#[derive(Clone)]
+pub(crate) struct Composed {
+    document: DocumentMut,
+    /// The new rules, which follow it.
+    rules: String,
+    seen: HashSet<String>,
+}
+
+impl Composed {
+    /// The recipe that `setup` names, or an empty one.
+    pub fn new(setup: &Setup) -> Result<Self, Error> {
+        let own = setup.recipe.as_deref().map(read_text).transpose()?;
+        Ok(Self {
+            document: parsed(own.as_deref().unwrap_or("version = 1\n"))?,
+            rules: String::new(),
+            seen: HashSet::new(),
+        })
+    }
+
+    pub fn set_scales(&mut self, file: Option<String>) {
+        self.document.remove("scales");
+        if let Some(file) = file {
+            self.document["scales"] = value(file);
+            if let Some(mut key) = self.document.key_mut("scales") {
+                key.leaf_decor_mut()
+                    .set_prefix(comment("Weight scales, searched for the least error in each layer's output."));
             }
         }
     }
-    let mut table: toml::Table = own.parse().map_err(Error::of)?;
-    match table.get_mut("options").and_then(toml::Value::as_table_mut) {
-        _ if options.is_empty() => {}
-        Some(earlier) => {
-            earlier.extend(options);
-            own = table.to_string();
+
+    /// Adds a recipe's lines under their reason. With a `target`, its rules are for that alone.
+    pub fn add(&mut self, reason: &str, lines: Option<&str>, target: Option<&str>) -> Result<(), Error> {
+        let Some(mut added) = lines.map(parsed).transpose()? else {
+            self.rules += &format!("\n{}# No rule can do this.\n", comment(reason));
+            return Ok(());
+        };
+        if let Some(Item::Table(options)) = added.remove("options") {
+            let mut fresh = Table::new();
+            fresh.decor_mut().set_prefix(format!("\n{}", comment(reason)));
+            let own = self.document.entry("options").or_insert(Item::Table(fresh));
+            for (key, setting) in options {
+                own[&key] = setting;
+            }
         }
-        None => own += &format!("\n{why}[options]\n{options}"),
+        if let Some((rules, target)) = added.get_mut("rule").and_then(Item::as_array_of_tables_mut).zip(target) {
+            rules.iter_mut().for_each(|rule| rule["target"] = value(target));
+        }
+        if !added.is_empty() && self.seen.insert(added.to_string()) {
+            self.rules += &format!("\n{}{added}", comment(reason));
+        }
+        Ok(())
     }
-    Ok(own + &rules)
+
+    pub fn text(&self) -> String {
+        format!("{}{}", self.document, self.rules)
+    }
 }
 
 /// The recipe that `setup` names, if any, followed by the rules of the report's verified fixes.
 pub fn recipe_with_fixes(report: &Report, setup: &Setup) -> Result<String, Error> {
     let has_several_targets = report.comparisons.iter().filter(|comparison| comparison.target.is_none()).count() > 1;
-    let entries = report.findings.iter().filter(|finding| finding.fix.verified).map(|finding| {
-        let target = if has_several_targets { format!("target = \"{}\"\n", finding.target) } else { String::new() };
-        let lines =
-            finding.fix.recipe.as_ref().map(|lines| lines.replace("[[rule]]\n", &format!("[[rule]]\n{target}")));
-        (format!("{} at {}: {}", finding.kind, finding.node, finding.fix.summary), lines)
-    });
-    composed(own_recipe(setup)?, entries)
+    let mut recipe = Composed::new(setup)?;
+    for finding in report.findings.iter().filter(|finding| finding.fix.verified) {
+        let reason = format!("{} at {}: {}", finding.kind, finding.node, finding.fix.summary);
+        recipe.add(&reason, finding.fix.recipe.as_deref(), has_several_targets.then_some(&finding.target))?;
+    }
+    Ok(recipe.text())
 }

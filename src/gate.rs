@@ -6,9 +6,9 @@ use driftscope_analysis::report::{Gate, Report};
 use driftscope_analysis::{GateBaseline, Progress, Purpose, Tolerances};
 use driftscope_formats::write_atomically;
 
-use crate::Error;
 use crate::diff::{DiffOptions, compare};
 use crate::setup::read_text;
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -34,13 +34,15 @@ impl GateOptions {
         let stored = match self.update {
             true => None,
             false if !path.exists() => {
-                return Err(Error::in_file(path, "there is no such baseline; store one first with --update"));
+                return Err(Error::in_file(path, "there is no such baseline; store one first with --update")
+                    .with_kind(ErrorKind::NotFound));
             }
             false => Some(GateBaseline::parse(&read_text(path)?).map_err(|error| Error::in_file(path, error))?),
         };
         let mut report = measure()?;
         report.gate = Some(match stored {
-            Some(stored) => Gate::of(&report, &stored, &tolerances).map_err(|error| Error::in_file(path, error))?,
+            Some(stored) => Gate::of(&report, &stored, &tolerances)
+                .map_err(|error| Error::in_file(path, error).with_kind(ErrorKind::Mismatch))?,
             None => write_atomically(path, |out| GateBaseline::of(&report).write(out))
                 .map(|()| Gate::updated())
                 .map_err(Error::of)?,

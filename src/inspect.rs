@@ -58,7 +58,7 @@ impl Inspection {
     /// The rules depend on widths and not on ranges, so nothing is calibrated.
     fn check(&mut self, graph: &Graph, target: Target, recipe: &Recipe) -> Result<(), TargetError> {
         let lowered = Flow::new(graph, target, recipe)?.lower()?;
-        self.findings.extend(refusals(&lowered, target).into_iter().map(|(finding, _)| finding));
+        self.findings.extend(refusals(&lowered, target).into_iter().map(|own| own.finding));
         self.findings.sort_by_key(|finding| finding.severity);
         self.targets.push(target.chip().map_or(target.to_string(), |chip| format!("{target} on {chip}")));
         Ok(())
@@ -68,8 +68,7 @@ impl Inspection {
 /// Describes an artifact, and what its targets' chips would make of it.
 pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
     let InspectOptions { artifact: path, setup, .. } = options;
-    let implied =
-        setup.chip()?.filter(|_| options.targets.is_empty()).map(|chip| vec![chip.backend().name().to_owned()]);
+    let implied = setup.chip()?.filter(|_| options.targets.is_empty()).map(|chip| vec![chip.backend().name.to_owned()]);
     let (targets, reading) = (setup.targets(implied.as_ref().unwrap_or(&options.targets))?, setup.reading());
     let instruction = options.instruction.as_deref();
     let (contents, artifact) = Artifact::examine(path, &reading);

@@ -14,6 +14,7 @@ mod bisect;
 mod catalogue;
 mod decode;
 mod diff;
+mod error;
 mod export;
 mod fixes;
 mod gate;
@@ -30,7 +31,9 @@ pub use catalogue::{Catalogue, targets};
 pub use decode::{DecodeOptions, decode};
 pub use diff::{DiffOptions, diff};
 pub use driftscope_analysis::{Goal, Number, Progress, Thresholds, report};
+pub use driftscope_graph::ErrorKind;
 pub use driftscope_reference::set_memory_budget;
+pub use error::Error;
 pub use export::{ExportOptions, export};
 pub use fixes::recipe_with_fixes;
 pub use gate::{GateOptions, gate};
@@ -39,18 +42,3 @@ pub use provenance::{read_report, record_provenance};
 pub use run::{RunOptions, RunSummary, run};
 pub use setup::Setup;
 pub use tune::{TuneOptions, tune};
-
-/// Why the job could not be done. Its message names the file or the node, and what to do.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-impl Error {
-    fn of(cause: impl std::fmt::Display) -> Self {
-        Self(cause.to_string())
-    }
-
-    fn in_file(path: &std::path::Path, cause: impl std::fmt::Display) -> Self {
-        Self(format!("{}: {cause}", path.display()))
-    }
-}

@@ -6,7 +6,7 @@ use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
 use driftscope_formats::RunWriter;
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
-use driftscope_targets::{Backend, Flow, Lowered};
+use driftscope_targets::{Flow, Lowered};
 
 use crate::Error;
 use crate::setup::{Setup, failure};
@@ -54,7 +54,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
             (_, true) => options.out.join(format!("{}~{index}", names[index])),
         })
     };
-    if let Some(target) = target.filter(|target| target.backend == Backend::Simulator) {
+    if let Some(target) = target.filter(|target| target.is_simulator()) {
         let simulation = Simulation::run(&artifact, target, &inputs, options.all, progress)?;
         for index in 0..inputs.count() {
             summary.outputs.extend(simulation.write(index, writer(index))?);
@@ -75,7 +75,8 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
                 return Err(Error::in_file(
                     path,
                     format!("node `{}`: {}. {}", refusal.nodes[0].name, refusal.reason(), refusal.rule.remedy),
-                ));
+                )
+                .with_kind(crate::ErrorKind::Unsupported));
             }
             let graph = lowered.graph();
             summary.warnings.extend(recipe.note());
@@ -115,7 +116,7 @@ fn warnings(flow: &Flow, lowered: &Lowered, graph: &Graph, has_calibration: bool
             path.join(" > ")
         ));
     }
-    warnings.extend(lowered.note().map(str::to_owned));
+    warnings.extend(lowered.note());
     warnings.extend(
         lowered
             .refused

@@ -5,10 +5,11 @@ use std::sync::{Mutex, PoisonError};
 
 use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
 use driftscope_formats::{Artifact, Reading, Samples, read_encodings, read_tensors};
-use driftscope_graph::Tensor;
-use driftscope_targets::{Backend, Chip, Recipe, Sdk, Target, has_own_encodings};
+use driftscope_graph::{ErrorKind, Tensor};
+use driftscope_targets::{Chip, Recipe, Sdk, Target, has_own_encodings};
 
 use crate::Error;
+use crate::error::passed_on;
 use crate::text::{Tokenizer, text_files};
 
 #[derive(Clone, Debug, Default)]
@@ -46,13 +47,12 @@ impl Setup {
             (self.chip()?, self.sdk.as_deref().map_or(Ok(Sdk::NEWEST), str::parse).map_err(Error::of)?);
         let target = |name: &String| Ok(Target { named_chip, sdk, ..name.parse().map_err(Error::of)? });
         let targets = names.iter().map(target).collect::<Result<Vec<_>, Error>>()?;
-        let mut on_chips =
-            targets.iter().filter(|target| !matches!(target.backend, Backend::Float | Backend::FakeQuant)).peekable();
+        let mut on_chips = targets.iter().filter(|target| target.is_accelerator()).peekable();
         match named_chip.zip(on_chips.peek().copied()) {
             Some((chip, first))
                 if on_chips.all(|target| target.chip().is_none_or(|own| own.backend() != chip.backend())) =>
             {
-                Err(Error::of(format!("{chip} is a chip of the {} target, not of {first}", chip.backend().name())))
+                Err(Error::of(format!("{chip} is a chip of the {} target, not of {first}", chip.backend().name)))
             }
             _ => Ok(targets),
         }
@@ -73,7 +73,8 @@ impl Setup {
         let recipe = self.recipe.as_ref().map(read).transpose()?.unwrap_or_default();
         match &self.encodings {
             Some(path) if has_own_encodings(&artifact.graph) => {
-                Err(Error::in_file(path, "the model has encodings of its own; give the float model"))
+                Err(Error::in_file(path, "the model has encodings of its own; give the float model")
+                    .with_kind(ErrorKind::InvalidOptions))
             }
             Some(path) => Ok(recipe.with_encodings(read_encodings(path, artifact).map_err(Error::of)?)),
             None => Ok(recipe),
@@ -150,7 +151,7 @@ impl SampleSource for Source<'_> {
     }
 
     fn load(&self, index: usize) -> Result<Vec<Tensor>, AnalysisError> {
-        let sample = self.samples.load(index, self.artifact).map_err(|error| AnalysisError::Sample(error.into()))?;
+        let sample = self.samples.load(index, self.artifact).map_err(passed_on)?;
         let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
         let fresh: Vec<String> = sample.notes.into_iter().filter(|note| !notes.contains(note)).collect();
         notes.extend(fresh);
@@ -161,7 +162,7 @@ impl SampleSource for Source<'_> {
 /// Names the artifact, unless the error names a file of its own.
 pub(crate) fn failure(artifact: &Path, error: impl Into<AnalysisError>) -> Error {
     match error.into() {
-        AnalysisError::Sample(cause) => Error::of(cause),
+        own @ AnalysisError::File(..) => Error::of(own),
         other => Error::in_file(artifact, other),
     }
 }

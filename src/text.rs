@@ -35,7 +35,7 @@ impl Tokenizer {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let parsed = read_text(path)?.trim_start_matches('\u{feff}').parse::<tokenizers::Tokenizer>();
         let mut inner = parsed.map_err(|error| Error::in_file(path, format!("expected a tokenizer.json: {error}")))?;
-        inner.with_padding(None).with_truncation(None).map_err(|error| Error::in_file(path, error))?;
+        inner.with_padding(None).with_truncation(None).map_err(|error| Error::in_file(path, error.to_string()))?;
         let config = read_text(&path.with_file_name("tokenizer_config.json"))
             .ok()
             .and_then(|text| serde_json::from_str(&text).ok());
@@ -43,8 +43,10 @@ impl Tokenizer {
     }
 
     fn encoded(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>, Error> {
-        let encoding =
-            self.inner.encode(text, adds_special_tokens).map_err(|error| Error::in_file(&self.path, error))?;
+        let encoding = self
+            .inner
+            .encode(text, adds_special_tokens)
+            .map_err(|error| Error::in_file(&self.path, error.to_string()))?;
         Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
     }
 

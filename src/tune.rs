@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use driftscope_analysis::report::Report;
-use driftscope_analysis::{AnalysisError, Draft, Goal, Job, Progress, Purpose, Thresholds};
+use driftscope_analysis::{Draft, Goal, Job, Progress, Purpose, Thresholds};
 use driftscope_formats::{write_atomically, write_safetensors};
+use driftscope_graph::ErrorKind;
 use driftscope_targets::has_own_encodings;
 
 use crate::Error;
-use crate::fixes::{composed, own_recipe};
+use crate::error::passed_on;
+use crate::fixes::Composed;
 use crate::setup::{Setup, failure, file_name};
 
 #[derive(Clone, Debug)]
@@ -42,24 +44,22 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     let artifact = setup.open(path)?;
     if has_own_encodings(&artifact.graph) || setup.encodings.is_some() {
-        return Err(Error::in_file(path, "its encodings are set already; tune the float model, without --encodings"));
+        return Err(Error::in_file(path, "its encodings are set already; tune the float model, without --encodings")
+            .with_kind(ErrorKind::InvalidOptions));
     }
     let samples = setup.calibration(&artifact)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
     let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
-    let own = own_recipe(setup)?;
-    let own: String = own.split_inclusive('\n').filter(|line| !line.trim_start().starts_with("scales")).collect();
-    let scales_file = out.with_extension("scales.safetensors");
+    let (own, scales_file) = (Composed::new(setup)?, out.with_extension("scales.safetensors"));
     let store = |draft: &Draft| {
-        let entries = draft.entries.iter().map(|entry| (entry.reason.clone(), Some(entry.lines.clone())));
-        let mut text = composed(own.clone(), entries)?;
-        if !draft.scales.is_empty() {
-            write_safetensors(&scales_file, draft.scales.clone().into_iter().collect()).map_err(Error::of)?;
-            text = format!(
-                "# Weight scales, searched for the least error in each layer's output.\nscales = {}\n{text}",
-                toml::Value::from(file_name(&scales_file))
-            );
+        let mut recipe = own.clone();
+        for entry in &draft.entries {
+            recipe.add(&entry.reason, entry.edit.to_toml().as_deref(), None)?;
         }
-        write_atomically(out, |file| file.write_all(text.as_bytes())).map_err(Error::of)
+        if !draft.scales.is_empty() {
+            write_safetensors(&scales_file, (*draft.scales).clone().into_iter().collect()).map_err(Error::of)?;
+        }
+        recipe.set_scales((!draft.scales.is_empty()).then(|| file_name(&scales_file)));
+        write_atomically(out, |file| file.write_all(recipe.text().as_bytes())).map_err(Error::of)
     };
     let job = Job {
         name: &file_name(path),
@@ -73,7 +73,7 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
         purpose: Purpose::Diff,
         progress,
     };
-    let keep = |draft: &Draft| store(draft).map_err(|error| AnalysisError::Sample(error.into()));
+    let keep = |draft: &Draft| store(draft).map_err(passed_on);
     driftscope_analysis::tune(&job, target, &samples, inputs.is_some(), options.goal, &keep)
         .map_err(|error| failure(path, error))
 }

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use driftscope_graph::{Encoding, Graph, ValueId};
 
 use crate::Number;
-use crate::lockstep::{Baseline, Measurement, Row};
+use crate::baseline::Baseline;
+use crate::judgement::OutputRow;
+use crate::lockstep::{Measurement, Row};
 use crate::metrics::Spread;
-use crate::quality::OutputRow;
 use crate::report::{Channel, Comparison, Detail, EncodingSummary, Role, Scale, TensorRow, Values};
 
 fn values(spread: &Spread) -> Values {

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
 use driftscope_reference::Run;
 
-use crate::align::{Layout, Likeness, Pair, Scale, real};
-use crate::lockstep::{Baseline, Measurement, Row};
+use crate::align::{BETTER_DB, Layout, Likeness, Pair, Scale, real};
+use crate::baseline::Baseline;
+use crate::judgement::OutputRow;
+use crate::lockstep::{Measurement, Row};
 use crate::metrics::{Context, Stats};
-use crate::quality::OutputRow;
 use crate::report::{Found, Side, Unaligned};
 use crate::{AnalysisError, Progress, Result, SampleSource};
 
@@ -93,7 +94,7 @@ impl DumpedTensor {
             .readings(expected)
             .into_iter()
             .map(judge)
-            .reduce(|best, next| if next.0.db > best.0.db + 1.0 { next } else { best })?;
+            .reduce(|best, next| if next.0.db > best.0.db + BETTER_DB { next } else { best })?;
         let (encoding, scale) = encoding
             .map_or((self.encoding.clone().map(Arc::new), Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
         Some((Pair { baseline: value, candidate: value, encoding, scale, layout, found: Found::Name }, dtype))

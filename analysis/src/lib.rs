@@ -1,6 +1,7 @@
 //! Compares graphs tensor by tensor and explains the differences. It returns data, and renders nothing.
 
 mod align;
+mod baseline;
 mod bisect;
 mod comparison;
 mod decode;
@@ -9,13 +10,15 @@ mod diagnose;
 mod diff;
 mod dump;
 mod gate;
-mod hybrid;
+mod job;
+mod judgement;
+mod lab;
 mod lockstep;
 mod logits;
 mod metrics;
 mod number;
-mod quality;
 pub mod report;
+mod results;
 mod roles;
 mod slices;
 mod tune;
@@ -24,12 +27,14 @@ mod versus;
 pub use bisect::{Repro, ReproSide};
 pub use decode::{DecodeJob, Feeding, Io, Model, StepFolder, Vocabulary, decode, whole_sequence_inputs};
 pub use diagnose::refusals;
-pub use diff::{Job, Outcome, Purpose, calibrated, diff};
-use driftscope_graph::Tensor;
+pub use diff::diff;
+use driftscope_graph::{ErrorKind, Tensor};
 pub use dump::{DumpSource, DumpedTensor, dumped_names};
 pub use gate::{GateBaseline, Tolerances};
+pub use job::{Job, Purpose, calibrated};
+pub use judgement::{Thresholds, compare_output};
 pub use number::{Number, figure};
-pub use quality::{Thresholds, compare_output};
+pub use results::Results;
 pub use tune::{Draft, Entry, Goal, tune};
 pub use versus::{diff_artifacts, diff_dump};
 
@@ -45,8 +50,9 @@ pub enum AnalysisError {
     /// Roles that could not be inferred, with an `--io` file to fill in.
     #[error("{problem}")]
     Ambiguous { problem: String, template: String },
-    #[error(transparent)]
-    Sample(Box<dyn std::error::Error + Send + Sync>),
+    /// The caller's own, from reading a sample or storing a result.
+    #[error("{1}")]
+    File(ErrorKind, String),
 }
 
 type Result<T> = std::result::Result<T, AnalysisError>;

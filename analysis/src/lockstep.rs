@@ -5,43 +5,20 @@
 
 use std::collections::HashMap;
 
-use driftscope_graph::{Graph, Op, Tensor, ValueId};
-use driftscope_reference::{Program, Run, quantize};
+use driftscope_graph::{Graph, Op, Tensor};
+use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
 use crate::align::{Alignment, Layout, Likeness, Pair, real};
+use crate::baseline::Baseline;
+use crate::judgement::OutputRow;
 use crate::metrics::{Context, Stats};
-use crate::quality::OutputRow;
 use crate::report::{Detail, Found, Side, Unaligned};
-use crate::roles::Roles;
 use crate::{Progress, Result, SampleSource};
 
-pub struct Baseline {
-    pub label: String,
-    pub program: Program,
-    pub roles: Roles,
-}
-
-impl Baseline {
-    pub fn new(label: &str, graph: Graph) -> Self {
-        Self { label: label.to_owned(), roles: Roles::new(&graph), program: Program::new(graph) }
-    }
-
-    pub fn graph(&self) -> &Graph {
-        self.program.graph()
-    }
-
-    /// Whether a pair's error counts as that of the nodes that read it.
-    pub fn is_weight(&self, pair: &Pair, candidate: &Program) -> bool {
-        candidate.is_fixed(pair.candidate) && (self.roles.is_weight(pair.baseline) || pair.found != Found::Lowering)
-    }
-
-    /// Reals as the baseline holds them at `value`.
-    pub fn encoded(&self, value: ValueId, reals: Tensor) -> Tensor {
-        let node = &self.graph()[value];
-        node.encoding.as_ref().and_then(|encoding| quantize(&reals, encoding).ok()).unwrap_or(reals).cast(node.dtype)
-    }
-}
+/// Tensors that agree to less than the first, and to more than the second in another order, are the same values moved.
+pub const UNLIKE_DB: f64 = 10.0;
+pub const REORDERED_DB: f64 = 25.0;
 
 pub struct Row {
     pub pair: Pair,
@@ -109,9 +86,9 @@ impl Row {
     }
 
     pub fn note_local(&mut self, stats: &Stats, expected: &Tensor, got: &Tensor) {
-        if self.local.count == 0 && stats.sqnr_db() < 10.0 && self.pair.found != Found::Lowering {
+        if self.local.count == 0 && stats.sqnr_db() < UNLIKE_DB && self.pair.found != Found::Lowering {
             let best = Likeness::among(expected, got, None, Layout::misreadings(got.shape(), expected.shape()));
-            self.misread = best.layout.order().filter(|_| best.db > 25.0).map(<[usize]>::to_vec);
+            self.misread = best.layout.order().filter(|_| best.db > REORDERED_DB).map(<[usize]>::to_vec);
         }
         self.local.merge(stats);
     }
@@ -150,17 +127,6 @@ impl Measurement {
             before.get(at).into_iter().for_each(|[_, before]| output.add_previous(before, got));
         }
         self.samples.push(worst);
-    }
-
-    /// The samples that experiments use: those with the worst outputs, and fewer for a larger model.
-    pub fn probes(&self) -> Vec<usize> {
-        const MOST_PROBES: usize = 8;
-        const MOST_ELEMENTS: usize = 1 << 25;
-        let elements: usize = self.rows.iter().map(|row| row.shape.iter().product::<usize>()).sum();
-        let mut order: Vec<usize> = (0..self.samples.len()).collect();
-        order.sort_by(|&a, &b| self.samples[a].total_cmp(&self.samples[b]));
-        order.truncate((MOST_ELEMENTS / elements.max(1)).clamp(1, MOST_PROBES));
-        order
     }
 }
 

@@ -7,15 +7,34 @@ use rayon::prelude::*;
 /// A baseline value at or below this, on its way to a softmax, is a mask.
 pub const MASK_LEVEL: f32 = -200.0;
 /// A candidate value at or below this still hides its position.
-const HIDDEN_LEVEL: f32 = -10.0;
-const LANES: usize = 16;
+pub const HIDDEN_LEVEL: f32 = -10.0;
+/// Few enough that the sums of one pass stay in AVX2's registers.
+const LANES: usize = 8;
 
 pub fn decibels(signal: f64, noise: f64) -> f64 {
     if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
 }
 
-/// `slope` and `offset`, if `got` is `slope * expected + offset` wherever it is not at one of its extremes.
-pub fn affine_fit(expected: &Tensor, got: &Tensor) -> Option<(f64, f64)> {
+#[derive(Clone, Copy)]
+pub struct Affine {
+    pub slope: f64,
+    pub offset: f64,
+}
+
+impl Affine {
+    pub fn is_shift(self) -> bool {
+        /// Noise moves a fitted slope by this much.
+        const SLOPE_NOISE: f64 = 0.02;
+        (self.slope - 1.0).abs() < SLOPE_NOISE
+    }
+}
+
+/// If `got` is `slope * expected + offset` wherever it is not at one of its extremes.
+pub fn affine_fit(expected: &Tensor, got: &Tensor) -> Option<Affine> {
+    /// The line must leave this little of the error and of the values' spread, on more points than chance would fit.
+    const OF_ERROR_DB: f64 = 12.0;
+    const OF_SPREAD_DB: f64 = 15.0;
+    const FEWEST_POINTS: usize = 8;
     let (expected, got) = (expected.values::<f64>(), got.values::<f64>());
     let (low, high) = got.iter().fold((f64::INFINITY, f64::NEG_INFINITY), |(low, high), &y| (low.min(y), high.max(y)));
     let pairs = || expected.iter().zip(got.iter()).filter(|(_, y)| low < **y && **y < high);
@@ -24,9 +43,9 @@ pub fn affine_fit(expected: &Tensor, got: &Tensor) -> Option<(f64, f64)> {
     let (x0, y0) = (mean(&|x, _| x), mean(&|_, y| y));
     let slope = mean(&|x, y| (x - x0) * (y - y0)) / mean(&|x, _| (x - x0).powi(2));
     let residue = mean(&|x, y| (y - y0 - slope * (x - x0)).powi(2));
-    let explains = decibels(mean(&|x, y| (y - x).powi(2)), residue) > 12.0
-        && decibels(mean(&|_, y| (y - y0).powi(2)), residue) > 15.0;
-    (pairs().count() >= 8 && explains).then_some((slope, y0 - slope * x0))
+    let explains = decibels(mean(&|x, y| (y - x).powi(2)), residue) > OF_ERROR_DB
+        && decibels(mean(&|_, y| (y - y0).powi(2)), residue) > OF_SPREAD_DB;
+    (pairs().count() >= FEWEST_POINTS && explains).then_some(Affine { slope, offset: y0 - slope * x0 })
 }
 
 /// One side's values.
@@ -135,51 +154,16 @@ impl Stats {
     /// The sums are not finite if any value is not.
     #[inline(always)]
     fn sums(left: &[f32], right: &[f32]) -> Self {
-        let (mut sums, mut zeroed) = ([[0f64; LANES]; 3], [0u32; LANES]);
-        let (mut lows, mut highs) = ([[f32::INFINITY; LANES]; 2], [[f32::NEG_INFINITY; LANES]; 3]);
-        macro_rules! add {
-            ($lane:expr, $a:expr, $b:expr) => {{
-                let (lane, a, b): (usize, f32, f32) = ($lane, $a, $b);
-                let terms = [f64::from(a), f64::from(b), f64::from(a) - f64::from(b)];
-                for (at, value) in [a, b, (a - b).abs()].into_iter().enumerate() {
-                    sums[at][lane] += terms[at] * terms[at];
-                    highs[at][lane] = if value > highs[at][lane] { value } else { highs[at][lane] };
-                }
-                lows[0][lane] = if a < lows[0][lane] { a } else { lows[0][lane] };
-                lows[1][lane] = if b < lows[1][lane] { b } else { lows[1][lane] };
-                zeroed[lane] += u32::from((a != 0.0) & (b == 0.0));
-            }};
-        }
-        let ((left_chunks, left_rest), (right_chunks, right_rest)) =
-            (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
-        for (a, b) in left_chunks.iter().zip(right_chunks) {
-            for lane in 0..LANES {
-                add!(lane, a[lane], b[lane]);
-            }
-        }
-        for (&a, &b) in left_rest.iter().zip(right_rest) {
-            add!(0, a, b);
-        }
-        let (sums, highs) = (
-            sums.map(|lanes| lanes.iter().sum()),
-            highs.map(|lanes| lanes.into_iter().fold(f32::NEG_INFINITY, f32::max)),
+        let ([left_energy, right_energy, noise], zeroed) = (
+            energies(left, right),
+            left.iter().zip(right).map(|(&a, &b)| u32::from((a != 0.0) & (b == 0.0))).sum::<u32>().into(),
         );
-        let spread = |side: usize| Spread {
-            min: lows[side].into_iter().fold(f32::INFINITY, f32::min),
-            max: highs[side],
-            energy: sums[side],
-            ..Spread::default()
-        };
-        let (count, zeroed) = (left.len() as u64, zeroed.iter().sum::<u32>().into());
-        Self {
-            count,
-            baseline: spread(0),
-            candidate: spread(1),
-            noise: sums[2],
-            max_abs: highs[2].into(),
-            zeroed,
-            ..Self::default()
-        }
+        let (lows, highs) = extremes(left, right);
+        let sums = [left_energy, right_energy];
+        let spread =
+            |side: usize| Spread { min: lows[side], max: highs[side], energy: sums[side], ..Spread::default() };
+        let (count, max_abs) = (left.len() as u64, highs[2].into());
+        Self { count, baseline: spread(0), candidate: spread(1), noise, max_abs, zeroed, ..Self::default() }
     }
 
     /// Counts masks and values that are not finite, and sets them to zero so that the sums leave them out.
@@ -271,32 +255,75 @@ impl Stats {
     }
 }
 
+/// Calls `add` with the lane of each pair of elements, in a way that vectorizes.
+#[inline(always)]
+fn in_lanes(left: &[f32], right: &[f32], mut add: impl FnMut(usize, f32, f32)) {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    for (a, b) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            add(lane, a[lane], b[lane]);
+        }
+    }
+    for (&a, &b) in left_rest.iter().zip(right_rest) {
+        add(0, a, b);
+    }
+}
+
+/// Of each side, and of their difference.
+#[inline(always)]
+fn energies(left: &[f32], right: &[f32]) -> [f64; 3] {
+    let mut sums = [[0f64; LANES]; 3];
+    in_lanes(
+        left,
+        right,
+        #[inline(always)]
+        |lane, a, b| {
+            let (a, b) = (f64::from(a), f64::from(b));
+            sums[0][lane] += a * a;
+            sums[1][lane] += b * b;
+            sums[2][lane] += (a - b) * (a - b);
+        },
+    );
+    sums.map(|lanes| lanes.iter().sum())
+}
+
+/// The least of each side, and the greatest of each side and of their distance.
+#[inline(always)]
+fn extremes(left: &[f32], right: &[f32]) -> ([f32; 2], [f32; 3]) {
+    let (mut lows, mut highs) = ([[f32::INFINITY; LANES]; 2], [[f32::NEG_INFINITY; LANES]; 3]);
+    in_lanes(
+        left,
+        right,
+        #[inline(always)]
+        |lane, a, b| {
+            for (at, value) in [a, b, (a - b).abs()].into_iter().enumerate() {
+                highs[at][lane] = if value > highs[at][lane] { value } else { highs[at][lane] };
+            }
+            lows[0][lane] = if a < lows[0][lane] { a } else { lows[0][lane] };
+            lows[1][lane] = if b < lows[1][lane] { b } else { lows[1][lane] };
+        },
+    );
+    let least = lows.map(|lanes| lanes.into_iter().fold(f32::INFINITY, f32::min));
+    (least, highs.map(|lanes| lanes.into_iter().fold(f32::NEG_INFINITY, f32::max)))
+}
+
 /// Signal and noise of each run of `run` elements, or of each channel if the runs are single elements.
 #[inline(always)]
 fn channel_sums(left: &[f32], right: &[f32], run: usize, channels: usize) -> Vec<[f64; 2]> {
-    #[inline(always)]
-    fn add(signal: &mut [f64], noise: &mut [f64], left: &[f32], right: &[f32]) {
-        for (((signal, noise), &a), &b) in signal.iter_mut().zip(noise).zip(left).zip(right) {
-            let error = f64::from(a) - f64::from(b);
-            (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
-        }
-    }
     if run == 1 {
         let (mut signal, mut noise) = (vec![0f64; channels], vec![0f64; channels]);
         for (left, right) in left.chunks(channels).zip(right.chunks(channels)) {
-            add(&mut signal, &mut noise, left, right);
+            for (((signal, noise), &a), &b) in signal.iter_mut().zip(&mut noise).zip(left).zip(right) {
+                let error = f64::from(a) - f64::from(b);
+                (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
+            }
         }
         return signal.into_iter().zip(noise).map(Into::into).collect();
     }
     let mut sums = Vec::with_capacity(left.len() / run);
     for (left, right) in left.chunks(run).zip(right.chunks(run)) {
-        let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
-        let [mut signal, mut noise] = [[0f64; LANES]; 2];
-        for (left, right) in left.iter().zip(right) {
-            add(&mut signal, &mut noise, left, right);
-        }
-        add(&mut signal, &mut noise, left_rest, right_rest);
-        sums.push([signal.iter().sum(), noise.iter().sum()]);
+        let [signal, _, noise] = energies(left, right);
+        sums.push([signal, noise]);
     }
     sums
 }

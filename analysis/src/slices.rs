@@ -13,6 +13,8 @@ const LONGEST_AXIS: usize = 256;
 /// A slice is at least this share of its axis, and has this many values, so that chance ruins none.
 const PARTS: usize = 8;
 const FEWEST_VALUES: f64 = 16.0;
+/// Neighbours with less than twice the error's share belong to the slice.
+const ALIKE_DB: f64 = 3.0;
 
 #[derive(Clone, Copy, Default)]
 struct Sums {
@@ -57,7 +59,7 @@ impl Slices {
             let width = sums.len().div_ceil(PARTS);
             let windows = sums.windows(width).enumerate().filter_map(|(first, run)| Some((first, sqnr_db(run)?)));
             let (start, db) = windows.min_by(|a, b| a.1.total_cmp(&b.1))?;
-            let is_alike = |&at: &usize| decibels(sums[at].signal, sums[at].noise) < db + 3.0;
+            let is_alike = |&at: &usize| decibels(sums[at].signal, sums[at].noise) < db + ALIKE_DB;
             let first = (0..start).rev().take_while(is_alike).last().unwrap_or(start);
             let last = (start + width..sums.len()).take_while(is_alike).last().unwrap_or(start + width - 1);
             Some(Slice { axis, first, last, sqnr_db: Number(db) })

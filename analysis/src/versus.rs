@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use driftscope_graph::{Class, DType, Graph, Tensor, ValueId};
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Recipe, Target, float_baseline, has_own_encodings, named_by_producer};
+use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, named_by_producer};
 
 use crate::align::{Alignment, Feed, Scale, by_value};
-use crate::diagnose::{Rival, refusals};
-use crate::diff::{Job, Outcome, Subject, calibrated, fake_quant_label};
+use crate::baseline::{Baseline, float_type};
+use crate::diagnose::{Rival, diagnose, refusals};
 use crate::dump::{DumpSource, measure_dump};
-use crate::hybrid::Candidate;
-use crate::lockstep::{Baseline, Stage, measure};
+use crate::job::{Job, calibrated};
+use crate::lab::{Candidate, Hybrid, Measured};
+use crate::lockstep::{Stage, measure};
 use crate::metrics::Stats;
 use crate::report::{Comparison, Role};
+use crate::results::Results;
 use crate::{Result, SampleSource};
 
 /// The baseline's samples as the candidate takes them.
@@ -29,21 +31,10 @@ impl SampleSource for Fed<'_> {
     }
 }
 
-/// The narrowest float type of the graphs' activations, or `None` if either has codes.
-pub(crate) fn float_type(graphs: &[&Graph]) -> Option<DType> {
-    let nodes = || graphs.iter().flat_map(|graph| graph.nodes()).map(|(_, node)| node);
-    let has =
-        |dtype: DType| nodes().any(|node| node.dtype == dtype || matches!(node.op, Op::RoundTo(own) if own == dtype));
-    let is_quantized =
-        nodes().any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_) | Op::IntProduct(_) | Op::Rescale(_)));
-    (!is_quantized).then(|| [DType::BF16, DType::F16].into_iter().find(|&dtype| has(dtype)).unwrap_or(DType::F32))
-}
-
 /// Where the candidate is a TOSA lowering of a quantized baseline: the local errors that our own lowering has at the
 /// same tensors. They are what TOSA's arithmetic costs, and anything beyond them is a fault.
 fn inherent_errors(job: &Job, baseline: &Baseline, stage: &Stage) -> Result<HashMap<ValueId, Stats>> {
-    if !has_own_encodings(job.graph)
-        || !stage.program.graph().nodes().any(|(_, node)| node.origin.op.starts_with("tosa."))
+    if !has_own_encodings(job.graph) || !stage.program.graph().nodes().any(|(_, node)| node.origin.class == Class::Tosa)
     {
         return Ok(HashMap::new());
     }
@@ -61,46 +52,42 @@ pub fn diff_artifacts(
     name: &str,
     candidate: &Graph,
     mapping: &BTreeMap<String, Option<String>>,
-    outcome: &mut Outcome,
+    results: &mut Results,
 ) -> Result<()> {
     let (baseline, sample) = (Baseline::new(job.name, named_by_producer(job.graph)), job.inputs.load(0)?);
-    let compare = |outcome: &mut Outcome, label: &str, graph: Graph, role: Role, target: Option<Target>| {
+    let compare = |results: &mut Results, label: &str, graph: Graph, role: Role, target: Option<Target>| {
         let program = Program::new(graph);
         job.progress.start(&format!("aligning {label}"), None);
         let stage = [Stage { program: &program, alignment: by_value(&baseline.program, &program, &sample, mapping)? }];
         let [Stage { alignment, .. }] = &stage;
         if alignment.feed.0.iter().any(|fed| matches!(fed.encoding, Some((_, Scale::Fitted)))) {
-            outcome.notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
+            results.notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
         }
         job.progress.start(&format!("comparing {label}"), Some(job.inputs.count()));
         let measurement = &measure(&baseline, None, &stage, job.inputs, job.progress)?[0];
         let comparison = measurement.comparison(&baseline, None, label, role);
         if role == Role::Fakequant {
-            outcome.comparisons.push(Comparison { target: target.map(|target| target.to_string()), ..comparison });
+            results.comparisons.push(Comparison { target: target.map(|target| target.to_string()), ..comparison });
             return Ok(alignment.feed.clone());
         }
         let float_type = float_type(&[baseline.graph(), program.graph()]);
-        let subject = Subject {
-            baseline: &baseline,
-            candidate: Candidate::Graph(&program, alignment),
-            measurement,
-            limits: job.thresholds.limits(float_type),
-        };
+        let (candidate, limits) = (Candidate::Graph(&program, alignment), job.thresholds.limits(float_type));
+        let measured = Measured { baseline: &baseline, candidate, measurement, limits };
         let inherent = inherent_errors(job, &baseline, &stage[0])?;
-        outcome.ranked.extend(Rival { job, label, subject, float_type, inherent }.findings()?);
-        outcome.conclude(job, comparison, subject)?;
+        let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent };
+        results.conclude(job, comparison, measured, diagnose(job, label, measured, &rival)?)?;
         Result::Ok(alignment.feed.clone())
     };
-    let feed = compare(outcome, name, named_by_producer(candidate), Role::Artifact, None)?;
+    let feed = compare(results, name, named_by_producer(candidate), Role::Artifact, None)?;
     for &target in job.targets {
-        let samples = Fed(job.calibration.unwrap_or(job.inputs), &feed);
+        let samples = Fed(job.calibration_samples(), &feed);
         let lowered = calibrated(candidate, target, job.recipe, &samples, job.progress)?.lower()?;
-        outcome.notes.extend(lowered.note().map(str::to_owned));
+        results.notes.extend(lowered.note());
         if lowered.has_integer_stage() {
-            compare(outcome, &fake_quant_label(target), lowered.fake_quant(), Role::Fakequant, Some(target))?;
+            compare(results, &target.fake_quant().to_string(), lowered.fake_quant(), Role::Fakequant, Some(target))?;
         }
-        compare(outcome, &target.to_string(), lowered.graph(), Role::Target, None)?;
-        outcome.ranked.extend(refusals(&lowered, target));
+        compare(results, &target.to_string(), lowered.graph(), Role::Target, None)?;
+        results.ranked.extend(refusals(&lowered, target));
     }
     Ok(())
 }
@@ -113,10 +100,10 @@ pub fn diff_dump(
     target: Option<Target>,
     dump: &dyn DumpSource,
     aliases: &HashMap<String, String>,
-    outcome: &mut Outcome,
+    results: &mut Results,
 ) -> Result<()> {
     let (baseline, role) = match target {
-        Some(_) => (Baseline::new("float:fp32", float_baseline(job.graph)), Role::Target),
+        Some(_) => (Baseline::in_float(job.graph), Role::Target),
         None => (Baseline::new(job.name, job.graph.clone()), Role::Artifact),
     };
     job.progress.start(&format!("comparing {name}"), Some(job.inputs.count()));
@@ -126,12 +113,9 @@ pub fn diff_dump(
     let float_type = float_type(&[job.graph])
         .filter(|_| !has_codes)
         .map(|dtype| if dtype == DType::F32 { DType::F16 } else { dtype });
-    let subject = Subject {
-        baseline: &baseline,
-        candidate: Candidate::Dump(replay),
-        measurement,
-        limits: job.thresholds.limits(float_type),
-    };
-    outcome.ranked.extend(Rival { job, label: name, subject, float_type, inherent: HashMap::new() }.findings()?);
-    outcome.conclude(job, measurement.comparison(&baseline, None, name, role), subject)
+    let (candidate, limits) = (Candidate::Dump(replay), job.thresholds.limits(float_type));
+    let measured = Measured { baseline: &baseline, candidate, measurement, limits };
+    let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent: HashMap::new() };
+    let comparison = measurement.comparison(&baseline, None, name, role);
+    results.conclude(job, comparison, measured, diagnose(job, name, measured, &rival)?)
 }

@@ -1,20 +1,24 @@
 //! Shared stretches of a mapped file or of memory.
 
 use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Storage, Tensor};
 
-use crate::error::Result;
+use crate::error::{Problem, Result};
 
 struct Mapped(memmap2::Mmap);
 
 impl Storage for Mapped {
     fn bytes(&self) -> &[u8] {
         &self.0
+    }
+
+    fn held_bytes(&self) -> usize {
+        0
     }
 
     #[cfg(unix)]
@@ -57,10 +61,7 @@ impl From<Vec<u8>> for Bytes {
 
 impl Bytes {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut file = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => refuse!("there is no such file"),
-            other => other?,
-        };
+        let mut file = File::open(path).map_err(Problem::of_io)?;
         let metadata = file.metadata()?;
         require!(!metadata.is_dir(), "expected a file, but this is a folder");
         if !metadata.is_file() || metadata.len() == 0 {

@@ -87,7 +87,7 @@ impl Unsupported {
             let more = if *count > 1 { format!(" and {} more", count - 1) } else { String::new() };
             format!("\n  {operator}: node `{}`{more}{}", origin.name, at_source(origin))
         };
-        require!(
+        supported!(
             self.0.is_empty(),
             "these operators are not supported:{}\n{advice}",
             self.0.iter().map(line).collect::<String>()

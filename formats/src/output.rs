@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use driftscope_graph::{Encoding, Granularity, Tensor};
+use driftscope_graph::{Encoding, ErrorKind, Granularity, Tensor};
 use serde::{Deserialize, Serialize};
 
-use crate::error::FormatError;
+use crate::error::{FormatError, Problem};
 use crate::tensors::npy;
 
 fn unwritable(path: &Path, error: &io::Error) -> FormatError {
-    problem!("cannot write it: {error}").of(path)
+    Problem(format!("cannot write it: {error}"), ErrorKind::Io).of(path)
 }
 
 /// Writes to a temporary file beside `path`, then renames it. A device or a pipe is written directly.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, DType, Dims, Encoding, Graph, Op, Origin, Tensor, ValueId, element_count};
+use driftscope_graph::{Builder, Class, DType, Dims, Encoding, Graph, Op, Origin, Tensor, ValueId, element_count};
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::Bytes;
@@ -95,6 +95,18 @@ pub fn may_be(bytes: &[u8]) -> bool {
     json(bytes).trim_ascii_start().starts_with(b"{")
 }
 
+/// The format stores only the operator's name.
+fn class(op: &str) -> Class {
+    match op.split_once('.') {
+        Some(("onnx", _)) => Class::Onnx,
+        Some(("tosa", _)) => Class::Tosa,
+        Some(_) => Class::Torch,
+        None if op == "input" => Class::Input,
+        None if op == "parameter" => Class::Parameter,
+        None => Class::Stored,
+    }
+}
+
 fn check(node: &StoredNode, op: &Op) -> Result<()> {
     require!(op.operand_counts().contains(&node.inputs.len()), "it cannot have {} operands", node.inputs.len());
     let sizes: Vec<usize> = node.dims.iter().flatten().flatten().copied().collect();
@@ -130,7 +142,7 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     let (mut b, mut values) = (Builder::default(), Vec::<ValueId>::new());
     for (position, node) in file.nodes.into_iter().enumerate() {
         if b.origin != node.origin {
-            b.origin = node.origin.clone();
+            b.origin = Arc::new(Origin { class: class(&node.origin.op), ..(*node.origin).clone() });
         }
         let mut add = || {
             let op = match (&node.op, constants.get(&Some(position.to_string()))) {

@@ -4,9 +4,10 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use crate::dtype::DType;
-use crate::graph::{Dims, Graph, Input, Node, Origin, Output, State, Symbol, ValueId};
+use crate::graph::{Dims, Graph, Input, Node, Output, State, Symbol, ValueId};
 use crate::infer;
 use crate::op::{Binary, Compare, ConstantKind, Op, Reduce, Unary};
+use crate::origin::Origin;
 use crate::tensor::Tensor;
 
 #[derive(Default)]
@@ -88,7 +89,7 @@ impl Builder {
 
     /// The graph, without the nodes that no result needs.
     pub fn finish(self) -> Graph {
-        self.graph.pruned()
+        self.graph.pruned().numbered()
     }
 
     pub fn literal(&mut self, tensor: Tensor) -> ValueId {

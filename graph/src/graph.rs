@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::dtype::DType;
 use crate::encoding::Encoding;
 use crate::op::Op;
+use crate::origin::{Origin, OriginId};
 use crate::tensor::Tensor;
 
 /// A node, and the value that it computes.
@@ -21,26 +22,6 @@ impl ValueId {
 
 /// The sizes that are known before a run.
 pub type Dims = Vec<Option<usize>>;
-
-/// The artifact's node that one or more of our nodes stand for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Origin {
-    /// Unique in the artifact.
-    pub name: String,
-    /// The artifact's operator, such as `aten.linear.default`, or `input`, `parameter`, `buffer` or `constant`.
-    pub op: String,
-    /// A dotted path; empty for the root.
-    pub module: String,
-    /// `file:line: code`
-    pub source: Option<String>,
-}
-
-impl Origin {
-    /// The operator without namespace, overload or in-place mark: `add` for `aten.add_.Tensor`.
-    pub fn short_op(&self) -> &str {
-        self.op.split('.').nth(1).unwrap_or(&self.op).trim_matches('_')
-    }
-}
 
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -195,6 +176,40 @@ impl Graph {
             value = self[value].inputs[0];
         }
         value
+    }
+
+    /// The value, its first operand, that one's first operand, and so on.
+    pub fn behind(&self, value: ValueId) -> impl Iterator<Item = ValueId> {
+        std::iter::successors(Some(value), |&step| self[step].inputs.first().copied())
+    }
+
+    /// The indices that pick rows of a stored table, which is how tokens enter a model.
+    pub fn token_lookups(&self) -> Vec<ValueId> {
+        let fixed = self.fixed_values();
+        let is_table =
+            |table: ValueId| fixed[table.index()] && self[table].rank() == Some(2) && self[table].dtype.is_float();
+        let lookups = self.nodes().filter(|(value, node)| {
+            matches!(node.op, Op::Gather { axis: 0 }) && !fixed[value.index()] && is_table(node.inputs[0])
+        });
+        lookups.map(|(_, node)| node.inputs[1]).collect()
+    }
+
+    /// Gives the origins that have no number the next ones, by name.
+    pub(crate) fn numbered(mut self) -> Self {
+        let unset = OriginId::default();
+        let numbers = self.nodes.iter().map(|node| node.origin.id).filter(|&id| id != unset);
+        let first = numbers.max().map_or(0, |last| last.0 + 1);
+        let (mut ids, mut copies) = (HashMap::new(), HashMap::new());
+        for node in self.nodes.iter_mut().filter(|node| node.origin.id == unset) {
+            let next = OriginId(first + ids.len() as u32);
+            let (_, copy) = copies.entry(Arc::as_ptr(&node.origin)).or_insert_with(|| {
+                let id = *ids.entry(node.origin.name.clone()).or_insert(next);
+                // The old one is held, so that no other gets its address.
+                (node.origin.clone(), Arc::new(Origin { id, ..(*node.origin).clone() }))
+            });
+            node.origin = copy.clone();
+        }
+        self
     }
 
     /// Drops the nodes that no result needs. Inputs stay.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Pod;
 use half::f16;
@@ -53,6 +54,10 @@ pub fn contiguous_strides(shape: &[usize]) -> Vec<isize> {
 pub trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
 
+    fn held_bytes(&self) -> usize {
+        self.bytes().len()
+    }
+
     /// Hints that these bytes were copied, and need not stay in memory.
     fn release(&self, _: std::ops::Range<usize>) {}
 }
@@ -71,6 +76,13 @@ pub struct Tensor {
     storage: Arc<dyn Storage>,
     /// In bytes, and aligned for `dtype`.
     offset: usize,
+    /// Tells this storage from any other, even one that gets its address later.
+    serial: u64,
+}
+
+fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Tensor {
@@ -83,7 +95,7 @@ impl Tensor {
     pub fn from_bits<T: Pod + Send + Sync>(dtype: DType, shape: impl Into<Vec<usize>>, values: Vec<T>) -> Self {
         let shape = shape.into();
         assert_eq!((shape.iter().product(), dtype.size()), (values.len(), size_of::<T>()));
-        Self { dtype, shape, storage: Arc::new(values), offset: 0 }
+        Self { dtype, shape, storage: Arc::new(values), offset: 0, serial: next_serial() }
     }
 
     pub fn scalar<T: Element>(value: T) -> Self {
@@ -107,7 +119,7 @@ impl Tensor {
             return Err(ShapeError::Count { shape, available: data.len() / dtype.size() });
         }
         if count > 0 && data.as_ptr().addr().is_multiple_of(dtype.size()) {
-            return Ok(Self { dtype, shape, storage, offset: bytes.start });
+            return Ok(Self { dtype, shape, storage, offset: bytes.start, serial: next_serial() });
         }
         let copy = with_width!(dtype, T => Self::from_bits(dtype, shape, bytemuck::pod_collect_to_vec::<u8, T>(data)));
         storage.release(bytes);
@@ -136,6 +148,16 @@ impl Tensor {
 
     pub fn bytes(&self) -> &[u8] {
         &self.storage.bytes()[self.offset..][..self.len() * self.dtype.size()]
+    }
+
+    /// Tensors of one type and shape with the same identity have the same elements.
+    pub fn identity(&self) -> u128 {
+        u128::from(self.serial) << 64 | self.offset as u128
+    }
+
+    /// The memory that it keeps alive, which for a view is that of the whole. A mapped file counts for nothing.
+    pub fn held_bytes(&self) -> usize {
+        self.storage.held_bytes()
     }
 
     /// The elements as a type of the same width, unconverted.
@@ -223,7 +245,7 @@ impl Tensor {
             .all(|((&size, &own), dense)| size == 1 || own == dense)
         {
             let offset = self.offset + first * self.dtype.size();
-            return Ok(Self { dtype: self.dtype, shape: shape.to_vec(), storage: self.storage.clone(), offset });
+            return Ok(Self { shape: shape.to_vec(), storage: self.storage.clone(), offset, ..*self });
         }
         let walk = Walk::new(shape, [strides]);
         Ok(

@@ -8,6 +8,8 @@ pub enum KernelError {
     Shape(#[from] ShapeError),
     #[error("{0}")]
     Operands(String),
+    #[error("index {index} is outside axis {axis}, which has {size} entries")]
+    Index { index: i64, axis: usize, size: i64 },
 }
 
 pub type Result<T> = std::result::Result<T, KernelError>;
@@ -38,6 +40,11 @@ pub struct RunError {
 }
 
 impl RunError {
+    /// Whether the operands' values stopped the run, as they would on any runtime, and not their shapes or types.
+    pub fn is_caused_by_values(&self) -> bool {
+        matches!(*self.cause, KernelError::Index { .. })
+    }
+
     pub(crate) fn new(node: &Node, operands: &[Tensor], cause: KernelError) -> Self {
         Self {
             node: node.label().to_owned(),

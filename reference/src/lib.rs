@@ -7,11 +7,13 @@ mod kernels;
 mod program;
 mod run;
 mod simd;
+mod store;
 
 pub use error::{KernelError, RunError};
 pub use kernels::quantize::{Groups, dequantize, quantize};
 pub use kernels::unary::{apply as apply_unary, apply_in_place};
 pub use kernels::{Overflow, compute};
-pub use program::{Program, set_memory_budget};
+pub use program::Program;
 pub use run::Run;
 pub use simd::vectorized;
+pub use store::set_memory_budget;

@@ -1,19 +1,19 @@
 //! A graph made ready to run many times.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, OnceLock};
 
 use driftscope_graph::{Graph, Node, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
 use crate::kernels::{Overflow, compute, compute_in_place, reads_in_place};
 use crate::run::Run;
+use crate::store::{Key, Kind, Store, keys, locked};
 
-/// Values computed from constants alone are kept between runs up to this many bytes, and recomputed beyond it.
-static MEMORY: AtomicUsize = AtomicUsize::new(640 << 20);
-/// The programs that share it: the baseline, and the stages of one target.
-const PROGRAMS: usize = 4;
+/// A run can be resumed at about this many places.
+const CHECKPOINTS: usize = 64;
+/// Where more values than this are alive, keeping them all costs more than it saves.
+const MOST_LIVE: isize = 8;
 /// Below this, recomputing costs more than keeping.
 const SMALL_BYTES: usize = 16 << 10;
 
@@ -26,23 +26,10 @@ pub struct Program {
     worth_keeping: Vec<bool>,
     /// Layers whose weight is stored in another order of axes, with operands that have it as it is stored.
     in_place: HashMap<ValueId, Vec<ValueId>>,
-    kept: Mutex<Kept>,
+    keys: Vec<Key>,
+    checkpoints: OnceLock<Vec<bool>>,
+    store: Store,
     overflows: Mutex<BTreeMap<ValueId, Overflow>>,
-}
-
-#[derive(Default)]
-struct Kept {
-    values: HashMap<ValueId, Tensor>,
-    bytes: usize,
-}
-
-/// Sets how many bytes of converted or quantized weights the process keeps between samples. It changes no result.
-pub fn set_memory_budget(bytes: usize) {
-    MEMORY.store(bytes, Ordering::Relaxed);
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Program {
@@ -69,24 +56,21 @@ impl Program {
         let mut fixed_readers = graph.consumers();
         fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
         Self {
+            keys: keys(&graph),
             graph,
             fixed,
             uses,
             fixed_readers,
             worth_keeping,
             in_place,
-            kept: Mutex::default(),
+            checkpoints: OnceLock::new(),
+            store: Store::open(),
             overflows: Mutex::default(),
         }
     }
 
     pub fn graph(&self) -> &Graph {
         &self.graph
-    }
-
-    /// Frees what was kept between runs.
-    pub fn into_graph(self) -> Graph {
-        self.graph
     }
 
     /// Whether a value is the same in every run.
@@ -96,7 +80,7 @@ impl Program {
 
     /// Computes a value that depends on no input.
     pub fn fixed_value(&self, value: ValueId) -> Result<Tensor, RunError> {
-        match self.known(value) {
+        match self.known(value, None) {
             Some(tensor) => Ok(tensor),
             None => Run::only(self, value).take(value),
         }
@@ -112,24 +96,51 @@ impl Program {
         locked(&self.overflows).clone()
     }
 
-    /// A value that needs no computing: a constant, a buffer's initial value, or one kept from an earlier run.
-    pub(crate) fn known(&self, value: ValueId) -> Option<Tensor> {
+    /// A value that needs no computing: a constant, a buffer's initial value, or one that an earlier run has kept.
+    /// Activations are looked for only with the key of the run's `inputs`.
+    pub(crate) fn known(&self, value: ValueId, inputs: Option<Key>) -> Option<Tensor> {
         match &self.graph[value].op {
             Op::Constant(tensor, _) | Op::State(tensor) => Some(tensor.clone()),
-            _ if self.is_fixed(value) => locked(&self.kept).values.get(&value).cloned(),
-            _ => None,
+            _ if self.is_fixed(value) => self.store.get(Kind::Fixed, self.keys[value.index()]),
+            _ => self.store.get(Kind::Activation, self.keys[value.index()] ^ inputs?),
         }
     }
 
-    pub(crate) fn keep(&self, value: ValueId, tensor: &Tensor) {
-        let bytes = tensor.bytes().len();
-        let mut kept = locked(&self.kept);
-        if (bytes <= SMALL_BYTES || self.worth_keeping[value.index()])
-            && kept.bytes + bytes <= MEMORY.load(Ordering::Relaxed) / PROGRAMS
-            && kept.values.insert(value, tensor.clone()).is_none()
+    pub(crate) fn keep(&self, value: ValueId, inputs: Option<Key>, tensor: &Tensor) {
+        let key = self.keys[value.index()];
+        if self.is_fixed(value) {
+            if tensor.bytes().len() <= SMALL_BYTES || self.worth_keeping[value.index()] {
+                self.store.put(Kind::Fixed, key, tensor);
+            }
+        } else if let Some(inputs) = inputs
+            && self.checkpoints.get_or_init(|| self.narrow_places())[value.index()]
         {
-            kept.bytes += bytes;
+            self.store.put(Kind::Activation, key ^ inputs, tensor);
         }
+    }
+
+    /// For each value, whether it is alive where its stretch of the graph has the fewest that are.
+    fn narrow_places(&self) -> Vec<bool> {
+        let (count, mut last_reads) = (self.graph.len(), Vec::from_iter(0..self.graph.len()));
+        for (value, node) in self.graph.nodes() {
+            for input in node.inputs.iter().filter(|input| !self.is_fixed(**input)) {
+                last_reads[input.index()] = value.index();
+            }
+        }
+        let mut live = vec![0; count];
+        for (made, &read) in last_reads.iter().enumerate() {
+            live[made] += 1;
+            live[read] -= 1;
+        }
+        for at in 1..count {
+            live[at] += live[at - 1];
+        }
+        let length = count.div_ceil(CHECKPOINTS).max(1);
+        let narrowest = |start: usize| (start..count.min(start + length)).min_by_key(|&at| live[at]);
+        let places: Vec<usize> =
+            (0..count).step_by(length).filter_map(narrowest).filter(|&at| live[at] <= MOST_LIVE).collect();
+        let next_place = |made: usize| places.get(places.partition_point(|&place| place < made));
+        (0..count).map(|made| next_place(made).is_some_and(|&place| place < last_reads[made])).collect()
     }
 
     /// What [`Self::compute`] takes for a value.
@@ -138,6 +149,14 @@ impl Program {
     }
 
     pub fn compute(&self, value: ValueId, operands: &[Tensor]) -> Result<Tensor, RunError> {
+        Ok(self.compute_checked(value, operands)?.0)
+    }
+
+    pub(crate) fn compute_checked(
+        &self,
+        value: ValueId,
+        operands: &[Tensor],
+    ) -> Result<(Tensor, Option<Overflow>), RunError> {
         let node = &self.graph[value];
         let fail = |cause| RunError::new(node, operands, cause);
         let kernel = if self.in_place.contains_key(&value) { compute_in_place } else { compute };
@@ -154,6 +173,6 @@ impl Program {
         if let Some(overflow) = overflow {
             locked(&self.overflows).entry(value).and_modify(|worst| worst.merge(overflow)).or_insert(overflow);
         }
-        Ok(tensor)
+        Ok((tensor, overflow))
     }
 }

@@ -4,12 +4,15 @@ use driftscope_graph::{Graph, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
 use crate::program::Program;
+use crate::store::{Key, key_of_inputs};
 
 /// Computes values on demand, and frees each at its last use. A clone is a snapshot that can be resumed.
 #[derive(Clone)]
 pub struct Run<'p> {
     program: &'p Program,
     slots: Vec<Slot>,
+    /// Set if the run shares its activations with others on the same inputs.
+    inputs: Option<Key>,
 }
 
 #[derive(Clone, Default)]
@@ -19,7 +22,8 @@ struct Slot {
     uses: u32,
     /// Whether the node has given up its claim on its operands.
     settled: bool,
-    /// Whether a fixed value follows from a replaced one, and so is not the program's.
+    /// Whether it follows from a replaced value, or from an overflow, which each program must see for itself.
+    /// Such a value is not shared.
     altered: bool,
 }
 
@@ -27,16 +31,21 @@ impl<'p> Run<'p> {
     /// Starts from the initial state, with `inputs` in the graph's order.
     pub fn new(program: &'p Program, inputs: &[Tensor]) -> Self {
         let slots = program.uses.iter().map(|&uses| Slot { uses, ..Slot::default() }).collect();
-        let mut run = Self { program, slots };
+        let mut run = Self { program, slots, inputs: None };
         for (input, tensor) in program.graph().inputs.iter().zip(inputs) {
             run.slots[input.value.index()].tensor = Some(tensor.clone());
         }
         run
     }
 
+    /// A run that starts where an earlier one on these very tensors, of any program, last computed the same.
+    pub fn resumed(program: &'p Program, inputs: &[Tensor]) -> Self {
+        Self { inputs: Some(key_of_inputs(inputs)), ..Self::new(program, inputs) }
+    }
+
     /// A run in which `value` alone is watched.
     pub(crate) fn only(program: &'p Program, value: ValueId) -> Self {
-        let mut run = Self { program, slots: vec![Slot::default(); value.index() + 1] };
+        let mut run = Self { program, slots: vec![Slot::default(); value.index() + 1], inputs: None };
         let mut pending = vec![value];
         while let Some(next) = pending.pop() {
             run.watch(next);
@@ -69,16 +78,20 @@ impl<'p> Run<'p> {
                 pending.pop();
             } else if self.slots[next.index()].settled {
                 break;
-            } else if let Some(tensor) = self.program.known(next).filter(|_| !self.slots[next.index()].altered) {
+            } else if let Some(tensor) =
+                self.program.known(next, self.inputs).filter(|_| !self.slots[next.index()].altered)
+            {
                 self.settle(next, tensor);
             } else if let Some(&missing) = operands.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
                 pending.push(missing);
             } else {
+                let is_altered = operands.iter().any(|input| self.slots[input.index()].altered);
                 let operands: Vec<Tensor> =
                     operands.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
-                let tensor = self.program.compute(next, &operands)?;
-                if self.program.is_fixed(next) && !self.slots[next.index()].altered {
-                    self.program.keep(next, &tensor);
+                let (tensor, overflow) = self.program.compute_checked(next, &operands)?;
+                self.slots[next.index()].altered |= is_altered || overflow.is_some();
+                if !self.slots[next.index()].altered {
+                    self.program.keep(next, self.inputs, &tensor);
                 }
                 self.settle(next, tensor);
             }
@@ -95,6 +108,7 @@ impl<'p> Run<'p> {
 
     /// Makes the nodes still to run read `tensor` for `value`. What only `value` needed is never computed.
     pub fn replace(&mut self, value: ValueId, tensor: Tensor) {
+        self.inputs = None;
         if self.slots[value.index()].uses > 0 {
             let mut changed = self.program.fixed_readers[value.index()].clone();
             while let Some(reader) = changed.pop() {
@@ -173,6 +187,16 @@ mod tests {
         let mut other = run.clone();
         other.replace(square, Tensor::scalar(100f32));
         assert_eq!((output(&mut run), output(&mut other)), (-10.0, -101.0));
+    }
+
+    #[test]
+    fn a_resumed_run_finds_what_another_program_computed_from_the_same_inputs() {
+        let ((first, [_, square]), (second, _)) = (accumulator(), accumulator());
+        let inputs = [Tensor::scalar(3f32)];
+        let squared = |mut run: Run| run.evaluate(square).unwrap();
+        let kept = squared(Run::resumed(&first, &inputs));
+        assert_eq!(squared(Run::resumed(&second, &inputs)).identity(), kept.identity());
+        assert_eq!(squared(Run::resumed(&second, &[Tensor::scalar(4f32)])).bits::<f32>(), [16.0]);
     }
 
     #[test]

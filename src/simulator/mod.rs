@@ -6,14 +6,15 @@ use std::process::Command;
 use std::sync::Arc;
 
 use driftscope_analysis::{
-    AnalysisError, DumpSource, DumpedTensor, Job, Outcome, Progress, SampleSource, compare_output, diff_dump,
+    AnalysisError, DumpSource, DumpedTensor, Job, Progress, Results, SampleSource, compare_output, diff_dump,
 };
 use driftscope_formats::{Artifact, RunWriter, read_tensors, write_npy};
-use driftscope_graph::{Encoding, Op, Tensor};
+use driftscope_graph::{Class, Encoding, ErrorKind, Op, Tensor};
 use driftscope_targets::{Scheme, Target, has_own_encodings};
 use tempfile::TempDir;
 
 use crate::Error;
+use crate::error::passed_on;
 use crate::setup::failure;
 
 const SCRIPT: &str = include_str!("simulate.py");
@@ -63,7 +64,7 @@ fn check(artifact: &Artifact, target: Target) -> Result<(), &'static str> {
     let graph = &artifact.graph;
     let bits = graph.nodes().filter_map(|(_, node)| node.encoding.as_ref()).map(|encoding| encoding.bits()).max();
     match (target.scheme, has_own_encodings(graph)) {
-        _ if !graph.nodes().any(|(_, node)| node.origin.op.starts_with("onnx.")) => {
+        _ if !graph.nodes().any(|(_, node)| node.origin.class == Class::Onnx) => {
             Err("`qnn-sim` runs ONNX files only; export one, or use `htp`")
         }
         (Some(Scheme::Integer { .. }), false) => {
@@ -98,7 +99,7 @@ impl Simulation {
         progress: &dyn Progress,
     ) -> Result<Self, Error> {
         let (path, graph) = (&artifact.path, &artifact.graph);
-        check(artifact, target).map_err(|problem| Error::in_file(path, problem))?;
+        check(artifact, target).map_err(|problem| Error::in_file(path, problem).with_kind(ErrorKind::Unsupported))?;
         let (folder, taps) = (TempDir::new().map_err(Error::of)?, if is_tapped { taps(artifact) } else { Vec::new() });
         let mut own = Self { folder, samples: inputs.count(), outputs: graph.outputs.len(), taps, notes: Vec::new() };
         for sample in 0..own.samples {
@@ -165,7 +166,7 @@ impl Simulation {
                     .then(|| format!("{}\n  ({})", complaints(&[done.stdout, done.stderr].concat()), done.status)));
             }
         }
-        Err(Error::of(HOW_TO_INSTALL))
+        Err(Error::of(HOW_TO_INSTALL).with_kind(ErrorKind::Io))
     }
 
     fn file(&self, sample: usize, stem: &str) -> PathBuf {
@@ -189,7 +190,7 @@ impl Simulation {
             .map_err(Error::of)?
             .pop()
             .map(|(_, tensor)| tensor)
-            .ok_or_else(|| Error::of("the simulator gave no tensor"))
+            .ok_or_else(|| Error::of("the simulator gave no tensor").with_kind(ErrorKind::Io))
     }
 
     /// The least SQNR between the outputs with and without taps, if they differ.
@@ -222,7 +223,7 @@ impl DumpSource for Renamed<'_> {
         };
         let outputs = (0..self.0.outputs).map(|at| (format!("output_{at}"), format!("output_{at}"), None));
         let load = |(name, stem, encoding): (String, String, Option<Encoding>)| {
-            let tensor = self.0.tensor(sample, &stem).map_err(|error| AnalysisError::Sample(error.into()))?;
+            let tensor = self.0.tensor(sample, &stem).map_err(passed_on)?;
             Ok((name, DumpedTensor { tensor, is_raw: false, encoding }))
         };
         self.0.taps.iter().enumerate().filter_map(named).chain(outputs).map(load).collect()
@@ -235,13 +236,13 @@ pub fn diff(
     baseline: &Artifact,
     candidate: Option<&Artifact>,
     target: Target,
-    outcome: &mut Outcome,
+    results: &mut Results,
 ) -> Result<(), Error> {
     let artifact = candidate.unwrap_or(baseline);
     let simulation = Simulation::run(artifact, target, job.inputs, true, job.progress)?;
-    outcome.notes.extend(simulation.notes.iter().cloned());
-    let rows = candidate.map(|_| outcome.report(job).comparisons.swap_remove(0).tensors);
+    results.notes.extend(simulation.notes.iter().cloned());
+    let rows = candidate.map(|_| results.report(job).comparisons.swap_remove(0).tensors);
     let names = rows.map(|rows| rows.into_iter().map(|row| (row.candidate_node, row.node)).collect());
-    diff_dump(job, &target.to_string(), Some(target), &Renamed(&simulation, names), &HashMap::new(), outcome)
+    diff_dump(job, &target.to_string(), Some(target), &Renamed(&simulation, names), &HashMap::new(), results)
         .map_err(|error| failure(&artifact.path, error))
 }

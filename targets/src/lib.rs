@@ -1,9 +1,12 @@
 //! Targets as lowerings: prepare a graph, calibrate it, and lower it to the target's arithmetic.
 
 mod calibrate;
+mod change;
 mod chips;
+mod edit;
 mod flow;
 mod integer;
+mod lowered;
 mod narrowing;
 mod prepare;
 mod quantize;
@@ -13,23 +16,30 @@ mod selectors;
 mod settings;
 mod target;
 mod toml_file;
+mod vendors;
 
 pub use calibrate::Trail;
+pub use change::{Change, Grouping, ObserverKind};
 pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
-pub use flow::{Flow, Lowered, float_baseline};
+pub use edit::{Cure, Edit};
+pub use flow::{Flow, float_baseline};
+pub use lowered::Lowered;
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
-pub use recipe::{Recipe, Scales, scales_key};
-pub use selectors::{glob_of, rules_for};
+pub use recipe::{Options, Recipe, Scales, scales_key};
 pub use settings::settings_by_node;
-pub use target::{Backend, Scheme, Target};
+pub use target::{Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
+pub use vendors::{BACKENDS, Backend, Runner};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {
     /// A target, chip or recipe that cannot be used, and what to write instead.
     #[error("{0}")]
     Invalid(String),
+    /// A target that cannot take this model.
+    #[error("{0}")]
+    Unfit(String),
     #[error(transparent)]
     Run(#[from] driftscope_reference::RunError),
 }

@@ -1,19 +1,24 @@
 //! Neither accelerator has int64, so both vendors' flows compute indices in int32.
 
 use driftscope_graph::op::Binary;
-use driftscope_graph::{DType, Graph, Op, Origin};
+use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
 
 /// Passes the artifact's int64 inputs, sums and products through int32, except in the nodes that `stay_wide`.
-pub fn apply(graph: &Graph, stay_wide: &dyn Fn(&Origin) -> bool) -> Graph {
+pub fn apply(graph: Graph, stay_wide: &dyn Fn(&Origin) -> bool) -> Graph {
     let fixed = graph.fixed_values();
-    graph.rewrite(|rw, value| {
+    let is_narrowed = |value: ValueId| {
         let node = &graph[value];
         let grows = matches!(
             node.op,
             Op::Input | Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Pow | Binary::ShiftLeft)
         );
-        if node.dtype != DType::I64 || !grows || node.name.is_none() || fixed[value.index()] || stay_wide(&node.origin)
-        {
+        node.dtype == DType::I64 && grows && node.name.is_some() && !fixed[value.index()] && !stay_wide(&node.origin)
+    };
+    if !graph.nodes().any(|(value, _)| is_narrowed(value)) {
+        return graph;
+    }
+    graph.rewrite(|rw, value| {
+        if !is_narrowed(value) {
             return rw.copy(value);
         }
         let operands = rw.moved_inputs(value);

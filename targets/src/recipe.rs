@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use driftscope_graph::{Encoding, Given, Graph, Origin, Tensor, did_you_mean};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer, Serialize};
+use driftscope_graph::{Encoding, Given, Graph, NodeSet, Origin, Tensor, did_you_mean};
+use serde::{Deserialize, Serialize};
 
-use crate::target::{Scheme, Target};
+use crate::change::Change;
+use crate::target::Target;
 use crate::toml_file::{Patterns, enclosing_modules, parse_versioned, section};
 use crate::{Result, TargetError};
 
@@ -32,7 +32,7 @@ pub fn scales_key(layer: &str, encoding: &Encoding) -> String {
 /// Switches of Qualcomm's flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Options {
+pub struct Options {
     pub recompose_norms: Option<bool>,
     pub masked_softmax: Option<bool>,
     pub kv_8bit: Option<bool>,
@@ -41,12 +41,20 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    pub const NONE: Self = Self {
+        recompose_norms: None,
+        masked_softmax: None,
+        kv_8bit: None,
+        truncate_accumulators: None,
+        narrow_matmuls: None,
+    };
+
     /// Whether both prepare the same graph.
-    pub fn prepares_like(self, other: Self) -> bool {
+    pub(crate) fn prepares_like(self, other: Self) -> bool {
         (self.recompose_norms, self.masked_softmax) == (other.recompose_norms, other.masked_softmax)
     }
 
-    fn overridden_by(self, later: Self) -> Self {
+    pub(crate) fn overridden_by(self, later: Self) -> Self {
         Self {
             recompose_norms: later.recompose_norms.or(self.recompose_norms),
             masked_softmax: later.masked_softmax.or(self.masked_softmax),
@@ -57,64 +65,23 @@ impl Options {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub(crate) struct Rule {
+    pub selectors: Selectors,
+    pub change: Change,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct Selectors {
     node: Option<Patterns>,
     module: Option<Patterns>,
     op: Option<Patterns>,
     /// The first and the last.
     layers: Option<[usize; 2]>,
     target: Option<Patterns>,
-
-    pub float: Option<bool>,
-    pub scheme: Option<Scheme>,
-    pub activation_bits: Option<u32>,
-    pub weight_bits: Option<u32>,
-    pub second_operand_bits: Option<u32>,
-    pub activation_symmetric: Option<bool>,
-    pub weight_symmetric: Option<bool>,
-    pub granularity: Option<Grouping>,
-    pub block_size: Option<usize>,
-    pub observer: Option<ObserverKind>,
-    pub percentile: Option<f64>,
-    pub encoding: Option<FixedEncoding>,
-    pub mask_value: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Grouping {
-    Tensor,
-    Channel,
-    Block,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum ObserverKind {
-    #[serde(alias = "minmax")]
-    MinMax,
-    MovingAverage,
-    Percentile,
-    Histogram,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(
-    untagged,
-    deny_unknown_fields,
-    expecting = "expected { min = .., max = .. } or { scale = .., zero_point = .. }"
-)]
-pub(crate) enum FixedEncoding {
-    Range { min: f64, max: f64 },
-    Exact { scale: f64, zero_point: i32 },
-}
-
-impl<'de> Deserialize<'de> for Scheme {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(D::Error::custom)
-    }
+    /// An edit's nodes, which have no pattern until it is written.
+    #[serde(skip)]
+    among: Option<NodeSet>,
 }
 
 fn modules(origin: &Origin) -> Vec<&str> {
@@ -135,42 +102,50 @@ fn layer(origin: &Origin) -> Option<usize> {
 }
 
 impl Rule {
-    pub fn is_for(&self, target: Target) -> bool {
-        Patterns::accept(&self.target, &[&target.to_string(), target.backend.name()])
+    pub fn for_nodes(among: Option<NodeSet>, change: Change) -> Self {
+        Self { selectors: Selectors { among, ..Selectors::default() }, change }
     }
 
-    pub fn selects(&self, origin: &Origin) -> bool {
-        Patterns::accept(&self.node, &[&origin.name])
-            && Patterns::accept(&self.module, &modules(origin))
-            && Patterns::accept(&self.op, &op_names(origin))
+    fn parse(table: toml::Table, place: &str) -> Result<Self> {
+        /// Serde checks no keys of a struct that is read in two parts.
+        const SELECTORS: [&str; 5] = ["node", "module", "op", "layers", "target"];
+        let invalid = |problem: &dyn std::fmt::Display| TargetError::Invalid(format!("{place}: {problem}"));
+        let settings = serde_json::json!(Change::NONE);
+        let known = || SELECTORS.into_iter().chain(settings.as_object().into_iter().flatten().map(|(key, _)| &**key));
+        if let Some(key) = table.keys().find(|key| known().all(|own| own != *key)) {
+            let expected = known().map(|own| format!("`{own}`")).collect::<Vec<_>>().join(", ");
+            return Err(invalid(&format!(
+                "unknown key `{key}`, expected one of {expected}{}",
+                did_you_mean(key, known())
+            )));
+        }
+        let (selectors, change): (Selectors, Change) =
+            (section(table.clone().into(), place)?, section(table.into(), place)?);
+        change.check_values().map_err(|problem| invalid(&problem))?;
+        for name in selectors.target.iter().flat_map(Patterns::plain_names) {
+            name.parse::<Target>().map_err(|problem| invalid(&problem))?;
+        }
+        Ok(Self { selectors, change })
+    }
+}
+
+impl Selectors {
+    pub fn of_module(module: Option<Patterns>, op: Option<Patterns>) -> Self {
+        Self { module, op, ..Self::default() }
+    }
+
+    pub fn are_for(&self, target: Target) -> bool {
+        Patterns::accept(&self.target, &[&target.to_string(), target.backend.name])
+    }
+
+    pub fn select(&self, origin: &Origin) -> bool {
+        self.among.as_ref().is_none_or(|nodes| nodes.contains(origin.id))
+            && Patterns::accept(&self.node, &[&origin.name])
+            && (self.module.is_none() || Patterns::accept(&self.module, &modules(origin)))
+            && (self.op.is_none() || Patterns::accept(&self.op, &op_names(origin)))
             && self
                 .layers
                 .is_none_or(|[first, last]| layer(origin).is_some_and(|layer| (first..=last).contains(&layer)))
-    }
-
-    fn check_values(&self) -> std::result::Result<(), &'static str> {
-        let among = |bits: Option<u32>, allowed: &[u32]| bits.is_none_or(|bits| allowed.contains(&bits));
-        let encoding_is_sound = match self.encoding {
-            Some(FixedEncoding::Range { min, max }) => min < max && (max - min).is_finite(),
-            Some(FixedEncoding::Exact { scale, .. }) => (scale as f32).is_normal() && scale > 0.0,
-            None => true,
-        };
-        let checks = [
-            (among(self.activation_bits, &[8, 16]), "`activation_bits` must be 8 or 16"),
-            (among(self.second_operand_bits, &[8, 16]), "`second_operand_bits` must be 8 or 16"),
-            (among(self.weight_bits, &[2, 3, 4, 5, 6, 7, 8, 16]), "`weight_bits` must be from 2 to 8, or 16"),
-            (self.block_size != Some(0), "`block_size` must be positive"),
-            (
-                self.percentile.is_none_or(|share| share > 50.0 && share <= 100.0),
-                "`percentile` must be above 50 and at most 100",
-            ),
-            (
-                self.mask_value.is_none_or(|value| value < 0.0 && value.is_finite()),
-                "`mask_value` must be negative and finite",
-            ),
-            (encoding_is_sound, "`encoding` needs a `min` below its `max`, or a positive `scale`"),
-        ];
-        checks.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, problem)| Err(problem))
     }
 
     /// Why the rule, or one of its patterns, selects nothing.
@@ -191,7 +166,7 @@ impl Rule {
                 ));
             }
         }
-        if origins.iter().any(|origin| self.selects(origin)) {
+        if origins.iter().any(|origin| self.select(origin)) {
             return Ok(());
         }
         Err(match (self.layers, origins.iter().filter_map(|origin| layer(origin)).max()) {
@@ -214,15 +189,8 @@ impl Recipe {
             #[serde(default)]
             rule: Vec<toml::Table>,
         }
-        let invalid = TargetError::Invalid;
         let file: File = parse_versioned(text, "a recipe")?;
-        let rule = |(table, number): (toml::Table, usize)| {
-            let rule: Rule = section(table.into(), &format!("rule {number}"))?;
-            rule.check_values().map_err(|problem| invalid(format!("rule {number}: {problem}")))?;
-            let misspelt =
-                rule.target.iter().flat_map(Patterns::plain_names).find_map(|name| name.parse::<Target>().err());
-            misspelt.map_or(Ok(rule.clone()), |problem| Err(invalid(format!("rule {number}: {problem}"))))
-        };
+        let rule = |(table, number): (toml::Table, usize)| Rule::parse(table, &format!("rule {number}"));
         let rules = file.rule.into_iter().zip(1..).map(rule).collect::<Result<_>>()?;
         let options = section(file.options.unwrap_or_default().into(), "[options]")?;
         Ok(Self { options, rules, scales_file: file.scales, ..Self::default() })
@@ -233,7 +201,9 @@ impl Recipe {
         let mut origins: Vec<&Origin> = graph.nodes().map(|(_, node)| &*node.origin).collect();
         origins.dedup_by(|a, b| std::ptr::eq(*a, *b));
         let check = |(rule, number): (&Rule, usize)| {
-            rule.check_matches(&origins).map_err(|problem| TargetError::Invalid(format!("rule {number}: {problem}")))
+            rule.selectors
+                .check_matches(&origins)
+                .map_err(|problem| TargetError::Invalid(format!("rule {number}: {problem}")))
         };
         let layers: BTreeSet<&str> =
             graph.nodes().filter(|(_, node)| node.op.has_weights()).map(|(_, node)| &*node.origin.name).collect();
@@ -273,17 +243,8 @@ impl Recipe {
     pub fn rules_of(&self, origin: &Origin, target: Target) -> Vec<usize> {
         (1..)
             .zip(&self.rules)
-            .filter(|(_, rule)| rule.selects(origin) && rule.is_for(target))
+            .filter(|(_, rule)| rule.selectors.select(origin) && rule.selectors.are_for(target))
             .map(|(number, _)| number)
             .collect()
-    }
-
-    /// This recipe, followed by the rules of another.
-    pub fn followed_by(&self, other: &Self) -> Self {
-        Self {
-            options: self.options.overridden_by(other.options),
-            rules: self.rules.iter().chain(&other.rules).cloned().collect(),
-            ..self.clone()
-        }
     }
 }

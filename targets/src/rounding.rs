@@ -1,14 +1,16 @@
 //! Narrow float targets: every tensor is rounded to the type, and each operator computes in f32.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
-use driftscope_graph::{DType, Graph, Node, Op, ValueId};
+use driftscope_graph::{DType, Graph, Node, Op, OriginId, ValueId};
+
+use crate::settings::SettingsTable;
 
 pub struct Rounding<'a> {
-    /// The type that each of the artifact's nodes computes in.
-    pub types: &'a HashMap<String, DType>,
+    /// Has the type that each of the artifact's nodes computes in.
+    pub settings: &'a SettingsTable,
     /// Nodes whose results are never rounded.
-    pub exact: &'a HashSet<String>,
+    pub exact: &'a dyn Fn(OriginId) -> bool,
     /// Whether the steps inside one of the artifact's nodes are rounded too.
     pub within_nodes: bool,
 }
@@ -23,16 +25,19 @@ enum Held {
 
 impl Rounding<'_> {
     fn narrow_type(&self, node: &Node) -> Option<DType> {
-        self.types.get(&node.origin.name).copied().filter(|&dtype| dtype != DType::F32)
+        self.settings.of(&node.origin).float.filter(|&dtype| dtype != DType::F32)
     }
 
-    pub fn apply(&self, graph: &Graph) -> Graph {
+    pub fn apply(&self, graph: Graph) -> Graph {
+        if graph.nodes().all(|(_, node)| self.narrow_type(node).is_none()) {
+            return graph;
+        }
         let fixed = graph.fixed_values();
         // Weights that a lowering derives, such as a folded batch norm's, are computed before they are rounded.
         let folded = |value: ValueId| fixed[value.index()] && graph[value].name.is_none();
         let (mut held, mut unrounded) = (Vec::<Held>::new(), HashMap::new());
         graph.rewrite(|rw, value| {
-            let (node, is_exact) = (&graph[value], self.exact.contains(&graph[value].origin.name));
+            let (node, is_exact) = (&graph[value], (self.exact)(graph[value].origin.id));
             let narrow = self.narrow_type(node).filter(|_| !folded(value));
             let mut operands = rw.moved_inputs(value);
             for (operand, &input) in

@@ -1,4 +1,4 @@
-//! Back ends and their schemes.
+//! A target: a back end, a scheme and a chip.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,57 +7,8 @@ use driftscope_graph::{DType, did_you_mean};
 
 use crate::TargetError;
 use crate::chips::{Chip, Sdk};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Float,
-    FakeQuant,
-    Tosa,
-    Htp,
-    /// Qualcomm's own, which is no lowering of ours.
-    Simulator,
-}
-
-const BACKENDS: [(Backend, &str, &[&str], &str); 5] = [
-    (Backend::Float, "float", &["fp32", "fp16", "bf16"], "every tensor rounded to the type"),
-    (
-        Backend::FakeQuant,
-        "fakequant",
-        &["8a8w", "16a8w", "16a16w", "8a4w", "16a4w", "16a4w-block"],
-        "float operators between quantize and dequantize pairs",
-    ),
-    (Backend::Tosa, "tosa", &["8a8w", "16a8w", "fp32", "fp16"], "TOSA 1.0, as ExecuTorch's Arm back end lowers to it"),
-    (
-        Backend::Htp,
-        "htp",
-        &["fp16", "8a8w", "16a8w", "16a16w", "16a4w", "16a4w-block"],
-        "Qualcomm's HTP, as it is publicly documented",
-    ),
-    (
-        Backend::Simulator,
-        "qnn-sim",
-        &["fp16", "8a8w", "16a8w", "16a16w", "16a4w", "16a4w-block"],
-        "Qualcomm's simulator on an ONNX file; needs onnxruntime-qnn",
-    ),
-];
-
-impl Backend {
-    pub fn all() -> impl Iterator<Item = Self> {
-        BACKENDS.iter().map(|(backend, ..)| *backend)
-    }
-
-    pub fn name(self) -> &'static str {
-        BACKENDS[self as usize].1
-    }
-
-    pub fn schemes(self) -> &'static [&'static str] {
-        BACKENDS[self as usize].2
-    }
-
-    pub fn summary(self) -> &'static str {
-        BACKENDS[self as usize].3
-    }
-}
+use crate::edit::Edit;
+use crate::vendors::{BACKENDS, Backend, FAKE_QUANT, FLOAT, Runner, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -103,16 +54,9 @@ impl FromStr for Scheme {
     }
 }
 
-/// Whose export flow a target follows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Vendor {
-    Arm,
-    Qualcomm,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
-    pub backend: Backend,
+    pub backend: &'static Backend,
     /// May be left out where the artifact carries its own encodings.
     pub scheme: Option<Scheme>,
     /// The chip that the user named, which may be another back end's.
@@ -121,26 +65,51 @@ pub struct Target {
 }
 
 impl Target {
-    pub(crate) fn vendor(self) -> Option<Vendor> {
-        let arm_has_it = self.scheme.is_none_or(|scheme| Backend::Tosa.schemes().contains(&scheme.name()));
-        match self.backend {
-            Backend::Float => None,
-            Backend::Tosa => Some(Vendor::Arm),
-            Backend::FakeQuant if arm_has_it => Some(Vendor::Arm),
-            Backend::FakeQuant | Backend::Htp | Backend::Simulator => Some(Vendor::Qualcomm),
+    /// Whose export flow it follows.
+    pub(crate) fn vendor(self) -> Option<&'static Vendor> {
+        let has_scheme = |backend: &Backend| self.scheme.is_none_or(|scheme| backend.schemes.contains(&scheme.name()));
+        let accelerators = || BACKENDS.into_iter().filter(|backend| backend.vendor().is_some());
+        match self.backend.runner {
+            // A scheme that no accelerator has gets the flow of the one that has the most.
+            Runner::FakeQuant => accelerators()
+                .find(|backend| has_scheme(backend))
+                .or_else(|| accelerators().max_by_key(|backend| backend.schemes.len()))?
+                .vendor(),
+            _ => self.emulated().vendor(),
         }
     }
 
-    pub(crate) fn is_accelerator(self) -> bool {
-        matches!(self.backend, Backend::Tosa | Backend::Htp)
+    /// Our own back end for the same chips.
+    fn emulated(self) -> &'static Backend {
+        if let Runner::Simulator(backend) = self.backend.runner { backend } else { self.backend }
     }
 
-    /// The chip whose rules apply. `tosa` has none unless one is named.
+    pub fn is_simulator(self) -> bool {
+        matches!(self.backend.runner, Runner::Simulator(_))
+    }
+
+    /// Whether it stands for a chip, by our emulation or by the vendor's simulator.
+    pub fn is_accelerator(self) -> bool {
+        self.emulated().vendor().is_some()
+    }
+
+    /// The stage before its integer arithmetic.
+    pub fn fake_quant(self) -> Self {
+        Self { backend: &FAKE_QUANT, ..self }
+    }
+
+    /// The chip whose rules apply, if one is named or the vendor has a default.
     pub fn chip(self) -> Option<Chip> {
-        let backend = if self.backend == Backend::Simulator { Backend::Htp } else { self.backend };
-        let chip =
-            [self.named_chip, Some(Chip::DEFAULT)].into_iter().flatten().find(|chip| chip.backend() == backend)?;
-        Some(chip.with_sdk(self.sdk))
+        let named = self.named_chip.filter(|chip| chip.backend() == self.emulated());
+        Some(named.or(self.emulated().vendor()?.chips.default)?.with_sdk(self.sdk))
+    }
+
+    /// Whether it has the operators for what an edit asks.
+    pub fn can_express(self, edit: &Edit) -> bool {
+        match (edit, self.backend.vendor()) {
+            (Edit::Rule { change, .. }, Some(vendor)) => (vendor.arithmetic.can_express)(change),
+            _ => true,
+        }
     }
 
     /// The type that a float target computes in.
@@ -154,24 +123,22 @@ impl FromStr for Target {
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
         let (name, scheme) = text.split_once(':').map_or((text, None), |(name, scheme)| (name, Some(scheme)));
-        let Some(&(backend, name, schemes, _)) =
-            BACKENDS.iter().find(|(_, known, ..)| known.eq_ignore_ascii_case(name))
-        else {
-            return Err(unknown("a back end", name, BACKENDS.iter().map(|(_, name, ..)| *name)));
+        let Some(backend) = BACKENDS.into_iter().find(|known| known.name.eq_ignore_ascii_case(name)) else {
+            return Err(unknown("a back end", name, BACKENDS.iter().map(|known| known.name)));
         };
+        let Backend { name, schemes, .. } = *backend;
         let parse = |text: &str| {
             let scheme = text.parse().ok().filter(|scheme: &Scheme| schemes.contains(&scheme.name()));
             scheme.ok_or_else(|| unknown(&format!("a scheme of {name}"), text, schemes.iter().copied()))
         };
-        let scheme =
-            scheme.map(parse).transpose()?.or((backend == Backend::Float).then_some(Scheme::Float(DType::F32)));
+        let scheme = scheme.map(parse).transpose()?.or((*backend == FLOAT).then_some(Scheme::Float(DType::F32)));
         Ok(Self { backend, scheme, named_chip: None, sdk: Sdk::NEWEST })
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.backend.name())?;
+        f.write_str(self.backend.name)?;
         self.scheme.map_or(Ok(()), |scheme| write!(f, ":{}", scheme.name()))
     }
 }

@@ -62,15 +62,17 @@ impl<'de> Deserialize<'de> for Patterns {
             Given::One(text) => vec![text],
             Given::Many(texts) => texts,
         };
-        let (globs, names): (Vec<_>, _) = texts.into_iter().partition(|text| text.contains(GLOB_SIGNS));
-        let compile = |text: &String| {
-            Ok(GlobBuilder::new(text).backslash_escape(true).build().map_err(D::Error::custom)?.compile_matcher())
-        };
-        Ok(Self { names: names.into_iter().collect(), globs: globs.iter().map(compile).collect::<Result<_, _>>()? })
+        Self::new(texts).map_err(D::Error::custom)
     }
 }
 
 impl Patterns {
+    pub(crate) fn new(texts: Vec<String>) -> Result<Self, globset::Error> {
+        let (globs, names): (Vec<_>, _) = texts.into_iter().partition(|text| text.contains(GLOB_SIGNS));
+        let compile = |text: &String| Ok(GlobBuilder::new(text).backslash_escape(true).build()?.compile_matcher());
+        Ok(Self { names: names.into_iter().collect(), globs: globs.iter().map(compile).collect::<Result<_, _>>()? })
+    }
+
     /// With no patterns, every name is accepted.
     pub fn accept(patterns: &Option<Self>, names: &[&str]) -> bool {
         patterns.as_ref().is_none_or(|patterns| {

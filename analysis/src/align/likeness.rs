@@ -5,7 +5,7 @@ use std::sync::Arc;
 use driftscope_graph::{DType, Element, Encoding, Tensor, with_element};
 
 use super::Layout;
-use crate::metrics::{MASK_LEVEL, decibels};
+use crate::metrics::{HIDDEN_LEVEL, MASK_LEVEL, decibels};
 pub use crate::report::Scale;
 
 /// Elements that choose the layout, and elements that give the score.
@@ -13,7 +13,15 @@ const GLANCE: usize = 192;
 const LOOK: usize = 4096;
 /// Above this, differences are float rounding and say nothing.
 const EXACT_DB: f64 = 100.0;
+/// Codes that are all within a step of the baseline's match this well, even where the tensor spans only a step or two.
 const ADJACENT_DB: f64 = 10.0;
+const ADJACENT_STEPS: f64 = 1.5;
+/// Of two readings that differ by less, the plainer one is taken.
+pub const BETTER_DB: f64 = 1.0;
+/// A mask that either side has replaced is a mask still, and from here down it would drown the rest.
+const HUGE_MASK: f64 = 1e3 * MASK_LEVEL as f64;
+/// This share of its energy counts as a tensor's variance, so that a constant one can match.
+const LEAST_SPREAD: f64 = 1e-4;
 
 #[derive(Clone, Debug)]
 pub struct Likeness {
@@ -39,11 +47,10 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
         })
     };
     let all = at(baseline, &other).into_iter().zip(at(candidate, &own));
-    // A mask that either side has replaced is a mask still, and must not drown the rest.
-    let tamed =
-        |value: f64| if value <= 1e3 * f64::from(MASK_LEVEL) && baseline.dtype().is_float() { f64::NAN } else { value };
+    let tamed = |value: f64| if value <= HUGE_MASK && baseline.dtype().is_float() { f64::NAN } else { value };
     // Scores before their mask are not the scores after it.
-    let is_unmasked = |a: f64, b: f64| !a.is_nan() && tamed(a).is_nan() && candidate.dtype().is_float() && b > -10.0;
+    let is_unmasked =
+        |a: f64, b: f64| !a.is_nan() && tamed(a).is_nan() && candidate.dtype().is_float() && b > HIDDEN_LEVEL.into();
     all.map(|(a, b)| (if is_unmasked(a, b) { MASK_LEVEL.into() } else { tamed(a) }, tamed(b)))
         .filter(|(a, b)| a.is_finite() && b.is_finite())
         .collect()
@@ -51,7 +58,7 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
 
 fn score(pairs: &[(f64, f64)], real: impl Fn(f64) -> f64) -> f64 {
     let mean = pairs.iter().map(|(a, _)| a).sum::<f64>() / pairs.len() as f64;
-    let spread: f64 = pairs.iter().map(|(a, _)| (a - mean).powi(2) + 1e-4 * a * a).sum();
+    let spread: f64 = pairs.iter().map(|(a, _)| (a - mean).powi(2) + LEAST_SPREAD * a * a).sum();
     let db = decibels(spread, pairs.iter().map(|&(a, b)| (a - real(b)).powi(2)).sum());
     if pairs.is_empty() || db.is_nan() { f64::NEG_INFINITY } else { db.min(EXACT_DB) }
 }
@@ -105,11 +112,10 @@ impl Likeness {
             let db = encoding.as_ref().map_or(f64::NEG_INFINITY, |(encoding, _)| {
                 score(&pairs, |code| (code - f64::from(encoding.zero_point(0))) * encoding.scale())
             });
-            // Codes within one step of the baseline's are a match, even where the tensor spans only a step or two.
             let is_adjacent = |known: &Arc<Encoding>| {
-                pairs
-                    .iter()
-                    .all(|(real, code)| (real / known.scale() + f64::from(known.zero_point(0)) - code).abs() < 1.5)
+                pairs.iter().all(|(real, code)| {
+                    (real / known.scale() + f64::from(known.zero_point(0)) - code).abs() < ADJACENT_STEPS
+                })
             };
             Self {
                 db: if known.as_ref().is_some_and(is_adjacent) { db.max(ADJACENT_DB) } else { db },
@@ -118,7 +124,7 @@ impl Likeness {
             }
         };
         let glances = layouts.iter().filter(|_| layouts.len() > 1).map(|layout| judge(layout, GLANCE));
-        let best = glances.reduce(|best, next| if next.db > best.db + 1.0 { next } else { best });
+        let best = glances.reduce(|best, next| if next.db > best.db + BETTER_DB { next } else { best });
         judge(best.as_ref().map_or(layouts.first().unwrap_or(&Layout::Same), |best| &best.layout), LOOK)
     }
 }

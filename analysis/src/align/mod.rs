@@ -12,7 +12,7 @@ use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
 use driftscope_reference::{dequantize, quantize};
 pub use feed::Feed;
 pub use layout::Layout;
-pub use likeness::{Likeness, Scale};
+pub use likeness::{BETTER_DB, Likeness, Scale};
 pub use search::by_value;
 
 use crate::report::{Found, Side, Unaligned};

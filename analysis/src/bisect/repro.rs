@@ -9,8 +9,8 @@ use driftscope_reference::Run;
 
 use crate::Result;
 use crate::align::Layout;
-use crate::hybrid::{Candidate, Hybrid, Members};
-use crate::quality::{Quality, compare_output};
+use crate::judgement::{Judgement, compare_output};
+use crate::lab::{Candidate, Experiment, Hybrid, Members, Probe};
 
 pub struct Repro {
     pub baseline: Graph,
@@ -77,7 +77,7 @@ fn side(
 ) -> (Builder, ValueId) {
     let (mut b, mut moved) = (Builder::default(), HashMap::new());
     let mut declare = |(name, tensor): &(String, Tensor)| {
-        b.origin = Arc::new(Origin { name: name.clone(), op: "input".to_owned(), ..Origin::default() });
+        b.origin = Arc::new(Origin::input(name));
         let input = b.input(name, tensor.dtype(), Some(tensor.shape().iter().copied().map(Some).collect()), Vec::new());
         b.name(input, name.as_str())
     };
@@ -107,31 +107,31 @@ fn side(
 }
 
 /// The first tensor at which the chosen members' failure shows, and the members on the way to it.
-fn extent(hybrid: &Hybrid, chosen: &Members, alone: Quality, right: &mut Run) -> Result<(usize, Members)> {
-    let mut later = chosen.clone();
+fn extent(hybrid: &Hybrid, probe: &Probe, chosen: &Members, alone: Judgement, min_sqnr_db: f64) -> (usize, Members) {
+    let (mut later, mut right) = (chosen.clone(), Run::new(&hybrid.baseline.program, &probe.inputs));
     for index in chosen.first().copied().unwrap_or(0)..hybrid.members.len() {
         later.extend((!hybrid.region(&Members::from([index])).1.is_disjoint(&later)).then_some(index));
     }
     let (watched, mut end) = (later.range(chosen.last().copied().unwrap_or(0)..).copied().collect::<Members>(), None);
     watched.iter().for_each(|&index| right.watch(hybrid.members[index].pair.baseline));
     // A failure may stop the run, and has shown by then.
-    _ = hybrid.mix(&hybrid.probes[0], chosen, &watched, &mut |index, got| {
+    _ = hybrid.mix(&probe.inputs, chosen, &watched, &mut |index, got| {
         let value = hybrid.members[index].pair.baseline;
         let Some(expected) = end.is_none().then(|| right.take(value).ok()).flatten() else { return };
         let expected = crate::align::real(hybrid.baseline.graph(), value, expected);
         let is_mask = hybrid.baseline.roles.feeds_softmax(value)
             && expected.values::<f32>().iter().any(|&score| score <= crate::metrics::MASK_LEVEL);
-        end = (!is_mask && compare_output(&expected, got).sqnr_db() < hybrid.limits.sqnr_db).then_some(index);
+        end = (!is_mask && compare_output(&expected, got).sqnr_db() < min_sqnr_db).then_some(index);
     });
-    let output = watched.iter().rev().find(|&&index| hybrid.members[index].pair.baseline == hybrid.output(alone));
+    let output =
+        watched.iter().rev().find(|&&index| hybrid.members[index].pair.baseline == hybrid.outputs[alone.output]);
     let end = end.or(output.or(watched.last()).copied()).unwrap_or(0);
-    Ok((end, later.range(..=end).copied().collect()))
+    (end, later.range(..=end).copied().collect())
 }
 
-pub fn cut(hybrid: &Hybrid, chosen: &Members, alone: Quality) -> Result<Repro> {
-    let (graph, probe) = (hybrid.baseline.graph(), &hybrid.probes[0]);
-    let (end, inside) = extent(hybrid, chosen, alone, &mut Run::new(&hybrid.baseline.program, &probe.inputs))?;
-    let (end, outside) = (&hybrid.members[end].pair, &hybrid.all() - &inside);
+pub fn cut(hybrid: &Hybrid, probe: &Probe, chosen: &Members, alone: Judgement, min_sqnr_db: f64) -> Result<Repro> {
+    let (graph, (end, inside)) = (hybrid.baseline.graph(), extent(hybrid, probe, chosen, alone, min_sqnr_db));
+    let (end, outside) = (&hybrid.members[end].pair, &hybrid.chosen(&Experiment::whole()) - &inside);
     let is_inside = |value: ValueId| inside.iter().any(|&index| hybrid.members[index].pair.baseline == value);
     let stops: HashMap<ValueId, usize> = outside
         .iter()
@@ -148,7 +148,7 @@ pub fn cut(hybrid: &Hybrid, chosen: &Members, alone: Quality) -> Result<Repro> {
     }
     let mut reals = HashMap::new();
     let shape = hybrid
-        .mix(probe, &Members::new(), &border, &mut |index, tensor| _ = reals.insert(index, tensor.clone()))
+        .mix(&probe.inputs, &Members::new(), &border, &mut |index, tensor| _ = reals.insert(index, tensor.clone()))
         .and_then(|_| Ok(Run::new(&hybrid.baseline.program, &probe.inputs).evaluate(end.baseline)?.shape().to_vec()))?;
 
     let (mut inputs, mut own, mut other) = (Vec::<(String, Tensor)>::new(), HashMap::new(), HashMap::new());
@@ -208,5 +208,5 @@ pub fn cut(hybrid: &Hybrid, chosen: &Members, alone: Quality) -> Result<Repro> {
         Candidate::Dump(replay) => ReproSide::Dumped(replay.tensors[&end.baseline][1].clone()),
     };
     let baseline = finish(side(graph, end.baseline, &own, &inputs), &graph[end.baseline].encoding, &Layout::Same);
-    Ok(Repro { baseline, candidate, inputs, min_sqnr_db: hybrid.limits.sqnr_db })
+    Ok(Repro { baseline, candidate, inputs, min_sqnr_db })
 }

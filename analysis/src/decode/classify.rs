@@ -10,6 +10,15 @@ use crate::figure;
 use crate::metrics::{affine_fit, decibels};
 use crate::report::Kind;
 
+/// Entries are rotated if their pairs' lengths agree this much better than their values.
+const ROTATED_DB: f64 = 12.0;
+/// Another order of reading must gain this and reach that. It restores only some entries, so little is asked.
+const REORDERED_GAIN_DB: f64 = 3.0;
+const REORDERED_DB: f64 = 4.0;
+/// An entry below the first is another token's, and below the second no rounding of the right one.
+const FOREIGN_ENTRY_DB: f64 = 6.0;
+const DOUBTFUL_ENTRY_DB: f64 = 20.0;
+
 #[derive(Clone)]
 pub struct Fault {
     pub kind: Kind,
@@ -17,7 +26,7 @@ pub struct Fault {
     pub operand: usize,
     /// What is wrong, as a sentence about "it", the layer.
     pub what: String,
-    pub advice: &'static str,
+    pub advice: Advice,
     pub repair: Repair,
 }
 
@@ -60,19 +69,38 @@ pub fn copies(tensor: &Tensor) -> usize {
 }
 
 impl Fault {
-    pub fn new(kind: Kind, operand: usize, what: String, advice: &'static str) -> Self {
+    pub fn new(kind: Kind, operand: usize, what: String, advice: Advice) -> Self {
         Self { kind, operand, what, advice, repair: Repair::Entries }
     }
 }
 
-pub mod advice {
-    pub const POSITION: &str = "Give each token its own position, counted from the start of the prompt.";
-    pub const MASK: &str = "Unmask just the slots that hold the tokens so far, the current one included.";
-    pub const CROSSED: &str = "Feed each cache from its own output, and read it in its own place.";
-    pub const ENCODING: &str = "Give the cache one encoding in both graphs, or requantize it between them.";
-    pub const ORDER: &str = "Read the cache in the order of axes in which it is written.";
-    pub const SLOT: &str = "Write each token's entry at the slot that the mask shows for it.";
-    pub const STALE: &str = "Keep each step's new entries: write them, return them, and feed them to the next step.";
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Advice {
+    Position,
+    Mask,
+    Crossed,
+    Encoding,
+    Order,
+    Slot,
+    Stale,
+    Elsewhere,
+    Follow,
+}
+
+impl Advice {
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::Position => "Give each token its own position, counted from the start of the prompt.",
+            Self::Mask => "Unmask just the slots that hold the tokens so far, the current one included.",
+            Self::Crossed => "Feed each cache from its own output, and read it in its own place.",
+            Self::Encoding => "Give the cache one encoding in both graphs, or requantize it between them.",
+            Self::Order => "Read the cache in the order of axes in which it is written.",
+            Self::Slot => "Write each token's entry at the slot that the mask shows for it.",
+            Self::Stale => "Keep each step's new entries: write them, return them, and feed them to the next step.",
+            Self::Elsewhere => "Compare the two graphs up to this layer; the cache is not the cause.",
+            Self::Follow => "Follow these entries from their write to this read, for a cast or a rounding on the way.",
+        }
+    }
 }
 
 /// The orders of heads, positions and width. The first three are in use.
@@ -129,14 +157,14 @@ impl Scene<'_> {
         [1, width / 2, width / 4, width / 8].into_iter().any(|apart| {
             apart > 0
                 && sqnr_db(&lengths(&right, apart), &lengths(&seen, apart))
-                    >= self.same_db.max(sqnr_db(&right, &seen) + 12.0)
+                    >= self.same_db.max(sqnr_db(&right, &seen) + ROTATED_DB)
         })
     }
 
     fn rotation(&self, operand: usize, position: usize) -> Fault {
         let fed = self
             .call
-            .stage
+            .phase
             .ports
             .roles
             .iter()
@@ -150,7 +178,7 @@ impl Scene<'_> {
             "its {} for position {position} have the right lengths and another rotation. {cause}",
             ["queries", "keys"][operand]
         );
-        Fault { repair: Repair::Everything, ..Fault::new(Kind::KvPosition, 1, what, advice::POSITION) }
+        Fault { repair: Repair::Everything, ..Fault::new(Kind::KvPosition, 1, what, Advice::Position) }
     }
 
     fn mask(&self) -> Option<Fault> {
@@ -170,7 +198,7 @@ impl Scene<'_> {
             .map(|(all, words)| format!("{words} {}", list(all)))
             .reduce(|first, second| format!("{first}, and {second}"))?;
         let what = format!("its mask {what}. The cache itself is right.");
-        Some(Fault { repair: Repair::Mask, ..Fault::new(Kind::KvMask, 1, what, advice::MASK) })
+        Some(Fault { repair: Repair::Mask, ..Fault::new(Kind::KvMask, 1, what, Advice::Mask) })
     }
 
     fn crossed(&self, operand: usize, position: usize) -> Option<Fault> {
@@ -183,23 +211,23 @@ impl Scene<'_> {
             "where it expects its {} it finds {whose} {}. Two caches of the same shape are wired the wrong way round.",
             PARTS[operand], PARTS[part]
         );
-        Some(Fault::new(Kind::KvLayout, operand, what, advice::CROSSED))
+        Some(Fault::new(Kind::KvLayout, operand, what, Advice::Crossed))
     }
 
     fn rescaled(&self, operand: usize, wrong: &[usize]) -> Option<Fault> {
         let [right, seen]: [Vec<f32>; 2] = [0, 1]
             .map(|side| wrong.iter().flat_map(|&position| self.entries(operand, position)[side].clone()).collect());
-        let (slope, offset) = affine_fit(&Tensor::vector(right), &Tensor::vector(seen))?;
-        let change = if (slope - 1.0).abs() < 0.02 {
-            format!("shifted by {}", figure(offset))
+        let fit = affine_fit(&Tensor::vector(right), &Tensor::vector(seen))?;
+        let change = if fit.is_shift() {
+            format!("shifted by {}", figure(fit.offset))
         } else {
-            format!("{} times as large as they were written", figure(slope))
+            format!("{} times as large as they were written", figure(fit.slope))
         };
         let what = format!(
             "it reads its {} {change}. The cache's codes are written with one scale or zero point, and read with another.",
             PARTS[operand]
         );
-        Some(Fault::new(Kind::KvEncoding, operand, what, advice::ENCODING))
+        Some(Fault::new(Kind::KvEncoding, operand, what, Advice::Encoding))
     }
 
     /// Tries every order of heads, positions and width in which the cache may be written, against every order of reading.
@@ -228,9 +256,9 @@ impl Scene<'_> {
         let (as_is, ..) = judge((lengths[0], ORDERS[0], ORDERS[0]))?;
         let (_, read, written) = trials
             .filter_map(judge)
-            .filter(|(db, ..)| *db > (as_is + 3.0).max(4.0))
+            .filter(|(db, ..)| *db > (as_is + REORDERED_GAIN_DB).max(REORDERED_DB))
             .reduce(|best, next| if next.0 > best.0 { next } else { best })?;
-        Some(Fault::new(Kind::KvLayout, operand, layout_words(PARTS[operand], written, read), advice::ORDER))
+        Some(Fault::new(Kind::KvLayout, operand, layout_words(PARTS[operand], written, read), Advice::Order))
     }
 
     fn misplaced(&self, operand: usize, position: usize) -> Option<Fault> {
@@ -246,7 +274,7 @@ impl Scene<'_> {
             "its {} for position {position} are in slot {slot}, and belong in slot {}. The write goes to the wrong place.",
             PARTS[operand], self.call.slots[position]
         );
-        Some(Fault::new(Kind::KvPosition, operand, what, advice::SLOT))
+        Some(Fault::new(Kind::KvPosition, operand, what, Advice::Slot))
     }
 
     fn stale(&self, operand: usize, position: usize) -> Option<Fault> {
@@ -261,24 +289,20 @@ impl Scene<'_> {
         // What padding left in the slot may resemble the entry, but rounding would have spoilt those before it too.
         let is_alone = is_past && position > 0 && self.wrong_positions(operand) == [position];
         let is_lost = seen.iter().all(|&value| value == seen[0])
-            || (is_alone && sqnr_db(right, seen) < 20.0)
-            || (sqnr_db(right, seen) < 6.0 && (is_past || seen.iter().take(3).all(|&value| was_fed(value))));
+            || (is_alone && sqnr_db(right, seen) < DOUBTFUL_ENTRY_DB)
+            || (sqnr_db(right, seen) < FOREIGN_ENTRY_DB
+                && (is_past || seen.iter().take(3).all(|&value| was_fed(value))));
         let what = format!(
             "its cache never got the {} of position {position}: that slot holds something older. The new entries are not written, not returned or not fed back.",
             PARTS[operand]
         );
-        is_lost.then(|| Fault::new(Kind::KvStale, operand, what, advice::STALE))
+        is_lost.then(|| Fault::new(Kind::KvStale, operand, what, Advice::Stale))
     }
 
     pub fn fault(&self) -> Fault {
         let elsewhere = |what: &str| Fault {
             repair: Repair::Everything,
-            ..Fault::new(
-                Kind::OpMismatch,
-                0,
-                what.to_owned(),
-                "Compare the two graphs up to this layer; the cache is not the cause.",
-            )
+            ..Fault::new(Kind::OpMismatch, 0, what.to_owned(), Advice::Elsewhere)
         };
         if matches!(self.entries(0, self.position), [right, seen] if !self.is_same(&right, &seen)) {
             return match self.is_rotated(0, self.position) {
@@ -322,7 +346,7 @@ impl Scene<'_> {
                          No known fault of a cache explains what changed them.",
                         PARTS[operand]
                     ),
-                    "Follow these entries from their write to this read, for a cast or a rounding on the way.",
+                    Advice::Follow,
                 ),
             })
     }

@@ -14,7 +14,7 @@ use crate::{AnalysisError, Result};
 const MASK_VALUE: f64 = -1e4;
 
 /// One graph, with its buffers as inputs and outputs.
-pub struct Stage {
+pub struct Phase {
     pub label: String,
     pub program: Program,
     pub ports: Ports,
@@ -36,7 +36,7 @@ pub struct Memory {
 /// One run of a graph on some of the tokens.
 #[derive(Clone)]
 pub struct Call<'a> {
-    pub stage: &'a Stage,
+    pub phase: &'a Phase,
     pub positions: Range<usize>,
     pub is_prompt: bool,
     /// How many tokens the graph takes, padding included.
@@ -50,12 +50,12 @@ fn filled(dtype: DType, shape: &[usize], value: impl Fn(usize) -> f64) -> Tensor
     Tensor::new(shape, (0..shape.iter().product()).map(value).collect()).cast(dtype)
 }
 
-impl Stage {
+impl Phase {
     pub fn new(label: &str, graph: &Graph, io: &Io) -> Result<Self> {
         let (graph, initial) = graph.with_explicit_state();
         let sites = Site::all(&graph);
         let ports = Ports::infer(label, &graph, &sites, io)?;
-        let mut stage = Self {
+        let mut phase = Self {
             label: label.to_owned(),
             program: Program::new(graph),
             ports,
@@ -64,9 +64,9 @@ impl Stage {
             mask_values: [0.0; 2],
             placing: Update::SmartMask,
         };
-        stage.mask_values = stage.probed_mask_values(io);
-        stage.placing = stage.probed_placing().unwrap_or(stage.placing);
-        Ok(stage)
+        phase.mask_values = phase.inferred_mask_values(io);
+        phase.placing = phase.inferred_placing().unwrap_or(phase.placing);
+        Ok(phase)
     }
 
     /// The same ports on a lowering of the graph, whose attentions can no longer be read. An additive mask may get
@@ -101,7 +101,7 @@ impl Stage {
     }
 
     /// A graph that makes its own mask shows at which end of the cache it expects the past.
-    fn probed_placing(&self) -> Option<Update> {
+    fn inferred_placing(&self) -> Option<Update> {
         let (_, length) = self.first_cache().filter(|(cache, _)| cache.style == Style::Slices)?;
         let visible = self.first_visible(3, &Io::default())?;
         (!*visible.first()? && *visible.get(length?.checked_sub(2)?)?).then_some(Update::ShiftPointer)
@@ -112,7 +112,7 @@ impl Stage {
     }
 
     /// Tries which values of the mask input make the first attention see something.
-    fn probed_mask_values(&mut self, io: &Io) -> [f64; 2] {
+    fn inferred_mask_values(&mut self, io: &Io) -> [f64; 2] {
         let Some(index) = self.ports.roles.iter().position(|&role| role == Role::Mask) else { return [0.0; 2] };
         let (dtype, hiding) =
             (self.graph()[self.graph().inputs[index].value].dtype, io.mask_value.unwrap_or(MASK_VALUE));
@@ -279,7 +279,7 @@ impl Stage {
             .enumerate()
             .map(|each| input(each).ok_or_else(|| misfit(each.0)))
             .collect::<Result<_>>()?;
-        Ok(Call { stage: self, slots: self.slots(&positions, self.placing(io)), positions, is_prompt, rows, inputs })
+        Ok(Call { phase: self, slots: self.slots(&positions, self.placing(io)), positions, is_prompt, rows, inputs })
     }
 }
 
@@ -302,8 +302,8 @@ impl Call<'_> {
 /// A prefill and a decode graph, which may be the same, and the runner's habits.
 #[derive(Clone, Copy)]
 pub struct Driver<'a> {
-    pub prefill: &'a Stage,
-    pub decode: &'a Stage,
+    pub prefill: &'a Phase,
+    pub decode: &'a Phase,
     pub io: &'a Io,
 }
 
@@ -311,15 +311,15 @@ pub struct Driver<'a> {
 pub type Execute<'e, 'a> = &'e mut dyn FnMut(&mut Call<'a>) -> Result<Vec<Tensor>>;
 
 impl<'a> Driver<'a> {
-    /// For each of a stage's caches, the decode graph's that it is: by name, or else by order.
-    fn places(&self, stage: &Stage) -> Vec<Option<usize>> {
-        let name = |stage: &'_ Stage, cache: &Cache| {
-            cache.input.map_or(stage.graph().outputs[cache.output].name.clone(), |input| {
-                stage.graph().inputs[input].name.clone()
+    /// For each of a phase's caches, the decode graph's that it is: by name, or else by order.
+    fn places(&self, phase: &Phase) -> Vec<Option<usize>> {
+        let name = |phase: &'_ Phase, cache: &Cache| {
+            cache.input.map_or(phase.graph().outputs[cache.output].name.clone(), |input| {
+                phase.graph().inputs[input].name.clone()
             })
         };
-        let (own, theirs) = (&stage.ports.caches, &self.decode.ports.caches);
-        let named = |cache: &Cache| theirs.iter().position(|other| name(self.decode, other) == name(stage, cache));
+        let (own, theirs) = (&phase.ports.caches, &self.decode.ports.caches);
+        let named = |cache: &Cache| theirs.iter().position(|other| name(self.decode, other) == name(phase, cache));
         let rank = |cache: &Cache, all: &[Cache]| all.iter().filter(|other| other.output < cache.output).count();
         let by_order = |cache: &Cache| theirs.iter().position(|other| rank(other, theirs) == rank(cache, own));
         own.iter()
@@ -337,19 +337,19 @@ impl<'a> Driver<'a> {
         memory: &mut Memory,
         execute: Execute<'_, 'a>,
     ) -> Result<()> {
-        let stage = if is_prompt { self.prefill } else { self.decode };
-        let (places, chunk) = (self.places(stage), if is_prompt { stage.capacity().1 } else { 1 });
-        if positions.end > stage.context() {
+        let phase = if is_prompt { self.prefill } else { self.decode };
+        let (places, chunk) = (self.places(phase), if is_prompt { phase.capacity().1 } else { 1 });
+        if positions.end > phase.context() {
             return Err(AnalysisError::Mismatch(format!(
                 "{} takes {} tokens at most, and there are {}",
-                stage.label,
-                stage.context(),
+                phase.label,
+                phase.context(),
                 positions.end
             )));
         }
         memory.caches.resize(self.decode.ports.caches.len(), None);
         for start in positions.clone().step_by(chunk) {
-            let mut call = stage.call(
+            let mut call = phase.call(
                 tokens,
                 start..positions.end.min(start.saturating_add(chunk)),
                 is_prompt,
@@ -359,7 +359,7 @@ impl<'a> Driver<'a> {
             )?;
             let outputs = execute(&mut call)?;
             for (cache, place) in
-                stage.ports.caches.iter().zip(&places).filter(|_| is_prompt || self.io.update != Some(Update::Never))
+                phase.ports.caches.iter().zip(&places).filter(|_| is_prompt || self.io.update != Some(Update::Never))
             {
                 let Some(place) = *place else { continue };
                 let (output, held) = (&outputs[cache.output], &mut memory.caches[place]);
@@ -397,11 +397,11 @@ impl<'a> Driver<'a> {
 pub fn whole_sequence_inputs(graph: &Graph, tokens: &[i64]) -> Result<Vec<Vec<Tensor>>> {
     const FREE_LENGTH: usize = 128;
     let io = Io::default();
-    let stage = Stage::new("the model", graph, &io)?;
-    let (fewest, most) = stage.capacity();
+    let phase = Phase::new("the model", graph, &io)?;
+    let (fewest, most) = phase.capacity();
     let length = FREE_LENGTH.clamp(fewest, most);
     let sample = |window: &[i64]| {
-        let mut inputs = stage.call(window, 0..window.len(), true, &Memory::default(), &stage.own_order(), &io)?.inputs;
+        let mut inputs = phase.call(window, 0..window.len(), true, &Memory::default(), &phase.own_order(), &io)?.inputs;
         inputs.truncate(graph.inputs.len());
         Ok(inputs)
     };

@@ -1,19 +1,28 @@
-//! A runner's saved steps as the candidate. The graphs are run again on its inputs, so that its faults show inside them.
+//! A runner's saved steps as the recording. The graphs are run again on its inputs, so that its faults show inside them.
 
 use std::collections::BTreeMap;
 
-use driftscope_graph::{DType, Tensor};
+use driftscope_graph::{Class, DType, Tensor};
 
 use super::driver::Call;
 use super::truth::Logits;
 use super::twists::Explanation;
-use super::{Candidate, FLOAT32_MIN_SQNR_DB, Session};
+use super::{FLOAT32_MIN_SQNR_DB, Recording, Session, is_inexact};
 use crate::diagnose::suspect::Verdict;
-use crate::diff::Outcome;
 use crate::dump::{DumpedTensor, plain_name};
-use crate::quality::compare_output;
+use crate::judgement::compare_output;
 use crate::report::{DecodeRun, Role};
+use crate::results::Results;
 use crate::{AnalysisError, Result};
+
+/// What tells that a folder is a call's: its tokens above all, then each output's SQNR within these, then its files.
+const TOKENS_MERIT: f64 = 100.0;
+const OUTPUT_MERIT: (f64, f64) = (-3.0, 40.0);
+const FILE_MERIT: f64 = 0.1;
+/// The graphs go wrong as the device does if its logits are this much nearer to theirs than to the truth.
+const LIKE_GRAPHS_DB: f64 = 9.0;
+/// A device's arithmetic alone leaves more than this.
+const BEYOND_NOISE_DB: f64 = 25.0;
 
 /// The number of a `step_N` folder, and its tensors by name.
 pub type StepFolder = (usize, BTreeMap<String, DumpedTensor>);
@@ -39,9 +48,10 @@ fn read(folder: &BTreeMap<String, DumpedTensor>, names: &[&str], like: &Tensor) 
 
 /// What a folder has of a call, whose own `outputs` show the shapes.
 fn saved(folder: &BTreeMap<String, DumpedTensor>, call: &Call, outputs: &[Tensor]) -> Saved {
-    let (graph, logits) = (call.stage.graph(), call.stage.ports.logits);
-    let is_buffer =
-        |name: &str| graph.inputs.iter().any(|input| input.name == name && graph[input.value].origin.op != "input");
+    let (graph, logits) = (call.phase.graph(), call.phase.ports.logits);
+    let is_buffer = |name: &str| {
+        graph.inputs.iter().any(|input| input.name == name && graph[input.value].origin.class != Class::Input)
+    };
     let inputs = graph.inputs.iter().enumerate().filter(|(_, input)| !is_buffer(&input.name));
     let output = |(at, output): (usize, &driftscope_graph::Output)| {
         let names = [&*output.name, &format!("output_{at}"), if at == logits { "logits" } else { &output.name }];
@@ -62,7 +72,7 @@ impl Session<'_> {
     pub(super) fn matched(&self, folders: &[StepFolder]) -> Result<BTreeMap<usize, Saved>> {
         let mut calls = Vec::new();
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
-            let outputs = call.stage.program.run(&call.inputs)?;
+            let outputs = call.phase.program.run(&call.inputs)?;
             calls.push((call.clone(), outputs.clone()));
             Ok(outputs)
         })?;
@@ -74,18 +84,16 @@ impl Session<'_> {
                 .collect::<Vec<_>>()
         };
         let merit = |&(at, folder): &(usize, &BTreeMap<String, DumpedTensor>)| {
-            let ((call, outputs), ports) = (&calls[at], &calls[at].0.stage.ports);
+            let ((call, outputs), ports) = (&calls[at], &calls[at].0.phase.ports);
             let own = saved(folder, call, outputs);
-            let tokens = own
-                .inputs
-                .get(&ports.tokens)
-                .map_or(0.0, |tokens| if tokens.bytes() == call.inputs[ports.tokens].bytes() { 100.0 } else { -100.0 });
-            let likeness = own
-                .outputs
-                .iter()
-                .take(3)
-                .map(|(&at, got)| compare_output(&outputs[at], got).sqnr_db().clamp(-3.0, 40.0));
-            tokens + likeness.sum::<f64>() + 0.1 * (own.inputs.len() + own.outputs.len()) as f64
+            let tokens = own.inputs.get(&ports.tokens).map_or(0.0, |tokens| {
+                if tokens.bytes() == call.inputs[ports.tokens].bytes() { TOKENS_MERIT } else { -TOKENS_MERIT }
+            });
+            let likeness =
+                own.outputs.iter().take(3).map(|(&at, got)| {
+                    compare_output(&outputs[at], got).sqnr_db().clamp(OUTPUT_MERIT.0, OUTPUT_MERIT.1)
+                });
+            tokens + likeness.sum::<f64>() + FILE_MERIT * (own.inputs.len() + own.outputs.len()) as f64
         };
         let prompt_calls = calls.iter().filter(|(call, _)| call.is_prompt).count() as isize;
         let offsets = [0, -1, prompt_calls, prompt_calls - 1, prompt_calls - self.prompt_len as isize];
@@ -107,55 +115,54 @@ impl Session<'_> {
     }
 
     /// Whether the graphs, given what the runner saved, go wrong as the device does at its first wrong step.
-    fn reproduces(&self, candidate: &Candidate, dumped: &Logits) -> Result<bool> {
+    fn reproduces(&self, recording: &Recording, dumped: &Logits) -> Result<bool> {
         let mut verdict = None;
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
-            candidate.adjust(call);
-            let mut outputs = call.stage.program.run(&call.inputs)?;
-            for (position, own) in call.logits(&outputs[call.stage.ports.logits]) {
+            recording.adjust(call);
+            let mut outputs = call.phase.program.run(&call.inputs)?;
+            for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
                 let Some((got, right)) = dumped.get(&position).zip(self.truth.logits.get(&position)) else { continue };
                 let [to_truth, to_graphs] = [right, &own].map(|other| compare_output(other, got).sqnr_db());
-                let is_like = to_graphs > to_truth + 9.0;
-                verdict =
-                    verdict.or((to_truth < FLOAT32_MIN_SQNR_DB && (is_like || to_truth < 25.0)).then_some(is_like));
+                let is_like = to_graphs > to_truth + LIKE_GRAPHS_DB;
+                verdict = verdict
+                    .or((to_truth < FLOAT32_MIN_SQNR_DB && (is_like || to_truth < BEYOND_NOISE_DB)).then_some(is_like));
             }
-            candidate.adjust_outputs(call, &mut outputs);
+            recording.adjust_outputs(call, &mut outputs);
             Ok(outputs)
         })?;
         Ok(verdict.unwrap_or(false))
     }
 
-    pub(super) fn examine_dump(&self, label: &str, folders: &[StepFolder], outcome: &mut Outcome) -> Result<DecodeRun> {
+    pub(super) fn examine_dump(&self, label: &str, folders: &[StepFolder], results: &mut Results) -> Result<DecodeRun> {
         // A device computes in fp16 or in integers, whatever the graphs say.
         let session = Self { float_type: None, limits: self.job.thresholds.limits(None), ..*self };
-        let candidate = Candidate { label: label.to_owned(), saved: session.matched(folders)? };
-        let (run, pass) = session.measure(&candidate, Role::Artifact, outcome)?;
-        let (quality, mut dumped) = (session.quality(&pass.logits), pass.logits);
+        let recording = Recording { label: label.to_owned(), saved: session.matched(folders)? };
+        let (run, pass) = session.measure(&recording, Role::Artifact, results)?;
+        let (judgement, mut dumped) = (session.judgement(&pass.logits), pass.logits.clone());
         let has_logits = |position: usize| {
-            candidate.saved.get(&position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
+            recording.saved.get(&position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
         };
         dumped.retain(|&position, _| position >= self.prompt_len && has_logits(position));
         if dumped.len() < self.tokens.len() - self.prompt_len {
-            outcome.notes.push("Where the dump has no logits, they are the graphs' on what it has.".to_owned());
+            results.notes.push("Where the dump has no logits, they are the graphs' on what it has.".to_owned());
         }
-        let is_hidden =
-            quality.db < FLOAT32_MIN_SQNR_DB && self.job.diagnose && !session.reproduces(&candidate, &dumped)?;
+        let is_hidden = is_inexact(judgement) && self.job.diagnose && !session.reproduces(&recording, &dumped)?;
         let Some(Explanation { twist, position, sqnr_db: [before, after] }) =
             is_hidden.then(|| session.explaining_twist(&dumped)).transpose()?.flatten()
         else {
             let reason = "The graphs do not give these logits from what the runner saved, with or without any common fault, so the device computes something else.";
-            outcome.ranked.extend(session.findings(&candidate, quality, reason)?);
+            results.ranked.extend(session.findings(&recording, &pass.logits, reason, &mut results.notes)?);
             return Ok(run);
         };
         let mut suspect = session
             .suspect(&twist.layers, &twist.fault(), position)
-            .ranked_at(quality.db)
+            .ranked_at(judgement.margin)
             .with_figure("sqnr_db_with_fault", after);
         suspect.summary += &format!(
             " The graphs give the dump's logits to {:.0} dB with this fault put in, and to {before:.0} dB without.",
             after.min(999.0)
         );
-        outcome.ranked.push(suspect.judged(Verdict::Guilty).into_finding(label));
+        results.ranked.push(suspect.judged(Verdict::Guilty).into_finding(label));
         Ok(run)
     }
 }

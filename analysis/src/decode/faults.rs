@@ -8,14 +8,20 @@ use driftscope_reference::{Run, compute};
 use super::classify::{Fault, Repair, Scene};
 use super::driver::Call;
 use super::sites::{View, joined, picked};
-use super::truth::{Layer, Logits, by_head};
-use super::{Candidate, Session};
+use super::truth::{Layer, Logits, by_head, stacked};
+use super::{Recording, Session};
 use crate::Result;
 use crate::diagnose::Ranked;
-use crate::diagnose::suspect::{Remedy, Suspect, Verdict};
-use crate::quality::{Quality, compare_output};
+use crate::diagnose::suspect::{Remedy, Suspect, Verdict, grouped};
+use crate::judgement::compare_output;
+use crate::lab::{Attempt, Lab, Probe, Probes, Runner, Subject};
 use crate::report::{Fix, Kind};
 
+/// A repair that quarters the logits' error proves its fault.
+const PROVEN_GAIN_DB: f64 = 6.0;
+
+/// By layer.
+type Repairs = BTreeMap<usize, Repair>;
 /// A layer's fault, and the position at which it first shows.
 type Found = BTreeMap<usize, (Fault, usize)>;
 
@@ -50,16 +56,11 @@ impl Session<'_> {
     }
 
     /// A run with some layers repaired. Before that, each of those is examined the first time that it is wrong.
-    fn run_repaired(
-        &self,
-        candidate: &Candidate,
-        repairs: &BTreeMap<usize, Repair>,
-        found: &mut Found,
-    ) -> Result<Logits> {
+    fn run_repaired(&self, recording: &Recording, repairs: &Repairs, found: &mut Found) -> Result<Logits> {
         let ((wrong_db, same_db), layers, mut logits) = (self.local_limits(), &self.truth.layers, Logits::new());
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
-            candidate.adjust(call);
-            let (sites, fresh) = (&call.stage.sites, Run::new(&call.stage.program, &call.inputs));
+            recording.adjust(call);
+            let (sites, fresh) = (&call.phase.sites, Run::new(&call.phase.program, &call.inputs));
             let (mut run, due) = (fresh.clone(), repairs.iter().filter(|_| sites.len() == layers.len()));
             due.clone().for_each(|(&layer, _)| (sites[layer].watch(&mut run), run.watch(sites[layer].output)).0);
             for (&layer, &repair) in due {
@@ -101,8 +102,8 @@ impl Session<'_> {
                     .for_each(|whole| run.replace(site.output, whole));
             }
             let mut outputs = run.outputs()?;
-            logits.extend(call.logits(&outputs[call.stage.ports.logits]));
-            candidate.adjust_outputs(call, &mut outputs);
+            logits.extend(call.logits(&outputs[call.phase.ports.logits]));
+            recording.adjust_outputs(call, &mut outputs);
             self.job.progress.advance();
             Ok(outputs)
         })?;
@@ -141,66 +142,81 @@ impl Session<'_> {
         .with("layers", layers)
         .with("position", position)
         .with("step", step)
-        .remedy(Remedy::Advice(fault.advice.to_owned()))
+        .remedy(Remedy::advice(fault.advice.text()))
     }
 
-    /// `quality` is that of the candidate's logits.
-    pub(super) fn faults(&self, candidate: &Candidate, quality: Quality) -> Result<Vec<Ranked>> {
+    /// `logits` are those that the candidate gives.
+    pub(super) fn faults(
+        &self,
+        recording: &Recording,
+        logits: &Logits,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<Ranked>> {
         let (mut found, everywhere) =
             (Found::new(), (0..self.truth.layers.len()).map(|layer| (layer, Repair::Everything)));
         if self.truth.layers.len() != self.driver.decode.sites.len() {
             return Ok(Vec::new());
         }
-        self.job.progress.start(&format!("examining {}", candidate.label), None);
+        self.job.progress.start(&format!("examining {}", recording.label), None);
         // With every attention's result put right, each layer has right inputs and shows its own faults alone.
-        self.run_repaired(candidate, &everywhere.collect(), &mut found)?;
-        let (mut groups, mut findings) = (Vec::<Vec<usize>>::new(), Vec::new());
-        for (&layer, (fault, _)) in &found {
-            match groups
-                .iter_mut()
-                .find(|group| (found[&group[0]].0.kind, found[&group[0]].0.advice) == (fault.kind, fault.advice))
-            {
-                Some(group) => group.push(layer),
-                None => groups.push(vec![layer]),
-            }
-        }
-        let judged = |except: &[usize]| {
-            let repairs = found
-                .iter()
-                .filter(|(layer, _)| !except.contains(layer))
-                .map(|(&layer, (fault, _))| (layer, fault.repair));
-            Result::Ok(self.quality(&self.run_repaired(candidate, &repairs.collect(), &mut found.clone())?))
+        self.run_repaired(recording, &everywhere.collect(), &mut found)?;
+        let (judgement, (rows, positions)): (_, (_, Vec<_>)) =
+            (self.judgement(logits), self.parts(logits).into_iter().unzip());
+        let expected = positions.iter().map(|own| stacked(&self.truth.logits, own)).collect();
+        let subject = Repairing { session: self, recording, found: &found, positions };
+        let lab = Lab::new(&subject, Probes::given(Probe { inputs: Vec::new(), expected }, rows), self.limits, &());
+        let repaired_but = |except: &[usize]| {
+            let others = found.iter().filter(|(layer, _)| !except.contains(layer));
+            let repairs: Repairs = others.map(|(&layer, (fault, _))| (layer, fault.repair)).collect();
+            if repairs.is_empty() || !self.job.diagnose { None } else { lab.measure(&repairs) }
         };
-        let after = (self.job.diagnose && !groups.is_empty()).then(|| judged(&[])).transpose()?;
-        for mut layers in groups.clone() {
+        let (after, mut findings) = (repaired_but(&[]), Vec::new());
+        for mut layers in grouped(found.keys().copied(), |layer| found[layer].0.advice) {
             layers.sort_by_key(|layer| found[layer].1);
-            let ((fault, position), before) =
-                (&found[&layers[0]], if groups.len() == 1 || after.is_none() { quality } else { judged(&layers)? });
-            let (mut suspect, is_proven) = (
-                self.suspect(&layers, fault, *position),
-                after.is_some_and(|after| after.sqnr_db >= before.sqnr_db + 6.0),
-            );
+            let ((fault, position), before) = (&found[&layers[0]], repaired_but(&layers).unwrap_or(judgement));
+            let mut suspect = self.suspect(&layers, fault, *position);
+            let is_proven = after.is_some_and(|after| after.sqnr_db >= before.sqnr_db + PROVEN_GAIN_DB);
             let trial = match fault.repair {
                 Repair::Mask => "the right mask",
                 Repair::Entries => "the right keys and values in its cache",
                 Repair::Everything => "the result that it should give",
             };
             let fix = Fix {
-                summary: format!("{} It was tried by giving this attention {trial}.", fault.advice),
+                summary: format!("{} It was tried by giving this attention {trial}.", fault.advice.text()),
                 ..Fix::default()
             };
             suspect.fix = after.filter(|_| is_proven).map(|after| Fix::tried(fix, before, after));
             // Quantization noise may look like a mismatch, but never like a fault of a cache.
             let is_error = if fault.kind == Kind::OpMismatch {
-                quality.db < self.limits.sqnr_db && self.float_type.is_some()
+                judgement.is_damaged() && self.float_type.is_some()
             } else {
-                is_proven || quality.db < self.limits.sqnr_db
+                is_proven || judgement.is_damaged()
             };
             suspect.record_alone(before);
-            findings.extend((is_error || fault.kind != Kind::OpMismatch).then(|| {
-                suspect.judged(if is_error { Verdict::Guilty } else { Verdict::Open }).into_finding(&candidate.label)
-            }));
+            if is_error || fault.kind != Kind::OpMismatch {
+                let verdict = if is_error { Verdict::Guilty } else { Verdict::Open };
+                findings.push(suspect.judged(verdict).into_finding(&recording.label));
+            }
         }
+        notes.extend(lab.note());
         Ok(findings)
+    }
+}
+
+/// A whole decode, in which an experiment puts some layers right.
+struct Repairing<'a> {
+    session: &'a Session<'a>,
+    recording: &'a Recording,
+    found: &'a Found,
+    /// Of each output that is judged.
+    positions: Vec<Vec<usize>>,
+}
+
+impl Subject<Repairs> for Repairing<'_> {
+    fn set_up<'a>(&'a self, repairs: &'a Repairs, _: Option<usize>) -> Attempt<Runner<'a>> {
+        Ok(Box::new(|_| {
+            let logits = self.session.run_repaired(self.recording, repairs, &mut self.found.clone())?;
+            Ok(self.positions.iter().map(|own| stacked(&logits, own)).collect())
+        }))
     }
 }

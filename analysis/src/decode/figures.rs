@@ -7,13 +7,13 @@ use super::Session;
 use super::classify::copies;
 use super::driver::{Call, Memory};
 use super::sites::picked;
-use super::truth::Logits;
+use super::truth::{Logits, stacked};
 use crate::Number;
 use crate::align::Pair;
 use crate::comparison::tensor_row;
+use crate::judgement::{Judgement, OutputRow, compare_output};
 use crate::lockstep::Row;
 use crate::logits::Agreement;
-use crate::quality::{OutputRow, Quality, compare_output};
 use crate::report::{CacheError, Comparison, DecodeRun, Found, Role, Scale, Step};
 
 /// A cache, with what it should hold and what it does, both as `[heads, positions, width]`.
@@ -25,26 +25,29 @@ pub struct CachePair {
 }
 
 impl Session<'_> {
-    /// Over the decoded positions, or over those of the prompt.
-    fn logits_row(&self, name: &str, logits: &Logits, is_prompt: bool) -> OutputRow {
-        let mut row =
-            OutputRow::of_logits(name, self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value);
-        for (position, got) in logits.iter().filter(|(position, _)| (**position < self.prompt_len) == is_prompt) {
-            self.truth.logits.get(position).into_iter().for_each(|right| _ = row.add(right, got));
-        }
-        row
+    /// An output of logits, with no position yet.
+    pub(super) fn logits_row(&self, name: &str) -> OutputRow {
+        OutputRow::of_logits(name, self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value)
+    }
+
+    /// The outputs that are judged, each with its positions: the decoded ones, and those of the prompt.
+    pub(super) fn parts(&self, logits: &Logits) -> Vec<(OutputRow, Vec<usize>)> {
+        let known = logits.keys().copied().filter(|position| self.truth.logits.contains_key(position));
+        let (prompt, decoded): (Vec<_>, Vec<_>) = known.partition(|&position| position < self.prompt_len);
+        let parts = [("logits", decoded), ("prompt logits", prompt)].into_iter().filter(|(_, own)| !own.is_empty());
+        parts.map(|(name, positions)| (self.logits_row(name), positions)).collect()
     }
 
     fn outputs(&self, logits: &Logits) -> Vec<OutputRow> {
-        [("logits", false), ("prompt logits", true)]
-            .into_iter()
-            .map(|(name, is_prompt)| self.logits_row(name, logits, is_prompt))
-            .filter(|row| row.stats.count + row.stats.spoiled > 0)
-            .collect()
+        let filled = |(mut row, positions): (OutputRow, Vec<usize>)| {
+            row.add(&stacked(&self.truth.logits, &positions), &stacked(logits, &positions));
+            row
+        };
+        self.parts(logits).into_iter().map(filled).collect()
     }
 
-    pub(super) fn quality(&self, logits: &Logits) -> Quality {
-        Quality::of(&self.outputs(logits), self.limits)
+    pub(super) fn judgement(&self, logits: &Logits) -> Judgement {
+        Judgement::of(&self.outputs(logits), self.limits)
     }
 
     pub(super) fn perplexity(&self, logits: &Logits) -> Number {
@@ -62,7 +65,7 @@ impl Session<'_> {
 
     /// The caches as the attentions read them in the last call.
     pub(super) fn caches_as_read(&self, call: &Call) -> Vec<CachePair> {
-        let (sites, fresh) = (&call.stage.sites, Run::new(&call.stage.program, &call.inputs));
+        let (sites, fresh) = (&call.phase.sites, Run::new(&call.phase.program, &call.inputs));
         let mut run = fresh.clone();
         sites.iter().for_each(|site| site.watch(&mut run));
         let mut pairs = Vec::new();
@@ -74,7 +77,7 @@ impl Session<'_> {
                 let heads = || (0..right.shape()[0]).step_by(copies(right));
                 let both = picked(right, 0, heads())
                     .zip(picked(seen, 0, heads()).and_then(|seen| picked(&seen, 1, call.slots.clone())));
-                let value = site.cache(call.stage.graph(), operand).unwrap_or(site.operands[operand]);
+                let value = site.cache(call.phase.graph(), operand).unwrap_or(site.operands[operand]);
                 pairs.extend(both.filter(|(right, seen)| right.shape() == seen.shape()).map(|both| CachePair {
                     value,
                     layer,

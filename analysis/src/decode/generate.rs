@@ -2,7 +2,7 @@
 
 use driftscope_graph::Tensor;
 
-use super::driver::{Call, Driver, Memory, Stage};
+use super::driver::{Call, Driver, Memory, Phase};
 use super::truth::Truth;
 use crate::report::Generated;
 use crate::{AnalysisError, Result};
@@ -35,9 +35,9 @@ fn extend(
 }
 
 /// Without a cache: all the tokens again for each new one.
-pub fn by_truth(stage: &Stage, prompt: &[i64], steps: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<i64>> {
+pub fn by_truth(phase: &Phase, prompt: &[i64], steps: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<i64>> {
     extend(prompt, steps, vocabulary, |tokens| {
-        best(Truth::new(stage, tokens, false)?.logits.get(&(tokens.len() - 1)), &stage.label)
+        best(Truth::new(phase, tokens, false)?.logits.get(&(tokens.len() - 1)), &phase.label)
     })
 }
 
@@ -51,8 +51,8 @@ pub fn by_driver(driver: Driver, prompt: &[i64], steps: usize, vocabulary: &dyn 
             is_prompt,
             &mut memory,
             &mut |call: &mut Call| {
-                let outputs = call.stage.program.run(&call.inputs)?;
-                last = call.logits(&outputs[call.stage.ports.logits]).pop();
+                let outputs = call.phase.program.run(&call.inputs)?;
+                last = call.logits(&outputs[call.phase.ports.logits]).pop();
                 Ok(outputs)
             },
         )?;

@@ -18,23 +18,28 @@ use std::collections::BTreeMap;
 use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
 
 pub use self::driver::whole_sequence_inputs;
-use self::driver::{Call, Driver, Memory, Stage};
+use self::driver::{Call, Driver, Memory, Phase};
 use self::evidence::Saved;
 pub use self::evidence::StepFolder;
 pub use self::generate::Vocabulary;
 pub use self::io::Io;
 use self::truth::{Logits, Truth};
+use crate::baseline::{Baseline, float_type};
 use crate::diagnose::Ranked;
 use crate::diagnose::suspect::{Remedy, Suspect, Verdict};
-use crate::diff::{Job, Outcome};
-use crate::lockstep::Baseline;
-use crate::quality::{Limits, Quality};
+use crate::job::Job;
+use crate::judgement::{Judgement, Limits};
 use crate::report::{Decode, DecodeRun, Kind, Report, Role, Severity};
-use crate::versus::float_type;
+use crate::results::Results;
 use crate::{AnalysisError, Result};
 
 /// In float32, a cache changes nothing but the order of some sums.
 const FLOAT32_MIN_SQNR_DB: f64 = 60.0;
+
+/// Whether a cache may have changed the logits at all.
+fn is_inexact(judgement: Judgement) -> bool {
+    judgement.is_damaged() || judgement.sqnr_db < FLOAT32_MIN_SQNR_DB
+}
 
 #[derive(Clone, Copy)]
 pub struct Model<'a> {
@@ -83,13 +88,13 @@ struct Session<'a> {
 
 /// The graphs as they are, or on what a runner saved.
 #[derive(Default)]
-struct Candidate {
+struct Recording {
     label: String,
     /// By the first position of a call.
     saved: BTreeMap<usize, Saved>,
 }
 
-impl Candidate {
+impl Recording {
     fn adjust(&self, call: &mut Call) {
         self.saved
             .get(&call.positions.start)
@@ -117,15 +122,15 @@ struct Pass<'a> {
 impl<'a> Session<'a> {
     /// The indices of each attention's key and value caches.
     fn caches_by_layer(&self) -> Vec<[usize; 2]> {
-        let (stage, graph) = (self.driver.decode, self.driver.decode.graph());
+        let (phase, graph) = (self.driver.decode, self.driver.decode.graph());
         let index = |value| {
-            stage
+            phase
                 .ports
                 .caches
                 .iter()
                 .position(|cache| cache.input.is_some_and(|input| graph.inputs[input].value == value))
         };
-        stage
+        phase
             .sites
             .iter()
             .filter_map(|site| Some([index(site.cache(graph, 1)?)?, index(site.cache(graph, 2)?)?]))
@@ -133,14 +138,14 @@ impl<'a> Session<'a> {
     }
 
     /// Where the candidate has saved logits they stand in for the graphs'.
-    fn pass<'d>(&self, driver: Driver<'d>, candidate: &Candidate) -> Result<Pass<'d>> {
-        self.job.progress.start(&format!("decoding {}", candidate.label), None);
+    fn pass<'d>(&self, driver: Driver<'d>, recording: &Recording) -> Result<Pass<'d>> {
+        self.job.progress.start(&format!("decoding {}", recording.label), None);
         let (mut logits, mut last) = (Logits::new(), None);
         let memory = driver.drive(self.tokens, self.prompt_len, &mut |call| {
-            candidate.adjust(call);
-            let mut outputs = call.stage.program.run(&call.inputs)?;
-            candidate.adjust_outputs(call, &mut outputs);
-            logits.extend(call.logits(&outputs[call.stage.ports.logits]));
+            recording.adjust(call);
+            let mut outputs = call.phase.program.run(&call.inputs)?;
+            recording.adjust_outputs(call, &mut outputs);
+            logits.extend(call.logits(&outputs[call.phase.ports.logits]));
             last = Some(call.clone());
             self.job.progress.advance();
             Ok(outputs)
@@ -149,43 +154,50 @@ impl<'a> Session<'a> {
     }
 
     /// Damage that nothing was found for.
-    fn unexplained(&self, label: &str, quality: Quality, reason: &str) -> Ranked {
-        let (graph, stage) = (self.driver.decode.graph(), self.driver.decode);
+    fn unexplained(&self, label: &str, judgement: Judgement, reason: &str) -> Ranked {
+        let (graph, phase) = (self.driver.decode.graph(), self.driver.decode);
         let summary =
-            format!("The logits have only {:.1} dB, and no fault of a cache was found. {reason}", quality.sqnr_db);
+            format!("The logits have only {:.1} dB, and no fault of a cache was found. {reason}", judgement.sqnr_db);
         let kind = if self.float_type.is_some() { Kind::OpMismatch } else { Kind::Noise };
-        let suspect = Suspect::new(kind, vec![graph[graph.outputs[stage.ports.logits].value].origin.clone()], summary)
-            .ranked_at(quality.db);
-        let advice = Remedy::Advice("Compare a single step with `diff`, which looks at every node.".to_owned());
+        let suspect = Suspect::new(kind, vec![graph[graph.outputs[phase.ports.logits].value].origin.clone()], summary)
+            .ranked_at(judgement.margin);
+        let advice = Remedy::advice("Compare a single step with `diff`, which looks at every node.");
         suspect.remedy(advice).judged(Verdict::Guilty).into_finding(label)
     }
 
     /// Adds a candidate's comparison.
-    fn measure(&self, candidate: &Candidate, role: Role, outcome: &mut Outcome) -> Result<(DecodeRun, Pass<'a>)> {
-        let pass = self.pass(self.driver, candidate)?;
+    fn measure(&self, recording: &Recording, role: Role, results: &mut Results) -> Result<(DecodeRun, Pass<'a>)> {
+        let pass = self.pass(self.driver, recording)?;
         let caches = pass.last.iter().flat_map(|call| self.caches_as_read(call)).collect::<Vec<_>>();
-        let (comparison, run) = self.figures(&candidate.label, role, &pass.logits, &caches);
-        outcome.comparisons.push(comparison);
+        let (comparison, run) = self.figures(&recording.label, role, &pass.logits, &caches);
+        results.comparisons.push(comparison);
         Ok((run, pass))
     }
 
-    /// The faults of a candidate whose logits have this quality. If it has none and is damaged, that is for `reason`.
-    fn findings(&self, candidate: &Candidate, quality: Quality, reason: &str) -> Result<Vec<Ranked>> {
-        let mut findings = if quality.db < FLOAT32_MIN_SQNR_DB { self.faults(candidate, quality)? } else { Vec::new() };
-        if quality.db < self.limits.sqnr_db && findings.iter().all(|(finding, _)| finding.severity != Severity::Error) {
+    /// The faults of a candidate that gives these logits. If it has none and is damaged, that is for `reason`.
+    fn findings(
+        &self,
+        recording: &Recording,
+        logits: &Logits,
+        reason: &str,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<Ranked>> {
+        let judgement = self.judgement(logits);
+        let mut findings = if is_inexact(judgement) { self.faults(recording, logits, notes)? } else { Vec::new() };
+        if judgement.is_damaged() && findings.iter().all(|own| own.finding.severity != Severity::Error) {
             let are_paired = !self.truth.layers.is_empty() && self.truth.layers.len() == self.driver.decode.sites.len();
             let reason =
                 if are_paired { reason } else { "The graphs' attentions could not be paired, so none was looked for." };
-            findings.push(self.unexplained(&candidate.label, quality, reason));
+            findings.push(self.unexplained(&recording.label, judgement, reason));
         }
         Ok(findings)
     }
 }
 
 /// Such caches may be quantized by plain arithmetic, with no operator that says so.
-fn has_coded_caches(stage: &Stage) -> bool {
-    let dtype = |output: usize| stage.graph()[stage.graph().outputs[output].value].dtype;
-    stage.ports.caches.iter().any(|cache| cache.axis.is_some() && !dtype(cache.output).is_float())
+fn has_coded_caches(phase: &Phase) -> bool {
+    let dtype = |output: usize| phase.graph()[phase.graph().outputs[output].value].dtype;
+    phase.ports.caches.iter().any(|cache| cache.axis.is_some() && !dtype(cache.output).is_float())
 }
 
 fn check_names(io: &Io, graphs: &[&Graph]) -> Result<()> {
@@ -213,13 +225,13 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         [given.prefill, given.reference].into_iter().flatten().map(|model| model.graph).chain([job.graph]).collect();
     check_names(io, &graphs)?;
     let (decode, prefill) = (
-        Stage::new(job.name, job.graph, io)?,
-        given.prefill.map(|model| Stage::new(model.label, model.graph, io)).transpose()?,
+        Phase::new(job.name, job.graph, io)?,
+        given.prefill.map(|model| Phase::new(model.label, model.graph, io)).transpose()?,
     );
     let driver = Driver { prefill: prefill.as_ref().unwrap_or(&decode), decode: &decode, io };
     // The truth is run as it should be, whatever habits the user's runner has.
     let whole = given.reference.or(given.prefill).unwrap_or(Model { label: job.name, graph: job.graph });
-    let (whole, mut outcome) = (Stage::new(whole.label, whole.graph, &io.roles_only())?, Outcome::default());
+    let (whole, mut results) = (Phase::new(whole.label, whole.graph, &io.roles_only())?, Results::default());
     if whole.capacity().1 == 1 {
         if job.targets.is_empty() && given.dump.is_none() {
             return Err(AnalysisError::Mismatch(format!(
@@ -227,7 +239,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
                 whole.label
             )));
         }
-        outcome.notes.push(
+        results.notes.push(
             "With no --reference or --prefill the truth is the decode graph itself, so a fault of its own cannot show."
                 .to_owned(),
         );
@@ -288,22 +300,22 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
     };
 
     let mut runs = Vec::from_iter(
-        given.dump.map(|(label, folders)| session.examine_dump(label, folders, &mut outcome)).transpose()?,
+        given.dump.map(|(label, folders)| session.examine_dump(label, folders, &mut results)).transpose()?,
     );
-    let known = std::mem::take(&mut outcome.ranked);
-    let written = Candidate { label: job.name.to_owned(), ..Candidate::default() };
-    let (run, float) = session.measure(&written, Role::Decode, &mut outcome)?;
+    let known = std::mem::take(&mut results.ranked);
+    let written = Recording { label: job.name.to_owned(), ..Recording::default() };
+    let (run, float) = session.measure(&written, Role::Decode, &mut results)?;
     let reason = "The graphs differ outside their attentions, or by many small errors.";
-    outcome.ranked.extend(session.findings(&written, session.quality(&float.logits), reason)?);
+    results.ranked.extend(session.findings(&written, &float.logits, reason, &mut results.notes)?);
     runs.push(DecodeRun { generated: continued(driver)?, ..run });
     for &target in job.targets {
-        runs.push(session.on_target(target, given.calibration, &float, &continued, &mut outcome)?);
+        runs.push(session.on_target(target, given.calibration, &float, &continued, &mut results)?);
     }
-    outcome.ranked.splice(..0, known);
-    let stages = prefill.iter().chain([&decode]).chain(given.reference.map(|_| &whole));
+    results.ranked.splice(..0, known);
+    let phases = prefill.iter().chain([&decode]).chain(given.reference.map(|_| &whole));
     let vocabulary = if let Feeding::Prompt { vocabulary, .. } = given.feeding { Some(vocabulary) } else { None };
     let section = Decode {
-        conventions: stages.map(|stage| stage.ports.describe(&stage.label, stage.graph(), stage.placing(io))).collect(),
+        conventions: phases.map(|phase| phase.ports.describe(&phase.label, phase.graph(), phase.placing(io))).collect(),
         prompt_len,
         prompt: vocabulary.map(|vocabulary| vocabulary.text(&tokens[..prompt_len])),
         generated: vocabulary.map(|vocabulary| generate::described(right.clone(), &right, vocabulary)),
@@ -311,5 +323,5 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         tokens: tokens.clone(),
         runs,
     };
-    Ok(Report { samples: 1, decode: Some(section), ..outcome.report(job) })
+    Ok(Report { samples: 1, decode: Some(section), ..results.report(job) })
 }

@@ -1,7 +1,7 @@
 //! Infers what each input and output of a language model's graph is for.
 
 use driftscope_graph::op::Unary;
-use driftscope_graph::{DType, Graph, Op, ValueId};
+use driftscope_graph::{Class, DType, Graph, Op, ValueId};
 
 use super::io::{Io, Role, Update, template};
 use super::sites::{Site, carries, nearest};
@@ -101,7 +101,7 @@ impl Clues<'_> {
         };
         Some(match () {
             _ if let Some(&role) = self.io.inputs.get(name) => role,
-            _ if self.io.caches.contains_key(name) || node.origin.op != "input" || is_cache() => Role::Cache,
+            _ if self.io.caches.contains_key(name) || node.origin.class != Class::Input || is_cache() => Role::Cache,
             _ if has_word(name, &["mask"]) => Role::Mask,
             _ if is_index && has_word(name, &["pos"]) => Role::Position,
             _ if is_index && has_word(name, &["type"]) => Role::Zeros,
@@ -165,7 +165,7 @@ impl Clues<'_> {
     /// The output that has what is written into a cache, or what that makes of it.
     fn written_output(&self, cache: ValueId, outputs: &[usize]) -> Option<usize> {
         let source = |value: ValueId| {
-            let mut steps = std::iter::successors(Some(value), |&step| self.graph[step].inputs.first().copied());
+            let mut steps = self.graph.behind(value);
             steps.find(|&step| {
                 !carries(&self.graph[step].op) || matches!(self.graph[step].op, Op::Concat { .. } | Op::Scatter { .. })
             })
@@ -241,7 +241,7 @@ impl Clues<'_> {
             _ if is_appended && axis.is_some_and(|axis| slots > own[axis]) => Style::Slices,
             _ => Style::Whole,
         };
-        let is_buffer = self.graph[value].origin.op != "input";
+        let is_buffer = self.graph[value].origin.class != Class::Input;
         (axis.is_some() || is_buffer).then_some(Cache {
             input: Some(input),
             output,
@@ -258,7 +258,7 @@ impl Ports {
         let named = |is_it: &dyn Fn(&str) -> bool| graph.outputs.iter().position(|output| is_it(&output.name));
         let from_layer = || {
             graph.outputs.iter().position(|output| {
-                crate::quality::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
+                crate::judgement::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
             })
         };
         let logits = named(&|name| io.logits.as_deref() == Some(name))
@@ -329,7 +329,7 @@ impl Ports {
                 return format!("{count} caches out, from `{output}` on");
             };
             let style = match first.style {
-                _ if graph[input.value].origin.op != "input" => "in buffers".to_owned(),
+                _ if graph[input.value].origin.class != Class::Input => "in buffers".to_owned(),
                 Style::Whole => "whole in and out".to_owned(),
                 Style::Slices => format!("as new slices, placed by {placing:?}"),
                 Style::Growing => "growing".to_owned(),

@@ -3,12 +3,14 @@
 use driftscope_graph::Tensor;
 use driftscope_targets::{Flow, Target};
 
-use super::driver::{Driver, Stage};
-use super::{Candidate, Pass, Session};
+use super::driver::{Driver, Phase};
+use super::{Pass, Recording, Session};
 use crate::Result;
-use crate::diagnose::refusals;
-use crate::diff::{Job, Outcome, Purpose, calibrated, diff};
+use crate::diagnose::{Ranked, refusals};
+use crate::diff::diff;
+use crate::job::{Job, Purpose, calibrated};
 use crate::report::{DecodeRun, Generated, Kind, Role, Severity};
+use crate::results::Results;
 
 /// How many of the steps are compared node by node.
 const DIAGNOSED_STEPS: usize = 4;
@@ -24,8 +26,8 @@ impl Session<'_> {
         for text in texts {
             let text = &text[..text.len().min(driver.decode.context())];
             driver.drive(text, self.prompt_len.min(text.len()), &mut |call| {
-                samples[usize::from(std::ptr::eq(call.stage, driver.decode))].push(call.inputs.clone());
-                Ok(call.stage.program.run(&call.inputs)?)
+                samples[usize::from(std::ptr::eq(call.phase, driver.decode))].push(call.inputs.clone());
+                Ok(call.phase.program.run(&call.inputs)?)
             })?;
         }
         Ok(samples)
@@ -38,13 +40,13 @@ impl Session<'_> {
         texts: &[Vec<i64>],
         float: &Pass,
         continued: &dyn Fn(Driver) -> Result<Option<Generated>>,
-        outcome: &mut Outcome,
+        results: &mut Results,
     ) -> Result<DecodeRun> {
         let Driver { prefill, decode, io } = self.driver;
         let (label, job, fed) = (target.to_string(), self.job, [self.tokens.to_vec()]);
-        let masked = |stage: &Stage| {
-            stage.with_graph(
-                stage.graph().clone(),
+        let masked = |phase: &Phase| {
+            phase.with_graph(
+                phase.graph().clone(),
                 (target.float_type().is_none() && io.mask_value.is_none()).then_some(INTEGER_MASK_VALUE),
             )
         };
@@ -53,37 +55,37 @@ impl Session<'_> {
         let steps = self.real_inputs(in_float, &fed)?;
         let calibration = if texts.is_empty() { steps.clone() } else { self.real_inputs(in_float, texts)? };
         let mut refused = Vec::new();
-        let mut lower = |stage: &Stage, samples: &Samples| {
-            let flow: Flow = calibrated(stage.graph(), target, job.recipe, samples, job.progress)?;
-            outcome.notes.extend((flow.needs_calibration() && texts.is_empty()).then(|| {
+        let mut lower = |phase: &Phase, samples: &Samples| {
+            let flow: Flow = calibrated(phase.graph(), target, job.recipe, samples, job.progress)?;
+            results.notes.extend((flow.needs_calibration() && texts.is_empty()).then(|| {
                 "The same steps also calibrate, which flatters the result; --calibrate gives other texts.".to_owned()
             }));
             let lowered = flow.lower()?;
             refused.push(refusals(&lowered, target));
-            Result::Ok(stage.with_graph(lowered.graph(), None))
+            Result::Ok(phase.with_graph(lowered.graph(), None))
         };
         let (low_decode, low_prefill) = (
             lower(&own_decode, &calibration[1])?,
-            own_prefill.as_ref().map(|stage| lower(stage, &calibration[0])).transpose()?,
+            own_prefill.as_ref().map(|phase| lower(phase, &calibration[0])).transpose()?,
         );
         let driver = Driver { prefill: low_prefill.as_ref().unwrap_or(&low_decode), decode: &low_decode, io };
         let session = Self { float_type: None, limits: job.thresholds.limits(target.float_type()), ..*self };
-        let pass = session.pass(driver, &Candidate { label: label.clone(), ..Candidate::default() })?;
+        let pass = session.pass(driver, &Recording { label: label.clone(), ..Recording::default() })?;
         let (comparison, run) =
             session.figures(&label, Role::Target, &pass.logits, &self.caches_as_held(&float.memory, &pass.memory));
-        let (run, quality, in_float) = (
+        let (run, judgement, in_float) = (
             DecodeRun { generated: continued(driver)?, ..run },
-            session.quality(&pass.logits),
-            self.quality(&float.logits),
+            session.judgement(&pass.logits),
+            self.judgement(&float.logits),
         );
-        outcome.comparisons.push(comparison);
+        results.comparisons.push(comparison);
         drop(pass);
         drop((low_decode, low_prefill));
 
         // The decode graph's refusals come first, and the prefill graph's only if they are of another kind.
         let mut findings = refused.swap_remove(0);
-        if quality.db < session.limits.sqnr_db && in_float.db >= self.limits.sqnr_db {
-            let (graph, mut inner) = (decode.graph().with_only_output(decode.ports.logits), Outcome::default());
+        if judgement.is_damaged() && !in_float.is_damaged() {
+            let (graph, mut inner) = (decode.graph().with_only_output(decode.ports.logits), Results::default());
             let samples: Samples =
                 steps[1].iter().rev().step_by(steps[1].len().div_ceil(DIAGNOSED_STEPS).max(1)).cloned().collect();
             diff(
@@ -100,22 +102,25 @@ impl Session<'_> {
             findings = inner.ranked;
             let mut causes = findings
                 .iter_mut()
-                .filter(|(finding, _)| finding.severity == Severity::Error && finding.kind != Kind::Unsupported)
+                .map(|own| &mut own.finding)
+                .filter(|finding| finding.severity == Severity::Error && finding.kind != Kind::Unsupported)
                 .peekable();
             let is_explained = causes.peek().is_some();
-            causes.for_each(|(finding, _)| {
+            causes.for_each(|finding| {
                 finding.summary += &format!(
                     " The cache is not the cause: in float the same steps have {:.0} dB.",
                     in_float.sqnr_db.min(999.0)
                 )
             });
-            findings.extend((!is_explained).then(|| session.unexplained(&label, quality, "It is right in float, and no single step is damaged: errors add up in the cache, or come from the prefill.")));
+            findings.extend((!is_explained).then(|| session.unexplained(&label, judgement, "It is right in float, and no single step is damaged: errors add up in the cache, or come from the prefill.")));
         }
-        let is_new = |(own, _): &&crate::diagnose::Ranked| {
-            findings.iter().all(|(known, _)| known.kind != own.kind || known.fix.summary != own.fix.summary)
+        let is_new = |Ranked { finding: own, .. }: &&Ranked| {
+            findings
+                .iter()
+                .all(|Ranked { finding: known, .. }| (known.kind, &known.evidence) != (own.kind, &own.evidence))
         };
         let more: Vec<_> = refused.iter().flatten().filter(is_new).cloned().collect();
-        outcome.ranked.extend(findings.into_iter().chain(more));
+        results.ranked.extend(findings.into_iter().chain(more));
         Ok(run)
     }
 }

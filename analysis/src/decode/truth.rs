@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use driftscope_graph::Tensor;
 use driftscope_reference::Run;
 
-use super::driver::{Call, Driver, Memory, Stage};
+use super::driver::{Call, Driver, Memory, Phase};
 use super::io::Io;
 use super::sites::{joined, picked};
 use crate::Result;
@@ -19,6 +19,13 @@ pub struct Layer {
 }
 
 pub type Logits = BTreeMap<usize, Tensor>;
+
+/// `[positions, classes]`, or nothing if one is missing or has other classes.
+pub fn stacked(logits: &Logits, positions: &[usize]) -> Tensor {
+    let row = |position| logits.get(position).and_then(|row| row.reshaped([1, row.len()]).ok());
+    let rows: Option<Vec<Tensor>> = positions.iter().map(row).collect();
+    rows.and_then(|rows| joined(&rows, 0)).unwrap_or(Tensor::vector(Vec::<f32>::new()))
+}
 
 pub struct Truth {
     pub logits: Logits,
@@ -34,11 +41,11 @@ pub fn by_head(output: &Tensor, heads: usize) -> Option<Tensor> {
 
 impl Truth {
     /// The graph over all the tokens, in as few calls as it allows.
-    pub fn new(stage: &Stage, tokens: &[i64], reads_layers: bool) -> Result<Self> {
-        let sites = &stage.sites[..if reads_layers { stage.sites.len() } else { 0 }];
+    pub fn new(phase: &Phase, tokens: &[i64], reads_layers: bool) -> Result<Self> {
+        let sites = &phase.sites[..if reads_layers { phase.sites.len() } else { 0 }];
         let (mut logits, mut parts) = (Logits::new(), vec![Vec::<Option<[Tensor; 4]>>::new(); sites.len()]);
         let mut execute = |call: &mut Call| {
-            let fresh = Run::new(&stage.program, &call.inputs);
+            let fresh = Run::new(&phase.program, &call.inputs);
             let mut run = fresh.clone();
             sites.iter().for_each(|site| (site.watch(&mut run), run.watch(site.output)).0);
             for (site, parts) in sites.iter().zip(&mut parts) {
@@ -55,10 +62,10 @@ impl Truth {
                 }));
             }
             let outputs = run.outputs()?;
-            logits.extend(call.logits(&outputs[stage.ports.logits]));
+            logits.extend(call.logits(&outputs[phase.ports.logits]));
             Ok(outputs)
         };
-        Driver { prefill: stage, decode: stage, io: &Io::default() }.feed(
+        Driver { prefill: phase, decode: phase, io: &Io::default() }.feed(
             tokens,
             0..tokens.len(),
             true,

@@ -5,14 +5,14 @@ use driftscope_graph::{Op, Tensor};
 use driftscope_reference::{Run, compute};
 
 use super::Session;
-use super::classify::{Fault, ORDERS, advice, copies, layout_words};
+use super::classify::{Advice, Fault, ORDERS, copies, layout_words};
 use super::driver::{Call, Memory};
 use super::io::Role;
 use super::ports::Style;
 use super::sites::{View, joined, picked};
-use super::truth::Logits;
-use crate::metrics::Stats;
-use crate::quality::compare_output;
+use super::truth::{Logits, stacked};
+use crate::judgement::compare_output;
+use crate::lab::{Attempt, Failure, Lab, Probe, Probes, Runner, Subject};
 use crate::report::Kind;
 use crate::{Result, figure};
 
@@ -25,11 +25,16 @@ const AGREES_DB: f64 = 22.0;
 const GAIN_DB: f64 = 12.0;
 /// A fitted factor explains a part of any fault.
 const FITTED_GAIN_DB: f64 = 16.0;
+/// A factor is fitted to within the 128th root of 2.
+const REFINEMENTS: usize = 8;
+const ABOUT_AS_BAD_DB: f64 = 20.0;
+/// Keeps a sum of agreements finite.
+const EXACT_DB: f64 = 200.0;
 
 /// The keys (1), the values (2), or both.
 type Operands = &'static [usize];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Change {
     /// The entries of earlier steps are blank.
     Frozen(Operands),
@@ -68,7 +73,7 @@ enum Change {
     },
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Twist {
     pub layers: Vec<usize>,
     change: Change,
@@ -135,7 +140,7 @@ fn misread(tensor: &Tensor, length: usize, written: [usize; 3], read: [usize; 3]
 /// A step's inputs with other positions.
 fn moved(call: &Call, change: impl Fn(i64) -> i64) -> Option<Vec<Tensor>> {
     let mut inputs = call.inputs.clone();
-    let given = &mut inputs[call.stage.ports.roles.iter().position(|&role| role == Role::Position)?];
+    let given = &mut inputs[call.phase.ports.roles.iter().position(|&role| role == Role::Position)?];
     *given = Tensor::new(given.shape(), given.values::<i64>().iter().map(|&position| change(position)).collect())
         .cast(given.dtype());
     Some(inputs)
@@ -187,7 +192,7 @@ impl Change {
                 (tensors[1], tensors[2]) = (half(0)?, half(1)?);
             }
             Self::Reordered { operands, written, read } => {
-                let is_whole = call.stage.ports.caches.first()?.style != Style::Slices;
+                let is_whole = call.phase.ports.caches.first()?.style != Style::Slices;
                 let length = visible.len().checked_sub(if is_whole { 0 } else { call.rows })?;
                 operands.iter().try_for_each(|&at| {
                     misread(&tensors[at], length, written, read).map(|other| tensors[at] = other)
@@ -214,18 +219,18 @@ impl Change {
 impl Twist {
     /// A step's outputs with this fault.
     fn outputs(&self, call: &Call, prompt_len: usize) -> Option<Vec<Tensor>> {
-        let stage = call.stage;
+        let phase = call.phase;
         let mut turned = match self.change {
             Change::Positions { offset, drift } => {
                 let shift = offset + drift * (call.positions.start - prompt_len) as i64;
-                return stage.program.run(&moved(call, |position| position + shift)?).ok();
+                return phase.program.run(&moved(call, |position| position + shift)?).ok();
             }
             Change::Rotated { factor, offset } => {
-                Some(Run::new(&stage.program, &moved(call, |position| position * factor + offset)?))
+                Some(Run::new(&phase.program, &moved(call, |position| position * factor + offset)?))
             }
             _ => None,
         };
-        let (fresh, sites) = (Run::new(&stage.program, &call.inputs), &stage.sites[..=*self.layers.last()?]);
+        let (fresh, sites) = (Run::new(&phase.program, &call.inputs), &phase.sites[..=*self.layers.last()?]);
         let mut run = fresh.clone();
         sites.iter().for_each(|site| run.watch(site.output));
         for site in self.layers.iter().map(|&layer| &sites[layer]) {
@@ -254,21 +259,21 @@ impl Twist {
                 Kind::KvStale,
                 operands,
                 format!("its cache keeps no {} from after the prompt.", parts(operands)),
-                advice::STALE,
+                Advice::Stale,
             ),
             Change::Misplaced { is_late } => {
                 let what =
                     format!("its new entries are written one slot too {}.", if is_late { "late" } else { "early" });
-                (Kind::KvPosition, &[1], what, advice::SLOT)
+                (Kind::KvPosition, &[1], what, Advice::Slot)
             }
             Change::Crossed => (
                 Kind::KvLayout,
                 &[1],
                 "it reads its cached keys as values, and its values as keys.".to_owned(),
-                advice::CROSSED,
+                Advice::Crossed,
             ),
             Change::Reordered { operands, written, read } => {
-                (Kind::KvLayout, operands, layout_words(parts(operands), written, read), advice::ORDER)
+                (Kind::KvLayout, operands, layout_words(parts(operands), written, read), Advice::Order)
             }
             Change::Scaled { operands, factor, .. } => {
                 let what = format!(
@@ -276,7 +281,7 @@ impl Twist {
                     parts(operands),
                     figure(factor)
                 );
-                (Kind::KvEncoding, operands, what, advice::ENCODING)
+                (Kind::KvEncoding, operands, what, Advice::Encoding)
             }
             Change::Hidden { count, from_start } => {
                 let token = if from_start {
@@ -284,130 +289,145 @@ impl Twist {
                 } else {
                     ["the current token", "the token before"][count.min(1)].to_owned()
                 };
-                (Kind::KvMask, &[1], format!("its mask hides {token}."), advice::MASK)
+                (Kind::KvMask, &[1], format!("its mask hides {token}."), Advice::Mask)
             }
             Change::Shown(count) => (
                 Kind::KvMask,
                 &[1],
                 format!("its mask shows {}.", if count == 1 { "an empty slot" } else { "the empty slots" }),
-                advice::MASK,
+                Advice::Mask,
             ),
             Change::Rotated { .. } => (
                 Kind::KvPosition,
                 &[1],
                 "its rotary angles are looked up at another position than the token's.".to_owned(),
-                advice::POSITION,
+                Advice::Position,
             ),
             Change::Positions { offset, drift } => {
                 let what =
                     format!("the position is off by {offset} at the first step, and advances by {} a step.", drift + 1);
-                (Kind::KvPosition, &[1], what, advice::POSITION)
+                (Kind::KvPosition, &[1], what, Advice::Position)
             }
         };
         Fault::new(kind, operands[0], what, advice)
     }
 }
 
-/// The right run's first steps, and the device's logits for them.
-struct Trial<'a> {
+/// The graphs with a fault put in: at one step of the right run, or over its first steps.
+struct Twisting<'a> {
     session: &'a Session<'a>,
-    dumped: &'a Logits,
-    after_prompt: Memory,
-    end: usize,
+    after_prompt: &'a Memory,
+    /// Those that are judged.
+    positions: Vec<usize>,
+    step: Option<&'a Call<'a>>,
 }
 
-impl Trial<'_> {
-    fn agreement(&self, call: &Call, outputs: &[Tensor]) -> Option<Stats> {
-        let (position, own) = call.logits(&outputs[call.stage.ports.logits]).pop()?;
-        Some(compare_output(self.dumped.get(&position)?, &own))
-    }
-
-    /// Each step's call, and how well it gives the dump's logits.
-    fn steps(&self, twist: Option<&Twist>) -> Option<Vec<(Call<'_>, Stats)>> {
-        let (Session { driver, tokens, prompt_len, .. }, mut steps) = (*self.session, Vec::new());
-        let fed = driver.feed(tokens, prompt_len..self.end, false, &mut self.after_prompt.clone(), &mut |call| {
-            let outputs = match twist.and_then(|twist| twist.outputs(call, prompt_len)) {
-                Some(outputs) => outputs,
-                None => call.stage.program.run(&call.inputs)?,
+impl Subject<Option<Twist>> for Twisting<'_> {
+    fn set_up<'a>(&'a self, twist: &'a Option<Twist>, _: Option<usize>) -> Attempt<Runner<'a>> {
+        let Session { driver, tokens, prompt_len, .. } = *self.session;
+        Ok(Box::new(move |_| {
+            let (mut logits, mut has_applied) = (Logits::new(), false);
+            let mut execute = |call: &Call| {
+                let twisted = twist.as_ref().and_then(|twist| twist.outputs(call, prompt_len));
+                has_applied |= twisted.is_some();
+                let outputs = twisted.map_or_else(|| call.phase.program.run(&call.inputs), Ok)?;
+                logits.extend(call.logits(&outputs[call.phase.ports.logits]));
+                Ok(outputs)
             };
-            steps.extend(self.agreement(call, &outputs).map(|stats| (call.clone(), stats)));
-            Ok(outputs)
-        });
-        fed.ok().map(|()| steps)
+            let end = self.positions.last().map_or(0, |last| last + 1);
+            match self.step {
+                Some(call) => drop(execute(call)?),
+                None => driver
+                    .feed(tokens, prompt_len..end, false, &mut self.after_prompt.clone(), &mut |call| execute(call))?,
+            }
+            if twist.is_some() && !has_applied {
+                Err(Failure::Inexpressible)
+            } else {
+                Ok(vec![stacked(&logits, &self.positions)])
+            }
+        }))
     }
+}
 
-    fn over_all_steps(&self, twist: Option<&Twist>) -> f64 {
-        let mut total = Stats::default();
-        self.steps(twist).map_or(f64::NEG_INFINITY, |steps| {
-            (steps.iter().for_each(|(_, stats)| total.merge(stats)), total.sqnr_db()).1
-        })
+impl Twisting<'_> {
+    /// Judges against the device's logits.
+    fn lab(&self, dumped: &Logits) -> Lab<'_, Option<Twist>> {
+        let probe = Probe { inputs: Vec::new(), expected: vec![stacked(dumped, &self.positions)] };
+        Lab::new(
+            self,
+            Probes::given(probe, vec![self.session.logits_row("logits")]),
+            self.session.limits,
+            self.session.job.progress,
+        )
     }
+}
 
-    fn at(&self, call: &Call, twist: &Twist) -> f64 {
-        self.session.job.progress.advance();
-        let stats = twist.outputs(call, self.session.prompt_len).and_then(|outputs| self.agreement(call, &outputs));
-        stats.map_or(f64::NEG_INFINITY, |stats| stats.sqnr_db())
-    }
+/// Those that could be tried, each with how well it gives the device's logits, the best first.
+fn ranked(lab: &Lab<Option<Twist>>, twists: impl Iterator<Item = Twist>) -> Vec<(f64, Twist)> {
+    let twists: Vec<Option<Twist>> = twists.map(Some).collect();
+    let each = lab.measure_all(&twists).into_iter().zip(twists);
+    let mut ranked: Vec<(f64, Twist)> =
+        each.filter_map(|(judgement, twist)| Some((judgement?.sqnr_db, twist?))).collect();
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    ranked
+}
 
-    /// A scaling with the factor that fits best, for the prompt's entries and for all. Any other twist as it is.
-    fn refined(&self, call: &Call, twist: Twist) -> Vec<Twist> {
-        let Change::Scaled { operands, factor, .. } = twist.change else { return vec![twist] };
-        let with = |factor: f64, only_prompt| Twist {
-            change: Change::Scaled { operands, factor, only_prompt },
-            ..twist.clone()
-        };
-        let (mut best, mut ratio) = ((self.at(call, &twist), factor), 2f64);
-        for _ in 0..8 {
-            let tried = [best.1 * ratio, best.1 / ratio].map(|factor| (self.at(call, &with(factor, true)), factor));
-            (best, ratio) =
-                (tried.into_iter().fold(best, |best, next| if next.0 > best.0 { next } else { best }), ratio.sqrt());
+/// A scaling with the factor that fits best, for the prompt's entries and for all. Any other twist as it is.
+fn refined(lab: &Lab<Option<Twist>>, twist: Twist) -> Vec<Twist> {
+    let Change::Scaled { operands, mut factor, .. } = twist.change else { return vec![twist] };
+    let with =
+        |factor: f64, only_prompt| Twist { change: Change::Scaled { operands, factor, only_prompt }, ..twist.clone() };
+    let mut ratio = 2f64;
+    for _ in 0..REFINEMENTS {
+        let tried = ranked(lab, [factor, factor * ratio, factor / ratio].into_iter().map(|factor| with(factor, true)));
+        if let Some((_, Twist { change: Change::Scaled { factor: best, .. }, .. })) = tried.first() {
+            factor = *best;
         }
-        vec![with(best.1, true), with(best.1, false)]
+        ratio = ratio.sqrt();
     }
+    vec![with(factor, true), with(factor, false)]
 }
 
 impl Session<'_> {
     /// `dumped` has the logits that the device saved.
     pub(super) fn explaining_twist(&self, dumped: &Logits) -> Result<Option<Explanation>> {
-        let mut after_prompt = Memory::default();
-        self.driver.feed(self.tokens, 0..self.prompt_len, true, &mut after_prompt, &mut |call| {
-            Ok(call.stage.program.run(&call.inputs)?)
+        let positions: Vec<usize> =
+            dumped.range(self.prompt_len..).take(STEPS).map(|(position, _)| *position).collect();
+        let (mut memory, mut steps) = (Memory::default(), Vec::new());
+        let run = |call: &mut Call| Ok(call.phase.program.run(&call.inputs)?);
+        self.driver.feed(self.tokens, 0..self.prompt_len, true, &mut memory, &mut |call| run(call))?;
+        let (after_prompt, end) = (&memory.clone(), positions.last().map_or(0, |last| last + 1));
+        self.driver.feed(self.tokens, self.prompt_len..end, false, &mut memory, &mut |call| {
+            let outputs = run(call)?;
+            for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
+                steps.extend(dumped.get(&position).map(|got| (call.clone(), compare_output(got, &own).sqnr_db())));
+            }
+            Ok(outputs)
         })?;
-        let end = dumped.range(self.prompt_len..).take(STEPS).last().map_or(0, |(position, _)| position + 1);
-        let trial = Trial { session: self, dumped, after_prompt, end };
-        let steps = trial.steps(None).unwrap_or_default();
         // The earliest step that is about as bad as the worst has the fewest echoes of the steps before it.
-        let worst = steps.iter().map(|(_, stats)| stats.sqnr_db()).fold(f64::INFINITY, f64::min);
-        let Some((call, as_it_is)) =
-            steps.iter().find(|(_, stats)| stats.sqnr_db() < (worst + 20.0).min(super::FLOAT32_MIN_SQNR_DB))
-        else {
-            return Ok(None);
-        };
+        let bar = steps.iter().map(|(_, db)| db + ABOUT_AS_BAD_DB).fold(super::FLOAT32_MIN_SQNR_DB, f64::min);
+        let Some((call, _)) = steps.iter().find(|(_, db)| *db < bar) else { return Ok(None) };
         self.job.progress.start("trying faults", None);
-        let all = Vec::from_iter(0..self.driver.decode.sites.len());
-        let twists = changes(self.prompt_len).into_iter().flat_map(|change| {
+        let at_step = Twisting { session: self, after_prompt, positions: vec![call.positions.start], step: Some(call) };
+        let over_steps = Twisting { positions, step: None, ..at_step };
+        let (labs, all) =
+            ([over_steps.lab(dumped), at_step.lab(dumped)], Vec::from_iter(0..self.driver.decode.sites.len()));
+        let twists = changes(self.prompt_len).into_iter().filter(|_| !all.is_empty()).flat_map(|change| {
             let alone =
                 all.iter().filter(move |_| !matches!(change, Change::Positions { .. })).map(|&layer| vec![layer]);
             alone.chain([all.clone()]).map(move |layers| Twist { layers, change })
         });
-        let mut screened: Vec<(f64, Twist)> =
-            twists.filter(|_| !all.is_empty()).map(|twist| (trial.at(call, &twist), twist)).collect();
-        screened.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let finalists = screened.into_iter().take(FINALISTS).flat_map(|(_, twist)| trial.refined(call, twist));
-
-        let overall = trial.over_all_steps(None);
+        let finalists =
+            ranked(&labs[1], twists).into_iter().take(FINALISTS).flat_map(|(_, twist)| refined(&labs[1], twist));
         let judge = |twist: Twist| {
-            let figures = [[overall, trial.over_all_steps(Some(&twist))], [as_it_is.sqnr_db(), trial.at(call, &twist)]];
+            let both = |lab: &Lab<_>| Some([lab.measure(&None)?.sqnr_db, lab.measure(&Some(twist.clone()))?.sqnr_db]);
+            let figures = [both(&labs[0])?, both(&labs[1])?];
             let gain = if matches!(twist.change, Change::Scaled { .. }) { FITTED_GAIN_DB } else { GAIN_DB };
             let sqnr_db = figures.into_iter().find(|&[before, after]| after > AGREES_DB.max(before + gain))?;
-            Some((
-                figures[0][1].min(200.0) + figures[1][1].min(200.0),
-                Explanation { twist, position: call.positions.start, sqnr_db },
-            ))
+            let merit: f64 = figures.iter().map(|[_, after]| after.min(EXACT_DB)).sum();
+            Some((merit, Explanation { twist, position: call.positions.start, sqnr_db }))
         };
-        Ok(finalists
-            .filter_map(judge)
-            .reduce(|best, next| if next.0 > best.0 { next } else { best })
-            .map(|(_, best)| best))
+        let best = finalists.filter_map(judge).reduce(|best, next| if next.0 > best.0 { next } else { best });
+        Ok(best.map(|(_, explanation)| explanation))
     }
 }

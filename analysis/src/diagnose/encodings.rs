@@ -1,39 +1,56 @@
 //! Says why quantizing or rounding a tensor does damage, once experiments have shown that it does, and what might mend it.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Encoding, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{dequantize, quantize};
+use driftscope_targets::{Change, Grouping, ObserverKind};
 
+use super::CLEAR_GAIN_DB;
 use super::map::Map;
-use super::suspect::{Remedy, Suspect, describe};
-use super::{CLEAR_GAIN_DB, gain};
+use super::suspect::{Nodes, Remedy, Suspect, describe, ids};
+use crate::judgement::gain;
 use crate::lockstep::Row;
 use crate::metrics::{Context, Stats};
 use crate::report::Kind;
 use crate::{Number, figure};
 
-type Nodes = Vec<Arc<Origin>>;
+/// A tensor is ruined if its typical value is off by this share, or if it keeps less than these decibels.
+const RUINOUS_ERROR: f64 = 0.25;
+const RUINOUS_DB: f64 = 10.0;
+/// If a larger share is clipped, that is why the typical value is off.
+const FEW_CLIPPED: f64 = 0.05;
+/// A later tensor of a node is the example only if it loses this many times more.
+const MUCH_WORSE: f64 = 2.0;
+/// Hidden scores at this distance get a probability of 2e-9, and cost the visible ones little range.
+pub const MILD_MASK: f64 = -20.0;
+/// No scores reach down to this, so a range that does is a mask's.
+const MASKED_RANGE: f64 = -100.0;
+/// Values this many times larger than the rest cost those three bits.
+const OUTLIER_RATIO: f64 = 8.0;
+/// A range this many times wider than a tensor's values does not come from them.
+const FOREIGN_RATIO: f64 = 4.0;
+/// Clipping a value that is this many times the typical one is a larger change than the one that it mends.
+const UNCLIPPABLE_RATIO: f64 = 1e3;
 
-fn names(nodes: &[Arc<Origin>]) -> Vec<&str> {
-    nodes.iter().map(|origin| origin.name.as_str()).collect()
-}
-
-pub fn keep_in_float(map: &Map, tensors: &HashSet<String>) -> Remedy {
-    Remedy::rule("Keep these nodes, and those that read them, in float32.", map.with_readers(tensors), "float = true")
+pub fn keep_in_float(map: &Map, tensors: &NodeSet) -> Remedy {
+    Remedy::rule("Keep these nodes, and those that read them, in float32.", map.with_readers(tensors), Change::FLOAT)
 }
 
 /// The remedies for tensors whose encoding is too coarse.
-fn finer_activations(map: &Map, tensors: &HashSet<String>, encoding: &Encoding) -> Vec<Remedy> {
+fn finer_activations(map: &Map, tensors: &NodeSet, encoding: &Encoding) -> Vec<Remedy> {
     let summary = "Give these nodes, and those that read them, 16-bit activations.";
     let widen =
-        (encoding.bits() <= 8).then(|| Remedy::rule(summary, map.with_readers(tensors), "activation_bits = 16"));
+        (encoding.bits() <= 8).then(|| Remedy::rule(summary, map.with_readers(tensors), Change::WIDE_ACTIVATIONS));
     widen.into_iter().chain([keep_in_float(map, tensors)]).collect()
 }
 
 pub fn mask_remedy(nodes: &[Arc<Origin>], value: f64) -> Remedy {
-    Remedy::rule(format!("Mask with {value} instead."), names(nodes), &format!("mask_value = {value:.1}"))
+    Remedy::rule(format!("Mask with {value} instead."), ids(nodes), Change { mask_value: Some(value), ..Change::NONE })
+}
+
+pub fn one_scale(layers: &Nodes) -> Remedy {
+    Remedy::rule("Give these weights one scale for the whole tensor.", ids(layers), Change::grouping(Grouping::Tensor))
 }
 
 /// A tensor before and after it is quantized or rounded.
@@ -74,13 +91,17 @@ impl Loss {
         Some(Self::between(exact, &kept, Some(encoding), false))
     }
 
-    /// Whether the typical value is lost although it is not clipped.
-    fn is_ruined(&self) -> bool {
-        self.typical_error > 0.25 && 20 * self.stats.clipped < self.stats.count
+    fn is_clipping(&self) -> bool {
+        let is_coarse =
+            self.typical_error > RUINOUS_ERROR && (self.stats.clipped as f64) < FEW_CLIPPED * self.stats.count as f64;
+        gain(self.stats.sqnr_db(), self.stats.clipping_db()) < CLEAR_GAIN_DB && !is_coarse
     }
 
-    fn is_clipping(&self) -> bool {
-        gain(self.stats.sqnr_db(), self.stats.clipping_db()) < CLEAR_GAIN_DB && !self.is_ruined()
+    /// A lost epsilon or factor matters less than activations that are ruined as well.
+    pub fn matters_more_than(&self, earlier: &Self) -> bool {
+        let is_ruined =
+            |loss: &Self| !loss.stored && (loss.typical_error > RUINOUS_ERROR || loss.stats.sqnr_db() < RUINOUS_DB);
+        !is_ruined(earlier) && (is_ruined(self) || self.typical_error > MUCH_WORSE * earlier.typical_error)
     }
 }
 
@@ -94,15 +115,15 @@ pub fn saturation(map: &Map, nodes: Nodes, stats: &Stats, encoding: &Encoding) -
     );
     let widen = Remedy::rule(
         "Calibrate these tensors by their least and greatest value.",
-        names(&nodes),
-        "observer = \"min-max\"",
+        ids(&nodes),
+        Change::observer(ObserverKind::MinMax),
     );
     let suspect = Suspect::new(Kind::Saturation, nodes, summary)
         .with("range", [Number(stats.baseline.min.into()), Number(stats.baseline.max.into())])
         .with("encoding_range", [Number(low), Number(high)])
         .with("clipped", stats.clipped);
     let lift = keep_in_float(map, &suspect.tensors);
-    suspect.remedy(widen).remedy(Remedy::Recalibrate).remedy(lift)
+    suspect.remedy(widen).remedy(Remedy::recalibrate()).remedy(lift)
 }
 
 fn span(encoding: &Encoding) -> String {
@@ -112,21 +133,21 @@ fn span(encoding: &Encoding) -> String {
 
 /// Blames the mask that comes into these nodes, if one comes into the first.
 pub fn masked(map: &Map, nodes: &[Arc<Origin>], encoding: &Encoding) -> Option<Suspect> {
-    let source = |origin: &Arc<Origin>| map.mask_source(*map.values(&origin.name).last()?);
-    let (first, mut seen) = (source(&nodes[0]).filter(|_| encoding.range(0).0 < -100.0)?, HashSet::new());
-    let sources: Nodes = nodes.iter().filter_map(source).filter(|origin| seen.insert(origin.name.clone())).collect();
+    let source = |origin: &Arc<Origin>| map.mask_source(map.result(origin.id)?);
+    let (first, mut seen) = (source(&nodes[0]).filter(|_| encoding.range(0).0 < MASKED_RANGE)?, NodeSet::default());
+    let sources: Nodes = nodes.iter().filter_map(source).filter(|origin| seen.insert(origin.id)).collect();
     let summary = format!(
         "The mask from {} stretches the encoding of {}: {}. That is too coarse for the scores that the mask leaves visible.",
         describe(&first),
         describe(&nodes[0]),
         span(encoding)
     );
-    let (tensors, remedy) = (map.with_masked_readers(&sources), mask_remedy(&sources, -20.0));
+    let (tensors, remedy) = (map.with_masked_readers(&ids(&sources)), mask_remedy(&sources, MILD_MASK));
     let mut suspect = Suspect::new(Kind::RangeCollapse, sources, summary)
-        .with("collapsed", names(nodes))
+        .with("collapsed", Vec::from_iter(nodes.iter().map(|origin| &origin.name)))
         .with_figure("mask", encoding.range(0).0)
         .remedy(remedy);
-    suspect.tensors = tensors.into_iter().chain(nodes.iter().map(|origin| origin.name.clone())).collect();
+    suspect.tensors = &tensors | &ids(nodes);
     Some(suspect)
 }
 
@@ -144,13 +165,14 @@ fn junction(map: &Map, value: ValueId) -> Option<(ValueId, [f64; 2])> {
             parts.iter().copied().filter(|&part| part > 0.0).reduce(f64::min)?,
             parts.iter().copied().reduce(f64::max)?,
         );
-        (matches!(map.graph[joint].op, Op::Concat { .. } | Op::Where | Op::Scatter { .. }) && most > 8.0 * least)
+        (matches!(map.graph[joint].op, Op::Concat { .. } | Op::Where | Op::Scatter { .. })
+            && most > OUTLIER_RATIO * least)
             .then_some((joint, [least, most]))
     })
 }
 
 fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspect {
-    let (result, (low, high), step) = (map.values(&nodes[0].name).last().copied(), encoding.range(0), encoding.scale());
+    let (result, (low, high), step) = (map.result(nodes[0].id), encoding.range(0), encoding.scale());
     let own = loss.stats.baseline.magnitude();
     if let Some((joint, [least, most])) = result.and_then(|value| junction(map, value)) {
         let summary = format!(
@@ -163,19 +185,20 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
         );
         let mut suspect = Suspect::new(Kind::RangeCollapse, vec![map.graph[joint].origin.clone()], summary)
             .with_figure("levels_used", least / step);
-        suspect.tensors.extend(nodes.iter().map(|origin| origin.name.clone()));
+        suspect.tensors.extend(nodes.iter().map(|origin| origin.id));
         return suspect;
     }
     let typical = median(loss.exact.values::<f32>().iter().map(|value| value.abs()).filter(|&value| value > 0.0));
     let is_operand = loss.stored && result.is_some_and(|value| !map.graph[value].inputs.is_empty());
     let channel =
         result.and_then(|value| largest_channel(&loss.exact, map.roles.channel_axis(value, loss.exact.rank())?));
-    let cause = match high.max(-low) > 4.0 * own {
+    let is_foreign = high.max(-low) > FOREIGN_RATIO * own;
+    let cause = match is_foreign {
         true => format!(
             "its own values stay within {}: the range comes from a tensor that shares the encoding, from the calibration data or from the least scale allowed",
             figure(own)
         ),
-        false if own < 8.0 * typical => "what is computed from it depends on finer differences".to_owned(),
+        false if own < OUTLIER_RATIO * typical => "what is computed from it depends on finer differences".to_owned(),
         false => format!(
             "a few values up to {}{} take the range",
             figure(own),
@@ -190,22 +213,18 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
         figure(typical),
         figure(typical / step)
     );
-    let clip = Remedy::rule(
-        "Calibrate these tensors by a percentile, which ignores outliers.",
-        names(&nodes),
-        "percentile = 99.9",
-    );
-    let suspect = Suspect::new(Kind::RangeCollapse, nodes, summary)
+    let clip =
+        Remedy::rule("Calibrate these tensors by a percentile, which ignores outliers.", ids(&nodes), Change::CLIPPED);
+    let mut suspect = Suspect::new(Kind::RangeCollapse, nodes, summary)
         .with_figure("typical", typical)
-        .with_figure("levels_used", typical / step);
-    // Clipping a value that is many times the typical one is a larger change than the one that it mends.
-    let (mut suspect, is_foreign) = (suspect.with("channel", channel), high.max(-low) > 4.0 * own);
-    suspect.remedies.extend(
-        [(is_foreign, Remedy::Recalibrate), (is_foreign || own < 1e3 * typical, clip)]
-            .into_iter()
-            .filter(|(may_help, _)| *may_help)
-            .map(|(_, remedy)| remedy),
-    );
+        .with_figure("levels_used", typical / step)
+        .with("channel", channel);
+    if is_foreign {
+        suspect.remedies.push(Remedy::recalibrate());
+    }
+    if is_foreign || own < UNCLIPPABLE_RATIO * typical {
+        suspect.remedies.push(clip);
+    }
     suspect
 }
 
@@ -245,14 +264,14 @@ pub fn precision(map: &Map, nodes: Nodes, loss: &Loss, dtype: DType) -> Suspect 
 }
 
 /// The remedies for layers whose weights are too coarse.
-pub fn finer_weights(layers: &[String], encoding: &Encoding) -> Vec<Remedy> {
-    let by_channel = Remedy::rule("Give these weights a scale for each channel.", layers, "granularity = \"channel\"");
+pub fn finer_weights(layers: &NodeSet, encoding: &Encoding) -> Vec<Remedy> {
+    let by_channel = Remedy::rule(
+        "Give these weights a scale for each channel.",
+        layers.clone(),
+        Change::grouping(Grouping::Channel),
+    );
     let wider = [8, 16].into_iter().filter(|&bits| bits > encoding.bits()).map(|bits| {
-        Remedy::rule(
-            format!("Give these weights {bits} bits."),
-            layers,
-            &format!("weight_bits = {bits}\ngranularity = \"channel\""),
-        )
+        Remedy::rule(format!("Give these weights {bits} bits."), layers.clone(), Change::weights_by_channel(bits))
     });
     encoding.is_per_tensor().then_some(by_channel).into_iter().chain(wider).collect()
 }
@@ -280,7 +299,7 @@ pub fn weight_precision(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encodin
         return suspect;
     }
     suspect.remedies = finer_weights(&layers, encoding);
-    suspect.remedy(Remedy::rule("Keep these layers in float32.", layers, "float = true"))
+    suspect.remedy(Remedy::rule("Keep these layers in float32.", layers, Change::FLOAT))
 }
 
 /// Nodes that are fine in fake-quant, and not in integer arithmetic.
@@ -289,7 +308,7 @@ pub fn arithmetic(map: &Map, nodes: Nodes) -> Suspect {
         "{} is right in fake-quant, and wrong in the target's integer arithmetic. Its lookup table or fixed-point rescaling is too coarse for the part of the range that its values use.",
         describe(&nodes[0])
     );
-    let lift = Remedy::rule("Keep these nodes in float32.", names(&nodes), "float = true");
+    let lift = Remedy::rule("Keep these nodes in float32.", ids(&nodes), Change::FLOAT);
     let suspect = Suspect::new(Kind::RangeCollapse, nodes, summary).with("stage", "integer");
     let wider = keep_in_float(map, &suspect.tensors);
     suspect.remedy(lift).remedy(wider)

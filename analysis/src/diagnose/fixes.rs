@@ -1,112 +1,150 @@
 //! Tries each error's remedies, and then all the chosen ones together.
 
-use std::collections::HashSet;
+use driftscope_graph::NodeSet;
+use driftscope_targets::Edit;
 
-use super::experiment::Lab;
-use super::map::Map;
-use super::suspect::{Remedy, Suspect, Verdict};
-use super::{CLEAR_GAIN_DB, MARGIN_DB, gain, guilty_tensors, search};
-use crate::quality::Quality;
+use super::suspect::{Action, Remedy, Suspect, Verdict};
+use super::{CLEAR_GAIN_DB, Inquest, SAFE_MARGIN_DB};
+use crate::Number;
+use crate::judgement::{Judgement, gain};
+use crate::lab::{Experiment, Lab};
 use crate::report::{Fix, JointFix, Kind};
-use crate::{Number, Result};
+
+/// Within this of the limit every bit of margin is worth a dearer remedy.
+const NEAR_LIMIT_DB: f64 = 1.0;
+const SLIGHT_GAIN_DB: f64 = 0.2;
+/// A remedy for noise lifts many nodes, so one that just passes is enough.
+const ENOUGH_FOR_NOISE_DB: f64 = 0.75;
 
 /// The setting in which one suspect's remedies are tried.
-struct Bench<'a> {
-    /// The remedies that were chosen for earlier errors.
-    chosen: &'a [Remedy],
-    /// The tensors of the errors that have none.
-    exact: HashSet<String>,
-    before: Quality,
-    /// No dearer remedy is tried once one reaches this.
+struct Setting<'a> {
+    /// Those that were chosen for earlier errors. They are on both sides, so that none of their gain is credited anew.
+    edits: &'a [Edit],
+    /// The tensors of the other errors that have none.
+    exact: NodeSet,
+    /// No dearer remedy is tried once one reaches this margin.
     enough: f64,
 }
 
-/// The first remedy that does enough, or else the best that clearly helps.
-fn choose(lab: &Lab, suspect: &Suspect, bench: &Bench) -> Result<Option<(Remedy, Quality)>> {
-    let (limit, is_refusal, mut best) =
-        (lab.case.limits.sqnr_db, suspect.kind == Kind::Unsupported, None::<(&Remedy, Quality)>);
-    // Near the threshold every bit of margin is worth a dearer remedy.
-    let least_gain = |earlier: Quality| if (earlier.db - limit).abs() < 1.0 { 0.2 } else { CLEAR_GAIN_DB / 2.0 };
-    for remedy in suspect.remedies.iter().filter(|remedy| !matches!(remedy, Remedy::Advice(_))) {
-        let all: Vec<&Remedy> = bench.chosen.iter().chain([remedy]).collect();
-        let Some(after) = lab.remedied(&all, &bench.exact, is_refusal)? else { continue };
-        let is_enough = after.db >= bench.enough;
-        let helps = is_refusal
-            || gain(bench.before.db, after.db) >= CLEAR_GAIN_DB
-            || (is_enough && suspect.verdict == Verdict::Certain)
-            || (bench.before.db < limit && after.db >= limit);
-        if helps && (is_enough || best.is_none_or(|(_, earlier)| gain(earlier.db, after.db) >= least_gain(earlier))) {
-            best = Some((remedy, after));
-        }
-        if helps && is_enough {
-            break;
-        }
+impl Setting<'_> {
+    fn before(&self) -> Experiment {
+        Experiment::without(&self.exact).edited(self.edits)
     }
-    Ok(best.map(|(remedy, after)| (remedy.clone(), after)))
-}
 
-fn failed(suspect: &Suspect) -> Fix {
-    let advice = suspect.remedies.iter().find(|remedy| matches!(remedy, Remedy::Advice(_))).map(Remedy::summary);
-    Fix {
-        summary: advice.unwrap_or("None of the recipe rules that were tried helps enough.".to_owned()),
-        ..Fix::default()
+    fn helps(&self, suspect: &Suspect, before: f64, after: f64) -> bool {
+        suspect.kind == Kind::Unsupported
+            || gain(before, after) >= CLEAR_GAIN_DB
+            || (suspect.verdict == Verdict::Certain && after >= self.enough)
+            || (before < 0.0 && after >= 0.0)
     }
 }
 
-fn settle(lab: &Lab, suspect: &mut Suspect, bench: &Bench) -> Result<Option<(Remedy, Quality)>> {
-    let choice = choose(lab, suspect, bench)?;
-    let tried =
-        choice.as_ref().map(|(remedy, after)| Fix::tried(remedy.as_fix(lab.case.job.graph), bench.before, *after));
-    suspect.fix = Some(tried.unwrap_or_else(|| failed(suspect)));
-    Ok(choice)
-}
+impl Inquest<'_> {
+    /// `None` if the remedy cannot be tried, or the chip would refuse more nodes with it.
+    fn with_remedy(&self, suspect: &Suspect, remedy: &Remedy, setting: &Setting) -> Option<Experiment> {
+        if remedy.action == Action::AsBaseline {
+            return Some(Experiment::without(&(&setting.exact | &suspect.tensors)).edited(setting.edits));
+        }
+        let after = setting.before().edited([&remedy.edit(self.job.graph)?]);
+        let lifted = usize::from(suspect.kind == Kind::Unsupported);
+        (self.examiner.refused_nodes(&after.edits)? + lifted <= self.examiner.refused_nodes(&[])?).then_some(after)
+    }
 
-/// Gives each error its fix. If `may_be_noise`, damage that those leave is one more error. Returns what the recipe
-/// rules among the fixes do together.
-pub fn try_all(lab: &Lab, map: &Map, suspects: &mut Vec<Suspect>, may_be_noise: bool) -> Result<Option<JointFix>> {
-    let (limit, is_damaged) =
-        (lab.case.limits.sqnr_db, Quality::of(map.outputs, lab.case.limits).db < lab.case.limits.sqnr_db);
-    let (ceiling, mut chosen, mut mended) = (lab.without(&guilty_tensors(suspects, None)), Vec::new(), HashSet::new());
-    let enough = (ceiling.db - CLEAR_GAIN_DB).max(ceiling.db.min(limit) - 1.0).min(limit + MARGIN_DB);
-    let together = |remedies: Vec<&Remedy>, exact: &HashSet<String>| match remedies[..] {
-        [] => Ok(Some(lab.without(exact))),
-        _ => lab.remedied(&remedies, exact, false),
-    };
-    for index in (0..suspects.len()).filter(|&index| suspects[index].is_error()).collect::<Vec<_>>() {
-        let others = &guilty_tensors(suspects, Some(index)) - &suspects[index].tensors;
-        // The earlier remedies are on both sides, so that none of their gain is credited to this one.
-        let exact = &others - &mended;
-        let before = together(chosen.iter().collect(), &exact)?.unwrap_or_else(|| lab.without(&others));
-        let bench = Bench { chosen: &chosen, exact, before, enough };
-        let suspect = &mut suspects[index];
-        match settle(lab, suspect, &bench)? {
-            Some((remedy, _)) => {
-                mended.extend(suspect.tensors.iter().cloned());
-                chosen.push(remedy);
+    /// By estimates: the first remedy that does enough, or else the best that clearly helps.
+    fn choose(
+        &self,
+        lab: &Lab,
+        suspect: &Suspect,
+        remedies: &[&Remedy],
+        setting: &Setting,
+    ) -> Option<(usize, Experiment)> {
+        let mut best = None::<(usize, Experiment, f64)>;
+        for (at, remedy) in remedies.iter().enumerate() {
+            let Some(experiment) = self.with_remedy(suspect, remedy, setting) else { continue };
+            let [Some(before), Some(after)] = lab.estimate_all(&[setting.before(), experiment.clone()])[..] else {
+                continue;
+            };
+            if !setting.helps(suspect, before, after) {
+                continue;
+            }
+            if after >= setting.enough {
+                return Some((at, experiment));
+            }
+            let is_better = |&(.., earlier): &(usize, Experiment, f64)| {
+                gain(earlier, after) >= if earlier.abs() < NEAR_LIMIT_DB { SLIGHT_GAIN_DB } else { CLEAR_GAIN_DB / 2.0 }
+            };
+            if best.as_ref().is_none_or(is_better) {
+                best = Some((at, experiment, after));
+            }
+        }
+        best.map(|(at, experiment, _)| (at, experiment))
+    }
+
+    /// The fix that whole runs bear out, with its edit if it has one.
+    fn verified(&self, lab: &Lab, suspect: &Suspect, setting: &Setting) -> Option<(Fix, Option<Edit>)> {
+        let mut remedies = Vec::from_iter(&suspect.remedies);
+        loop {
+            let (at, experiment) = self.choose(lab, suspect, &remedies, setting)?;
+            let (remedy, edit) = (remedies.remove(at), experiment.edits.get(setting.edits.len()).cloned());
+            if let [Some(before), Some(after)] = lab.measure_all(&[setting.before(), experiment])[..]
+                && setting.helps(suspect, before.margin, after.margin)
+            {
+                return Some((Fix::tried(remedy.as_fix(edit.as_ref()), before, after), edit));
+            }
+        }
+    }
+
+    /// Gives a suspect its fix, and says whether that is verified.
+    fn settle(&mut self, lab: &Lab, index: usize, setting: &Setting) -> bool {
+        let found = self.verified(lab, &self.suspects[index], setting);
+        let (suspect, is_verified) = (&mut self.suspects[index], found.is_some());
+        let (fix, edit) = found.unwrap_or_else(|| (suspect.failed_fix(), None));
+        (suspect.fix, suspect.edit) = (Some(fix), edit);
+        is_verified
+    }
+
+    /// Gives each error its fix. If `may_be_noise`, damage that those leave is one more error. Returns what the recipe
+    /// rules among the fixes do together.
+    pub(super) fn try_fixes(&mut self, lab: &Lab, may_be_noise: bool) -> Option<JointFix> {
+        let ceiling = lab.measure(&Experiment::without(&self.guilty()))?;
+        let enough = (ceiling.margin - CLEAR_GAIN_DB).max(ceiling.margin.min(0.0) - NEAR_LIMIT_DB).min(SAFE_MARGIN_DB);
+        let (mut edits, mut mended) = (Vec::new(), NodeSet::default());
+        for index in Vec::from_iter((0..self.suspects.len()).filter(|&index| self.suspects[index].is_error())) {
+            let exact = &(&self.guilty() - &self.suspects[index].tensors) - &mended;
+            let is_verified = self.settle(lab, index, &Setting { edits: &edits, exact, enough });
+            let suspect = &mut self.suspects[index];
+            if let Some(edit) = &suspect.edit {
+                mended.extend(suspect.tensors.iter());
+                edits.push(edit.clone());
+            } else if suspect.candidate_node.is_some() {
+                suspect.note("sqnr_db_if_exact", Number(ceiling.sqnr_db));
             }
             // Where the output is passable, only a fix that helps proves that there was damage.
-            None if !is_damaged && suspect.verdict == Verdict::Guilty => suspect.verdict = Verdict::Open,
-            None => {}
+            if !is_verified && !self.is_damaged && suspect.verdict == Verdict::Guilty {
+                suspect.verdict = Verdict::Open;
+            }
         }
+        let setting = Setting { edits: &edits, exact: &self.guilty() - &mended, enough: ENOUGH_FOR_NOISE_DB };
+        let is_noise = |rest: &Judgement| rest.is_damaged() || !self.has_cause();
+        // That no node stands out is known only if the search could run all that it wanted to.
+        if may_be_noise
+            && lab.note().is_none()
+            && let Some(rest) = lab.measure(&setting.before()).filter(is_noise)
+        {
+            self.suspects.push(self.noise(lab, rest));
+            self.settle(lab, self.suspects.len() - 1, &setting);
+            edits.extend(self.suspects[self.suspects.len() - 1].edit.clone());
+        }
+        edits.retain(|edit| *edit != Edit::Recalibrate);
+        let both = (!edits.is_empty()).then(|| [Experiment::whole(), Experiment::whole().edited(&edits)])?;
+        let [Some(before), Some(after)] = lab.measure_all(&both)[..] else { return None };
+        Some(JointFix {
+            target: self.label.to_owned(),
+            sqnr_db_before: Number(before.sqnr_db),
+            sqnr_db_after: Number(after.sqnr_db),
+            kl_before: before.kl.map(Number),
+            kl_after: after.kl.map(Number),
+            is_enough: !after.is_damaged(),
+        })
     }
-    let exact = &guilty_tensors(suspects, None) - &mended;
-    let rest = together(chosen.iter().collect(), &exact)?.unwrap_or(ceiling);
-    if may_be_noise
-        && (rest.db < limit || suspects.iter().all(|suspect| !suspect.is_error() || suspect.kind == Kind::Unsupported))
-    {
-        let mut noise = search::spread(lab, map, &guilty_tensors(suspects, None), rest)?;
-        let choice = settle(lab, &mut noise, &Bench { chosen: &chosen, exact, before: rest, enough: limit + 0.75 })?;
-        chosen.extend(choice.map(|(remedy, _)| remedy));
-        suspects.push(noise);
-    }
-    let rules: Vec<&Remedy> = chosen.iter().filter(|remedy| matches!(remedy, Remedy::Rule { .. })).collect();
-    let after = (!rules.is_empty()).then(|| together(rules, &HashSet::new())).transpose()?.flatten();
-    Ok(after.map(|after| JointFix {
-        target: lab.case.target.to_string(),
-        sqnr_db_before: Number(lab.whole.sqnr_db),
-        sqnr_db_after: Number(after.sqnr_db),
-        kl_before: lab.whole.kl.map(Number),
-        kl_after: after.kl.map(Number),
-        is_enough: after.db >= limit,
-    }))
 }

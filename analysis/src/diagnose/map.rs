@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Unary};
-use driftscope_graph::{Graph, Op, Origin, ValueId};
+use driftscope_graph::{Graph, NodeSet, Op, Origin, OriginId, ValueId};
 
-use super::suspect::role;
-use crate::lockstep::{Baseline, Measurement, Row};
+use super::suspect::{Nodes, ids, role};
+use crate::baseline::Baseline;
+use crate::judgement::OutputRow;
+use crate::lockstep::{Measurement, Row};
 use crate::metrics::MASK_LEVEL;
-use crate::quality::OutputRow;
 use crate::roles::Roles;
 
 pub struct Map<'a> {
@@ -18,7 +19,7 @@ pub struct Map<'a> {
     pub outputs: &'a [OutputRow],
     rows: Vec<Option<&'a Row>>,
     consumers: Vec<Vec<ValueId>>,
-    by_origin: HashMap<&'a str, Vec<ValueId>>,
+    by_origin: HashMap<OriginId, Vec<ValueId>>,
 }
 
 impl<'a> Map<'a> {
@@ -28,9 +29,9 @@ impl<'a> Map<'a> {
 
     pub fn of_rows(baseline: &'a Baseline, measured: &'a [Row], outputs: &'a [OutputRow]) -> Self {
         let graph = baseline.graph();
-        let (mut rows, mut by_origin) = (vec![None; graph.len()], HashMap::<&str, Vec<ValueId>>::new());
+        let (mut rows, mut by_origin) = (vec![None; graph.len()], HashMap::<OriginId, Vec<ValueId>>::new());
         measured.iter().for_each(|row| rows[row.pair.baseline.index()] = Some(row));
-        graph.nodes().for_each(|(value, node)| by_origin.entry(&node.origin.name).or_default().push(value));
+        graph.nodes().for_each(|(value, node)| by_origin.entry(node.origin.id).or_default().push(value));
         Self { graph, roles: &baseline.roles, outputs, rows, consumers: graph.consumers(), by_origin }
     }
 
@@ -43,9 +44,31 @@ impl<'a> Map<'a> {
         self.rows[value.index()]
     }
 
-    /// The values that stand for one of the artifact's nodes. Its result is the last.
-    pub fn values(&self, name: &str) -> &[ValueId] {
-        self.by_origin.get(name).map_or(&[], Vec::as_slice)
+    pub fn origin(&self, row: &Row) -> &'a Arc<Origin> {
+        &self.graph[row.pair.baseline].origin
+    }
+
+    pub fn origins(&self, rows: &[&Row]) -> Nodes {
+        rows.iter().map(|row| self.origin(row).clone()).collect()
+    }
+
+    /// The values that stand for one of the artifact's nodes.
+    fn values(&self, node: OriginId) -> &[ValueId] {
+        self.by_origin.get(&node).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn result(&self, node: OriginId) -> Option<ValueId> {
+        self.values(node).last().copied()
+    }
+
+    pub fn local_db(&self, node: OriginId) -> f64 {
+        let rows = self.values(node).iter().filter_map(|&value| self.row(value));
+        rows.map(|row| row.local.sqnr_db()).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The size of the errors that these nodes add, each relative to its own tensor: a guess at their damage.
+    pub fn local_error(&self, nodes: &Nodes) -> f64 {
+        nodes.iter().map(|origin| 10f64.powf(-self.local_db(origin.id).max(0.0) / 10.0)).sum::<f64>().sqrt()
     }
 
     /// The nearest measured tensors that a value is computed from.
@@ -124,44 +147,35 @@ impl<'a> Map<'a> {
     }
 
     /// If the node is one step of a small module without a product, such as a norm: all the nodes of all such modules.
-    pub fn like_modules(&self, origin: &Origin) -> Option<Vec<String>> {
-        const MOST_STEPS: usize = 16;
-        let (wanted, origins) = (role(origin), || {
-            self.graph.nodes().map(|(_, node)| node).filter(|node| node.name.is_some() && !node.inputs.is_empty())
-        });
-        let own: Vec<_> = origins().filter(|node| node.origin.module == origin.module).collect();
+    pub fn like_modules(&self, origin: &Origin) -> Option<NodeSet> {
+        const STEPS: std::ops::RangeInclusive<usize> = 3..=16;
+        let nodes =
+            || self.graph.nodes().map(|(_, node)| node).filter(|node| node.name.is_some() && !node.inputs.is_empty());
+        let own: Vec<_> = nodes().filter(|node| node.origin.module == origin.module).collect();
         let multiplies = |op: &Op| op.has_weights() || matches!(op, Op::MatMul | Op::Attention { .. });
-        (!origin.module.is_empty()
-            && (3..=MOST_STEPS).contains(&own.len())
-            && !own.iter().any(|node| multiplies(&node.op)))
-        .then_some(())?;
-        let modules: HashSet<&str> = origins()
-            .filter(|node| node.origin.op == origin.op && role(&node.origin) == wanted)
-            .map(|node| &*node.origin.module)
-            .collect();
-        Some(
-            origins()
-                .filter(|node| modules.contains(&*node.origin.module))
-                .map(|node| node.origin.name.clone())
-                .collect(),
-        )
+        if origin.module.is_empty() || !STEPS.contains(&own.len()) || own.iter().any(|node| multiplies(&node.op)) {
+            return None;
+        }
+        let wanted = role(origin);
+        let alike = nodes().filter(|node| node.origin.op == origin.op && role(&node.origin) == wanted);
+        let modules: HashSet<&str> = alike.map(|node| &*node.origin.module).collect();
+        Some(ids(nodes().filter(|node| modules.contains(&*node.origin.module)).map(|node| &node.origin)))
     }
 
     /// The layers among these nodes, and those whose weights are among them.
-    pub fn layers_of(&self, names: &HashSet<String>) -> Vec<String> {
-        let is_layer = |name: &String| self.values(name).iter().any(|&value| self.graph[value].op.has_weights());
-        let (layers, weights): (Vec<String>, Vec<String>) = names.iter().cloned().partition(is_layer);
-        let mut layers: Vec<String> =
-            self.with_readers(&weights.into_iter().collect()).into_iter().filter(is_layer).chain(layers).collect();
-        layers.sort_by_key(|name| self.values(name).last());
-        layers
+    pub fn layers_of(&self, nodes: &NodeSet) -> NodeSet {
+        let is_layer = |node: &OriginId| self.values(*node).iter().any(|&value| self.graph[value].op.has_weights());
+        let (layers, weights): (NodeSet, NodeSet) = nodes.iter().partition(is_layer);
+        self.with_readers(&weights).iter().filter(is_layer).chain(layers.iter()).collect()
     }
 
-    /// The named nodes, and in graph order the nodes that read them or whatever they are passed on into.
-    fn reach(&self, names: impl Iterator<Item = &'a str>, passes_on: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
-        self.reach_from(names.flat_map(|name| self.values(name)).copied().collect(), passes_on)
+    /// These nodes, and those that read them or whatever they are passed on into.
+    fn reach(&self, nodes: &NodeSet, passes_on: impl Fn(ValueId) -> bool) -> NodeSet {
+        let values = nodes.iter().flat_map(|node| self.values(node)).copied().collect();
+        ids(self.reach_from(values, passes_on).into_iter().map(|value| &self.graph[value].origin))
     }
 
+    /// In graph order.
     fn reach_from(&self, mut pending: Vec<ValueId>, passes_on: impl Fn(ValueId) -> bool) -> Vec<ValueId> {
         let mut reached: HashSet<ValueId> = pending.iter().copied().collect();
         while let Some(value) = pending.pop() {
@@ -176,24 +190,13 @@ impl<'a> Map<'a> {
         reached
     }
 
-    fn names(&self, values: Vec<ValueId>) -> impl Iterator<Item = String> {
-        values.into_iter().map(|value| self.graph[value].origin.name.clone())
-    }
-
-    fn own(&self, name: &str) -> Option<&'a str> {
-        self.by_origin.get_key_value(name).map(|(name, _)| *name)
-    }
-
     /// These nodes and those that read their tensors, which must all be in float for the tensors to be.
-    pub fn with_readers(&self, names: &HashSet<String>) -> Vec<String> {
-        let moves =
-            |value: ValueId| self.graph[value].op.only_moves_data() || matches!(self.graph[value].op, Op::Cast(_));
-        self.names(self.reach(names.iter().filter_map(|name| self.own(name)), moves)).collect()
+    pub fn with_readers(&self, nodes: &NodeSet) -> NodeSet {
+        self.reach(nodes, |value| self.graph[value].op.only_moves_data() || matches!(self.graph[value].op, Op::Cast(_)))
     }
 
     /// These nodes and all that their mask passes through, up to and with the softmax.
-    pub fn with_masked_readers<'b>(&self, origins: impl IntoIterator<Item = &'b Arc<Origin>>) -> HashSet<String> {
-        let names = origins.into_iter().filter_map(|origin| self.own(&origin.name));
-        self.names(self.reach(names, |value| self.holds_mask(value))).collect()
+    pub fn with_masked_readers(&self, nodes: &NodeSet) -> NodeSet {
+        self.reach(nodes, |value| self.holds_mask(value))
     }
 }

@@ -1,10 +1,10 @@
-//! From measurements to findings: notice symptoms, weigh each by experiment, search for what they leave
-//! unexplained, and try the fixes.
+//! From measurements to findings, by one line of steps for every kind of candidate: notice symptoms, weigh each by
+//! experiment, search for what they leave unexplained, explain that, and try the fixes.
 
 mod encodings;
-mod experiment;
 mod fixes;
 mod hazards;
+mod lowering;
 mod map;
 mod noise;
 mod rival;
@@ -12,143 +12,210 @@ mod search;
 pub mod suspect;
 mod symptoms;
 
-use std::collections::HashSet;
-
+use driftscope_graph::NodeSet;
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Lowered, Target};
+use driftscope_targets::{Edit, Lowered, Target};
 
-use self::experiment::Lab;
+pub use self::lowering::Lowering;
 use self::map::Map;
 pub use self::rival::Rival;
-use self::suspect::{Suspect, Verdict};
+pub use self::suspect::Ranked;
+use self::suspect::{Nodes, Suspect, Verdict};
 use crate::Result;
-use crate::diff::Job;
-use crate::lockstep::{Baseline, Measurement};
-use crate::quality::{Limits, Quality};
-use crate::report::{Finding, JointFix, Kind};
+use crate::job::Job;
+use crate::judgement::{Judgement, gain};
+use crate::lab::{Arithmetic, Experiment, Lab, Measured, Subject};
+use crate::report::{JointFix, Kind};
 
 /// A change by this much is more than chance.
 const CLEAR_GAIN_DB: f64 = 3.0;
-/// An output this close above the threshold is still damaged if one cause costs it twice the clear gain.
-const MARGIN_DB: f64 = 10.0;
-/// More independent causes than this are noise.
-const MAX_CAUSES: usize = 8;
+/// What one cause must cost an output that is passable, to be an error.
+const GRAVE_LOSS_DB: f64 = 2.0 * CLEAR_GAIN_DB;
+/// An output with more margin than this is sound, whatever any one cause costs it.
+const SAFE_MARGIN_DB: f64 = 10.0;
 
-/// A finding, and the SQNR that its cause alone would leave.
-pub type Ranked = (Finding, f64);
+/// What the steps need to know of one kind of candidate.
+pub trait Examiner {
+    fn subject(&self) -> &dyn Subject;
+    /// What the measurements show without any experiment.
+    fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>>;
+    /// The nodes that may be at fault while those are `exact`, in order, and in the groups that are tried as one.
+    fn groups(&self, exact: &NodeSet) -> Vec<Nodes>;
+    /// Why these nodes do damage, the first above all. They leave `alone` when all else is exact.
+    fn explain(&self, lab: &Lab, map: &Map, nodes: Nodes, alone: Judgement, exact: &NodeSet) -> Result<Suspect>;
+    /// Adds what might lessen the many small errors of the `inexact` nodes, which leave `rest`.
+    fn explain_noise(&self, lab: &Lab, map: &Map, noise: Suspect, inexact: &Nodes, rest: Judgement) -> Suspect;
 
-/// Everything that is known of one target.
-pub struct Case<'a> {
-    pub job: &'a Job<'a>,
-    pub target: Target,
-    pub baseline: &'a Baseline,
-    /// That stage, and its measurement.
-    pub decomposed: Option<(&'a Baseline, &'a Measurement)>,
-    pub flow: &'a Flow,
-    pub lowered: &'a Lowered,
-    /// As the target runs it.
-    pub program: &'a Program,
-    pub measurement: &'a Measurement,
-    pub limits: Limits,
-}
-
-/// How much `after` improves on `before`, where either may be infinite.
-fn gain(before: f64, after: f64) -> f64 {
-    if after > before { after - before } else { 0.0 }
-}
-
-pub fn findings(case: &Case) -> Result<(Vec<Ranked>, Option<JointFix>)> {
-    let map = Map::new(case.baseline, case.measurement);
-    let (mut suspects, limit, mut joint) = (symptoms::all(case, &map)?, case.limits.sqnr_db, None);
-    let db = Quality::of(&case.measurement.outputs, case.limits).db;
-    let is_damaged = db < limit;
-    let case = &Case { limits: if is_damaged { case.limits.for_repairs() } else { case.limits }, ..*case };
-    let is_open =
-        |suspect: &Suspect| suspect.verdict != Verdict::Harmless && (suspect.is_error() || db < limit + MARGIN_DB);
-    if case.job.diagnose && (is_damaged || suspects.iter().any(is_open)) {
-        case.job.progress.start(&format!("diagnosing {}", case.target), None);
-        // Damage that the decomposition has done already would hide all the rest, so that is judged against it.
-        let broken = case.decomposed.filter(|(_, stage)| Quality::of(&stage.outputs, case.limits).db < limit);
-        let has_nan = |stage: &Measurement| {
-            stage
-                .outputs
-                .iter()
-                .any(|output| output.stats.candidate.nan > 0 && broken.is_some() || output.stats.baseline.nan > 0)
-        };
-        let lab = Lab::new(case, &case.baseline.program)?;
-        let can_search = !has_nan(broken.map_or(case.measurement, |(_, stage)| stage));
-        if can_search {
-            let inner = broken.map(|(stage, _)| Lab::new(case, &stage.program)).transpose()?;
-            let (lab, is_damaged) = inner.as_ref().map_or((&lab, is_damaged), |inner| (inner, inner.whole.db < limit));
-            weigh(lab, &mut suspects, is_damaged);
-            if is_damaged {
-                search::unexplained(lab, &map, &mut suspects)?;
-            }
-        }
-        joint = fixes::try_all(&lab, &map, &mut suspects, is_damaged && can_search && broken.is_none())?;
-    } else if is_damaged {
-        let grave = suspects.iter_mut().filter(|suspect| suspect.verdict == Verdict::Open && suspect.grave);
-        grave.for_each(|suspect| suspect.verdict = Verdict::Guilty);
+    /// What the causes are searched against. `None` where a NaN hides every other fault.
+    fn truth(&self) -> Option<&Program>;
+    /// Whether its nodes compute in integers that a simulation in float can stand in for.
+    fn has_integer_stage(&self) -> bool {
+        false
     }
-    if is_damaged && !suspects.iter().any(|suspect| suspect.is_error() && suspect.kind != Kind::Unsupported) {
-        suspects.push(noise::undiagnosed(&map, case.limits));
+    /// How many nodes the chip refuses with these edits, if they can be made.
+    fn refused_nodes(&self, _: &[Edit]) -> Option<usize> {
+        None
     }
-    let (errors, others): (Vec<_>, Vec<_>) = suspects.into_iter().partition(Suspect::is_error);
-    let is_news = |warning: &Suspect| {
-        warning.warns
-            && (warning.kind == Kind::Unsupported
-                || !errors.iter().any(|error| error.kind == warning.kind && error.overlaps(warning)))
-    };
-    let warnings: Vec<Suspect> = others.into_iter().filter(is_news).collect();
-    Ok((
-        errors
-            .into_iter()
-            .chain(warnings)
-            .map(|suspect| with_rules(suspect, case.job).into_finding(&case.target.to_string()))
-            .collect(),
-        joint,
-    ))
+    /// Nodes that are wrong whether or not they do damage, and that are not among the `known`.
+    fn mismatches(&self, _: &Map, _known: &NodeSet) -> Result<Vec<Suspect>> {
+        Ok(Vec::new())
+    }
 }
 
-/// Spells out the first remedy of a suspect for which none was tried.
-fn with_rules(suspect: Suspect, job: &Job) -> Suspect {
-    Suspect { fix: suspect.fix.clone().or_else(|| Some(suspect.remedies.first()?.as_fix(job.graph))), ..suspect }
+#[derive(Default)]
+pub struct Diagnosis {
+    pub findings: Vec<Ranked>,
+    pub joint: Option<JointFix>,
+    pub notes: Vec<String>,
 }
 
-/// Runs each suspect as the only inexact part of the model, and the model with that suspect alone made exact.
-fn weigh(lab: &Lab, suspects: &mut [Suspect], is_damaged: bool) {
-    let limit = lab.case.limits.sqnr_db;
-    let is_due = |suspect: &&mut Suspect| {
-        matches!(suspect.verdict, Verdict::Open | Verdict::Certain) && !suspect.tensors.is_empty()
+/// One candidate's diagnosis, as it goes on.
+struct Inquest<'a> {
+    job: &'a Job<'a>,
+    label: &'a str,
+    measured: Measured<'a>,
+    examiner: &'a dyn Examiner,
+    map: &'a Map<'a>,
+    suspects: Vec<Suspect>,
+    is_damaged: bool,
+}
+
+pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Examiner) -> Result<Diagnosis> {
+    let (map, mut diagnosis) = (&Map::new(measured.baseline, measured.measurement), Diagnosis::default());
+    let (suspects, is_blind) = (examiner.symptoms(map)?, measured.measurement.outputs.is_empty());
+    let mut inquest = Inquest { job, label, measured, examiner, map, suspects, is_damaged: false };
+    let mut judgement = Judgement::of(map.outputs, measured.limits);
+    if is_blind {
+        judgement = inquest.lab(&measured.baseline.program)?.measure(&Experiment::whole()).unwrap_or(judgement);
+    }
+    inquest.is_damaged = judgement.is_damaged();
+    let is_open = |suspect: &Suspect| {
+        suspect.is_error() || (suspect.verdict == Verdict::Open && judgement.margin < SAFE_MARGIN_DB)
     };
-    for suspect in suspects.iter_mut().filter(is_due) {
-        let alone = match suspect.kind {
-            Kind::Overflow => lab.only_in_integers(&suspect.tensors),
-            Kind::Saturation => lab.only_clipped(&suspect.tensors),
-            _ => lab.only(&suspect.tensors),
-        };
-        suspect.record_alone(alone);
-        let is_guilty = (is_damaged && alone.db < limit) || {
-            let needed = if is_damaged { CLEAR_GAIN_DB } else { 2.0 * CLEAR_GAIN_DB };
-            // What does far less damage alone than the whole is not its cause, however much its exact tensors gain.
-            let could_be = suspect.kind == Kind::Overflow || alone.db < lab.whole.db + 2.0 * CLEAR_GAIN_DB;
-            // An observer may clip what it has seen, by design.
-            let is_by_design = suspect.kind == Kind::Saturation && lab.case.job.calibration.is_none() && !is_damaged;
-            could_be
-                && !is_by_design
-                && lab.whole.db < limit + MARGIN_DB
-                && gain(lab.whole.db, lab.without(&suspect.tensors).db) >= needed
-        };
-        if is_guilty && suspect.verdict == Verdict::Open {
+    if job.diagnose && (inquest.is_damaged || inquest.suspects.iter().any(is_open)) {
+        job.progress.start(&format!("diagnosing {label}"), None);
+        inquest.experiment(&mut diagnosis)?;
+    }
+    // A wrong node is blamed for damage that nothing else explains. Without outputs, nothing shows it to be harmless.
+    let is_unexplained = inquest.is_damaged && !inquest.has_cause();
+    let mut mismatches = examiner.mismatches(map, &inquest.guilty())?;
+    let untried = inquest.suspects.iter_mut().filter(|_| inquest.is_damaged && !job.diagnose);
+    for suspect in untried.chain(mismatches.iter_mut().filter(|_| is_blind || is_unexplained)) {
+        if suspect.verdict == Verdict::Open && suspect.is_grave {
             suspect.verdict = Verdict::Guilty;
         }
     }
+    inquest.suspects.splice(..0, mismatches);
+    if inquest.is_damaged && !inquest.has_cause() {
+        inquest.suspects.push(noise::undiagnosed(map, measured.limits, job));
+    }
+    diagnosis.findings = inquest.findings();
+    Ok(diagnosis)
 }
 
-/// The tensors of the suspects that are errors, except one.
-fn guilty_tensors(suspects: &[Suspect], except: Option<usize>) -> HashSet<String> {
-    let guilty = suspects.iter().enumerate().filter(|(index, suspect)| suspect.is_error() && Some(*index) != except);
-    guilty.flat_map(|(_, suspect)| suspect.tensors.iter().cloned()).collect()
+impl<'a> Inquest<'a> {
+    fn has_cause(&self) -> bool {
+        self.suspects.iter().any(|suspect| suspect.is_error() && suspect.kind != Kind::Unsupported)
+    }
+
+    /// The tensors of the suspects that are errors.
+    fn guilty(&self) -> NodeSet {
+        self.suspects.iter().filter(|suspect| suspect.is_error()).flat_map(|suspect| suspect.tensors.iter()).collect()
+    }
+
+    fn lab(&self, truth: &Program) -> Result<Lab<'a>> {
+        let Measured { baseline, measurement, limits, .. } = self.measured;
+        let limits = if self.is_damaged { limits.for_repairs() } else { limits };
+        let probes = self.measured.probes(self.job.inputs, truth)?;
+        let is_measured = probes.each.len() == self.job.inputs.count() && std::ptr::eq(truth, &baseline.program);
+        let mut lab = Lab::new(self.examiner.subject(), probes, limits, self.job.progress);
+        if is_measured && self.measured.program().is_some() {
+            lab.remember(Experiment::whole(), Judgement::of_each(&measurement.outputs, limits));
+        }
+        if self.is_damaged && self.measured.is_dear(lab.probes()) {
+            lab.glance(truth, &Experiment::whole());
+        }
+        Ok(lab)
+    }
+
+    fn experiment(&mut self, diagnosis: &mut Diagnosis) -> Result<()> {
+        let baseline = &self.measured.baseline.program;
+        let (mut lab, mut may_be_noise) = (self.lab(baseline)?, false);
+        match self.examiner.truth() {
+            Some(truth) if std::ptr::eq(truth, baseline) => {
+                self.find_causes(&mut lab, self.is_damaged)?;
+                may_be_noise = self.is_damaged;
+            }
+            Some(truth) => {
+                let mut inner = self.lab(truth)?;
+                let is_damaged = inner.measure(&Experiment::whole()).is_some_and(|whole| whole.is_damaged());
+                self.find_causes(&mut inner, is_damaged)?;
+                diagnosis.notes.extend(inner.note());
+            }
+            None => {}
+        }
+        diagnosis.joint = self.try_fixes(&lab, may_be_noise);
+        diagnosis.notes.extend(lab.note());
+        Ok(())
+    }
+
+    fn find_causes(&mut self, lab: &mut Lab, is_damaged: bool) -> Result<()> {
+        let Some(whole) = lab.measure(&Experiment::whole()) else { return Ok(()) };
+        self.weigh(lab, whole, is_damaged);
+        if is_damaged { self.search(lab, whole) } else { Ok(()) }
+    }
+
+    /// Runs each suspect as the only inexact part of the model, and if need be as the only exact part.
+    fn weigh(&mut self, lab: &Lab, whole: Judgement, is_damaged: bool) {
+        let is_due =
+            |own: &&mut Suspect| matches!(own.verdict, Verdict::Open | Verdict::Certain) && !own.tensors.is_empty();
+        let due: Vec<&mut Suspect> = self.suspects.iter_mut().filter(is_due).collect();
+        let alone = |suspect: &&mut Suspect| {
+            Experiment::only(&suspect.tensors).computing(match suspect.kind {
+                Kind::Overflow => Arithmetic::Own,
+                Kind::Saturation => Arithmetic::Clipped,
+                _ => Arithmetic::Simulated,
+            })
+        };
+        let each = lab.measure_all(&due.iter().map(alone).collect::<Vec<_>>());
+        for (suspect, alone) in due.into_iter().zip(each) {
+            let Some(alone) = alone else { continue };
+            suspect.record_alone(alone);
+            // An observer may clip what it has seen, by design.
+            let is_by_design = suspect.kind == Kind::Saturation && self.job.calibration.is_none() && !is_damaged;
+            if suspect.verdict == Verdict::Open && !is_by_design && is_guilty(lab, suspect, whole, alone, is_damaged) {
+                suspect.verdict = Verdict::Guilty;
+            }
+        }
+    }
+
+    /// The errors, and then the warnings that add something to them.
+    fn findings(self) -> Vec<Ranked> {
+        let (errors, others): (Vec<_>, Vec<_>) = self.suspects.into_iter().partition(Suspect::is_error);
+        let is_news = |warning: &Suspect| {
+            warning.kind == Kind::Unsupported || !errors.iter().any(|error| error.explains(warning))
+        };
+        let warnings: Vec<Suspect> = others.into_iter().filter(is_news).collect();
+        errors
+            .into_iter()
+            .chain(warnings)
+            .map(|suspect| suspect.spelled_out(self.job.graph).into_finding(self.label))
+            .collect()
+    }
+}
+
+fn is_guilty(lab: &Lab, suspect: &Suspect, whole: Judgement, alone: Judgement, is_damaged: bool) -> bool {
+    if is_damaged && alone.is_damaged() {
+        return true;
+    }
+    // What does far less damage alone than the whole is not its cause, however much its exact tensors gain. Only an
+    // overflow may need the other nodes' errors to happen at all.
+    if suspect.kind != Kind::Overflow && alone.margin >= whole.margin + GRAVE_LOSS_DB {
+        return false;
+    }
+    let needed = if is_damaged { CLEAR_GAIN_DB } else { GRAVE_LOSS_DB };
+    let mends = |without: Judgement| gain(whole.margin, without.margin) >= needed;
+    whole.margin < SAFE_MARGIN_DB && lab.measure(&Experiment::without(&suspect.tensors)).is_some_and(mends)
 }
 
 /// What the chip refuses and what stays in float, as findings.

@@ -2,69 +2,102 @@
 
 use std::collections::BTreeMap;
 
+use driftscope_graph::NodeSet;
+
+use super::Inquest;
 use super::map::Map;
-use super::suspect::{Remedy, Suspect, Verdict};
-use crate::quality::{Limits, Quality};
+use super::suspect::{Nodes, Remedy, Suspect, Verdict};
+use crate::Number;
+use crate::job::Job;
+use crate::judgement::{Judgement, Limits};
+use crate::lab::{Experiment, Lab};
 use crate::report::Kind;
-use crate::{Number, Result};
 
 /// Each costs a run.
 const MOST_MODULES: usize = 12;
+const DEEPEST_PATH: usize = 7;
+/// How many modules the summary names. Where runs are dear, only so many are measured.
+const NAMED_MODULES: usize = 3;
+/// Keeps the power of a ruined output finite.
+const LEAST_MARGIN_DB: f64 = -100.0;
 
-/// Each module's share of the output's error, the largest first. `trial` runs one module's items as the only inexact ones.
-pub fn shares<'a, T>(
-    items: impl Iterator<Item = (&'a str, T)>,
-    trial: impl Fn(Vec<T>) -> Result<Quality>,
-) -> Result<Vec<(String, Number)>> {
-    let items: Vec<(&str, T)> = items.collect();
-    // In a deep model, all layers' modules of one name count as one.
-    let cut = |module: &str, (depth, merges): (usize, bool)| {
-        let parts =
-            module.split('.').take(depth).map(|part| if merges && part.parse::<usize>().is_ok() { "*" } else { part });
-        parts.collect::<Vec<_>>().join(".")
+/// The nodes by module, as finely as the limit allows. In a deep model all layers' modules of one name count as one.
+fn by_module(nodes: &Nodes) -> BTreeMap<String, NodeSet> {
+    let split = |(depth, merges): (usize, bool)| {
+        let mut modules = BTreeMap::<String, NodeSet>::new();
+        for origin in nodes {
+            let parts = origin.module.split('.').take(depth);
+            let parts = parts.map(|part| if merges && part.parse::<usize>().is_ok() { "*" } else { part });
+            modules.entry(parts.collect::<Vec<_>>().join(".")).or_default().insert(origin.id);
+            if modules.len() > MOST_MODULES && (depth, merges) != (1, true) {
+                return None;
+            }
+        }
+        Some(modules)
     };
-    let count =
-        |level| items.iter().map(|(module, _)| cut(module, level)).collect::<std::collections::HashSet<_>>().len();
-    let levels = (1..8).rev().flat_map(|depth| [(depth, true), (depth, false)]);
-    let level =
-        levels.filter(|&level| count(level) <= MOST_MODULES).max_by_key(|&level| count(level)).unwrap_or((1, true));
-    let mut modules = BTreeMap::<String, Vec<T>>::new();
-    items.into_iter().for_each(|(module, item)| modules.entry(cut(module, level)).or_default().push(item));
-    let power = |(module, items)| Ok((module, 10f64.powf(-trial(items)?.db.max(-100.0) / 10.0)));
-    let mut powers: Vec<(String, f64)> = modules.into_iter().map(power).collect::<Result<_>>()?;
+    let levels = (1..=DEEPEST_PATH).rev().flat_map(|depth| [(depth, true), (depth, false)]);
+    levels.filter_map(split).max_by_key(BTreeMap::len).unwrap_or_default()
+}
+
+/// Each module's share of the output's error, the largest first.
+fn shares(lab: &Lab, inexact: &Nodes, exact: &NodeSet) -> Vec<(String, Number)> {
+    let power = |margin: f64| 10f64.powf(-margin.max(LEAST_MARGIN_DB) / 10.0);
+    let (modules, trials): (Vec<_>, Vec<_>) =
+        by_module(inexact).into_iter().map(|(module, nodes)| (module, Experiment::only(&nodes))).unzip();
+    let mut ranked: Vec<(usize, f64)> =
+        (0..).zip(lab.estimate_all(&trials)).filter_map(|(at, own)| Some((at, own?))).collect();
+    ranked.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let mut least_total = f64::MIN_POSITIVE;
+    if lab.is_glancing() && ranked.len() > NAMED_MODULES {
+        ranked.truncate(NAMED_MODULES);
+        least_total = lab.measure(&Experiment::without(exact)).map_or(least_total, |all| power(all.margin));
+    }
+    let measured = lab.measure_all(&ranked.iter().map(|&(at, _)| trials[at].clone()).collect::<Vec<_>>());
+    let mut powers: Vec<(usize, f64)> =
+        ranked.iter().zip(measured).filter_map(|(&(at, _), alone)| Some((at, power(alone?.margin)))).collect();
     powers.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let total = powers.iter().map(|(_, power)| power).sum::<f64>().max(f64::MIN_POSITIVE);
-    Ok(powers.into_iter().map(|(module, power)| (module, Number(power / total))).collect())
+    let total = powers.iter().map(|(_, power)| power).sum::<f64>().max(least_total);
+    powers.into_iter().map(|(at, power)| (modules[at].clone(), Number(power / total))).collect()
 }
 
 fn at_output(map: &Map, limits: Limits, summary: impl FnOnce(String) -> String) -> Suspect {
-    let output = map.outputs.get(Quality::of(map.outputs, limits).output);
+    let output = map.outputs.get(Judgement::of(map.outputs, limits).output);
     let value = output.map_or(map.graph.outputs[0].value, |output| output.value);
     let complaint = output.map_or("errors that would damage it".to_owned(), |output| output.complaint(limits));
-    let mut suspect =
-        Suspect::new(Kind::Noise, vec![map.graph[value].origin.clone()], summary(complaint)).judged(Verdict::Guilty);
-    suspect.tensors.clear();
-    suspect
+    Suspect::new(Kind::Noise, vec![map.graph[value].origin.clone()], summary(complaint))
+        .untestable()
+        .judged(Verdict::Guilty)
 }
 
-/// `rest` is what remains once the other causes, if there are any, are repaired.
-pub fn suspect(map: &Map, limits: Limits, rest: Quality, has_others: bool, shares: Vec<(String, Number)>) -> Suspect {
-    let named = shares.iter().filter(|(module, _)| !module.is_empty()).take(3);
-    let largest: Vec<String> = named.map(|(module, share)| format!("{module} ({:.0}%)", 100.0 * share.0)).collect();
-    let largest = if largest.is_empty() { String::new() } else { format!(", most of them in {}", largest.join(", ")) };
-    let summary = |complaint: String| match has_others {
-        true => format!(
-            "With the other errors repaired the output still has only {:.1} dB, and no node stands out. Many small errors add up{largest}.",
-            rest.sqnr_db
-        ),
-        false => format!("The output has {complaint}, and no node stands out. Many small errors add up{largest}."),
-    };
-    at_output(map, limits, summary).with("share_by_module", shares)
+impl Inquest<'_> {
+    /// `rest` is what remains once the other causes, if there are any, are repaired.
+    pub(super) fn noise(&self, lab: &Lab, rest: Judgement) -> Suspect {
+        let exact = self.guilty();
+        let inexact: Nodes = self.examiner.groups(&exact).into_iter().flatten().collect();
+        let shares = shares(lab, &inexact, &exact);
+        let named = shares.iter().filter(|(module, _)| !module.is_empty()).take(NAMED_MODULES);
+        let named: Vec<String> = named.map(|(module, share)| format!("{module} ({:.0}%)", 100.0 * share.0)).collect();
+        let largest = if named.is_empty() { String::new() } else { format!(", the largest in {}", named.join(", ")) };
+        let summary = |complaint: String| {
+            let opening = match exact.is_empty() {
+                true => format!("The output has {complaint}"),
+                false => format!("With the other errors repaired the output still has only {:.1} dB", rest.sqnr_db),
+            };
+            format!("{opening}, and no node stands out. Many small errors add up{largest}.")
+        };
+        let noise = at_output(self.map, self.measured.limits.for_repairs(), summary).with("share_by_module", shares);
+        self.examiner.explain_noise(lab, self.map, noise, &inexact, rest)
+    }
 }
 
-pub fn undiagnosed(map: &Map, limits: Limits) -> Suspect {
-    let summary = |complaint| {
-        format!("The output has {complaint}, and no node shows a plain symptom. The cause was not looked for.")
+/// Damage whose cause was not looked for, or could not be.
+pub fn undiagnosed(map: &Map, limits: Limits, job: &Job) -> Suspect {
+    let (reason, advice) = match job.diagnose {
+        true => {
+            ("The experiments could not show the cause", "Compare the tensors in the table, which --all shows whole.")
+        }
+        false => ("The cause was not looked for", "Run again without --no-diagnose."),
     };
-    at_output(map, limits, summary).remedy(Remedy::Advice("Run again without --no-diagnose.".to_owned()))
+    let summary = |complaint| format!("The output has {complaint}, and no node shows a plain symptom. {reason}.");
+    at_output(map, limits, summary).remedy(Remedy::advice(advice))
 }

@@ -1,15 +1,35 @@
 //! A possible cause, on its way to becoming a finding.
 
-use std::collections::{BTreeMap, HashSet};
+use std::borrow::Borrow;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Deref;
 use std::sync::Arc;
 
-use driftscope_graph::{Graph, Origin};
-use driftscope_targets::rules_for;
+use driftscope_graph::{Class, Graph, NodeSet, Origin};
+use driftscope_targets::{Change, Cure, Edit};
 use serde::Serialize;
 
 use crate::Number;
-use crate::quality::Quality;
+use crate::judgement::Judgement;
 use crate::report::{Finding, Fix, Kind, Severity};
+
+/// A slice that is this much worse than its whole output is where the damage is, so a fix gives its figures.
+const RUINED_SLICE_DB: f64 = 20.0;
+
+pub type Nodes = Vec<Arc<Origin>>;
+
+pub fn ids(nodes: impl IntoIterator<Item = impl Deref<Target = impl Borrow<Origin>>>) -> NodeSet {
+    nodes.into_iter().map(|origin| (*origin).borrow().id).collect()
+}
+
+/// A finding, with what the report does not show of it.
+#[derive(Clone)]
+pub struct Ranked {
+    pub finding: Finding,
+    /// What its cause alone would leave. The lower, the more of the damage it explains.
+    pub margin: f64,
+    pub edit: Option<Edit>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -21,53 +41,70 @@ pub enum Verdict {
     Harmless,
 }
 
-#[derive(Clone)]
-pub enum Remedy {
-    /// Recipe settings for some nodes, or for the whole model.
-    Rule { summary: String, nodes: Option<Vec<String>>, settings: String },
-    /// Calibrating on data like the inputs.
+#[derive(Clone, PartialEq)]
+pub enum Action {
+    /// For some nodes.
+    Cure(Cure, NodeSet),
+    Everywhere(Change),
     Recalibrate,
-    /// A change that no recipe can make.
-    Advice(String),
+    /// Computing the suspect's nodes as the baseline does, which no recipe can say but an experiment can try.
+    AsBaseline,
+    /// It cannot be tried.
+    Advice,
+}
+
+#[derive(Clone)]
+pub struct Remedy {
+    pub summary: String,
+    pub action: Action,
 }
 
 impl Remedy {
-    pub fn rule(summary: impl Into<String>, nodes: impl IntoIterator<Item = impl AsRef<str>>, settings: &str) -> Self {
-        let mut seen = HashSet::new();
-        let nodes =
-            nodes.into_iter().map(|name| name.as_ref().to_owned()).filter(|name| seen.insert(name.clone())).collect();
-        Self::Rule { summary: summary.into(), nodes: Some(nodes), settings: settings.to_owned() }
+    pub fn new(summary: impl Into<String>, action: Action) -> Self {
+        Self { summary: summary.into(), action }
     }
 
-    pub fn everywhere(summary: &str, settings: &str) -> Self {
-        Self::Rule { summary: summary.to_owned(), nodes: None, settings: settings.to_owned() }
+    pub fn rule(summary: impl Into<String>, nodes: NodeSet, change: Change) -> Self {
+        Self::new(summary, Action::Cure(Cure::Setting(change), nodes))
     }
 
-    pub fn summary(&self) -> String {
-        match self {
-            Self::Rule { summary, .. } | Self::Advice(summary) => summary.clone(),
-            Self::Recalibrate => "Calibrate on data like the inputs.".to_owned(),
+    pub fn advice(summary: impl Into<String>) -> Self {
+        Self::new(summary, Action::Advice)
+    }
+
+    pub fn recalibrate() -> Self {
+        Self::new("Calibrate on data like the inputs.", Action::Recalibrate)
+    }
+
+    pub fn change(&self) -> Option<Change> {
+        if let Action::Cure(Cure::Setting(change), _) = self.action { Some(change) } else { None }
+    }
+
+    pub fn edit(&self, graph: &Graph) -> Option<Edit> {
+        match &self.action {
+            Action::Cure(cure, nodes) => (!nodes.is_empty()).then(|| cure.for_nodes(graph, nodes)),
+            Action::Everywhere(change) => Some(Edit::everywhere(*change)),
+            Action::Recalibrate => Some(Edit::Recalibrate),
+            Action::AsBaseline | Action::Advice => None,
         }
     }
 
-    /// The lines of a recipe for `graph`.
-    pub fn lines(&self, graph: &Graph) -> Option<String> {
-        let Self::Rule { nodes, settings, .. } = self else { return None };
-        match nodes.as_deref() {
-            _ if settings.starts_with("[options]") => Some(format!("{settings}\n")),
-            // A rule without selectors would change the whole model.
-            Some([]) => None,
-            nodes => Some(rules_for(graph, nodes.unwrap_or_default(), settings)),
-        }
+    pub fn as_fix(&self, edit: Option<&Edit>) -> Fix {
+        Fix { summary: self.summary.clone(), recipe: edit.and_then(Edit::to_toml), ..Fix::default() }
     }
 
-    pub fn as_fix(&self, graph: &Graph) -> Fix {
-        Fix { summary: self.summary(), recipe: self.lines(graph), ..Fix::default() }
+    /// Takes in the nodes of a remedy that does the same, and says whether it does.
+    fn absorb(&mut self, other: &Self) -> bool {
+        match (&mut self.action, &other.action) {
+            (Action::Cure(cure, nodes), Action::Cure(same, more)) if cure == same => nodes.extend(more.iter()),
+            (own, other) => return own == other,
+        }
+        true
     }
 }
 
 impl Fix {
-    pub(crate) fn tried(fix: Self, before: Quality, after: Quality) -> Self {
+    pub(crate) fn tried(fix: Self, before: Judgement, after: Judgement) -> Self {
         Self {
             verified: true,
             sqnr_db_before: Some(Number(before.sqnr_db)),
@@ -76,7 +113,7 @@ impl Fix {
                 .slice_db
                 .zip(after.slice_db)
                 .map(|both| <[f64; 2]>::from(both).map(Number))
-                .filter(|_| before.slice_db < Some(before.sqnr_db - 20.0)),
+                .filter(|_| before.slice_db < Some(before.sqnr_db - RUINED_SLICE_DB)),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
             ..fix
@@ -92,49 +129,52 @@ pub fn describe(origin: &Origin) -> String {
 pub struct Suspect {
     pub kind: Kind,
     /// Where it happens. The first is the one that the summary describes.
-    pub nodes: Vec<Arc<Origin>>,
-    /// The candidate's name for the first, if it has another.
+    pub nodes: Nodes,
+    /// The candidate's name for the first, if it is another artifact or a dump.
     pub candidate_node: Option<String>,
     /// The nodes whose tensors have to be exact for it to go away.
-    pub tensors: HashSet<String>,
+    pub tensors: NodeSet,
     pub summary: String,
-    pub evidence: BTreeMap<String, serde_json::Value>,
+    evidence: BTreeMap<String, serde_json::Value>,
     pub verdict: Verdict,
-    /// Whether it is worth a warning if it has done no damage.
-    pub warns: bool,
     /// Whether to blame it for damage when no experiment is run.
-    pub grave: bool,
+    pub is_grave: bool,
     /// The cheapest first.
     pub remedies: Vec<Remedy>,
     pub fix: Option<Fix>,
-    /// The lower, the more of the damage it explains.
-    pub rank_db: f64,
+    /// The fix, if it is one.
+    pub edit: Option<Edit>,
+    margin: f64,
 }
 
 impl Suspect {
-    pub fn new(kind: Kind, nodes: Vec<Arc<Origin>>, summary: String) -> Self {
-        let tensors = nodes.iter().map(|origin| origin.name.clone()).collect();
-        let (evidence, remedies) = (BTreeMap::new(), Vec::new());
+    pub fn new(kind: Kind, nodes: Nodes, summary: String) -> Self {
         Self {
             kind,
+            tensors: ids(&nodes),
             nodes,
-            tensors,
-            summary,
-            evidence,
-            verdict: Verdict::Open,
-            warns: true,
-            grave: true,
-            remedies,
-            fix: None,
-            rank_db: f64::INFINITY,
             candidate_node: None,
+            summary,
+            evidence: BTreeMap::new(),
+            verdict: Verdict::Open,
+            is_grave: true,
+            remedies: Vec::new(),
+            fix: None,
+            edit: None,
+            margin: f64::INFINITY,
+        }
+    }
+
+    /// Adds to the evidence, unless the value is `None`.
+    pub fn note(&mut self, key: &str, value: impl Serialize) {
+        let value = serde_json::json!(value);
+        if !value.is_null() {
+            self.evidence.insert(key.to_owned(), value);
         }
     }
 
     pub fn with(mut self, key: &str, value: impl Serialize) -> Self {
-        self.evidence.extend(
-            Some(serde_json::json!(value)).filter(|value| !value.is_null()).map(|value| (key.to_owned(), value)),
-        );
+        self.note(key, value);
         self
     }
 
@@ -155,49 +195,73 @@ impl Suspect {
         matches!(self.verdict, Verdict::Guilty | Verdict::Certain)
     }
 
-    pub fn ranked_at(self, rank_db: f64) -> Self {
-        Self { rank_db, ..self }
+    pub fn ranked_at(self, margin: f64) -> Self {
+        Self { margin, ..self }
+    }
+
+    /// No tensor's being exact would make it go away.
+    pub fn untestable(self) -> Self {
+        Self { tensors: NodeSet::default(), ..self }
+    }
+
+    /// Reported at another node than the one at which it was noticed.
+    pub fn at(self, origin: &Arc<Origin>, candidate_node: &str) -> Self {
+        Self { nodes: vec![origin.clone()], candidate_node: Some(candidate_node.to_owned()), ..self }
+    }
+
+    pub fn with_only(self, advice: impl Into<String>) -> Self {
+        Self { remedies: vec![Remedy::advice(advice)], ..self }
     }
 
     /// Notes what it leaves of the output when it is the only fault.
-    pub fn record_alone(&mut self, alone: Quality) {
-        self.rank_db = alone.db;
-        self.evidence.insert("sqnr_db_alone".to_owned(), serde_json::json!(Number(alone.sqnr_db)));
+    pub fn record_alone(&mut self, alone: Judgement) {
+        self.margin = alone.margin;
+        self.note("sqnr_db_alone", Number(alone.sqnr_db));
     }
 
     /// Takes in a repeat of the same cause.
     pub fn absorb(&mut self, repeat: Self) {
-        let fresh: Vec<_> = repeat.nodes.into_iter().filter(|origin| !self.nodes.contains(origin)).collect();
-        self.nodes.extend(fresh);
-        self.tensors.extend(repeat.tensors);
+        let mut known = ids(&self.nodes);
+        self.nodes.extend(repeat.nodes.into_iter().filter(|origin| known.insert(origin.id)));
+        self.tensors.extend(repeat.tensors.iter());
+        self.margin = self.margin.min(repeat.margin);
+        let mut next = 0;
         for remedy in repeat.remedies {
-            match (self.remedies.iter_mut().find(|own| own.summary() == remedy.summary()), remedy) {
-                (Some(Remedy::Rule { nodes: Some(nodes), .. }), Remedy::Rule { nodes: Some(more), .. }) => {
-                    let fresh: Vec<_> = more.into_iter().filter(|name| !nodes.contains(name)).collect();
-                    nodes.extend(fresh);
-                }
-                (Some(_), _) => {}
-                (None, remedy) => self.remedies.push(remedy),
+            match self.remedies[next..].iter_mut().position(|own| own.absorb(&remedy)) {
+                Some(at) => next += at + 1,
+                None => self.remedies.push(remedy),
             }
         }
     }
 
-    /// Whether `other` is about a node that this one covers.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.nodes.contains(&other.nodes[0]) || self.tensors.contains(&other.nodes[0].name)
+    /// Whether a warning says nothing more than this error.
+    pub fn explains(&self, warning: &Self) -> bool {
+        let covers = self.nodes.contains(&warning.nodes[0]) || self.tensors.contains(warning.nodes[0].id);
+        covers && (self.kind == warning.kind || self.candidate_node.is_some())
     }
 
     /// For a candidate that no recipe applies to.
     pub fn without_rules(self) -> Self {
-        Self { remedies: self.remedies.iter().map(|remedy| Remedy::Advice(remedy.summary())).collect(), ..self }
+        Self { remedies: self.remedies.into_iter().map(|remedy| Remedy::advice(remedy.summary)).collect(), ..self }
     }
 
-    pub fn untried_fix(&self) -> Fix {
-        Fix { summary: self.remedies.first().map(Remedy::summary).unwrap_or_default(), ..Fix::default() }
+    /// With its first remedy as the fix, if none was tried.
+    pub fn spelled_out(mut self, graph: &Graph) -> Self {
+        if let (None, Some(first)) = (&self.fix, self.remedies.first()) {
+            self.edit = first.edit(graph);
+            self.fix = Some(first.as_fix(self.edit.as_ref()));
+        }
+        self
     }
 
-    pub fn into_finding(self, target: &str) -> (Finding, f64) {
-        let (first, fix) = (self.nodes[0].clone(), self.fix.clone().unwrap_or_else(|| self.untried_fix()));
+    /// What is left to say when no remedy has helped.
+    pub fn failed_fix(&self) -> Fix {
+        let advice = self.remedies.iter().find(|remedy| matches!(remedy.action, Action::Advice | Action::AsBaseline));
+        advice.unwrap_or(&Remedy::advice("None of the recipe rules that were tried helps enough.")).as_fix(None)
+    }
+
+    pub fn into_finding(self, target: &str) -> Ranked {
+        let (first, untried) = (self.nodes[0].clone(), self.remedies.first().map(|remedy| remedy.as_fix(None)));
         let finding = Finding {
             kind: self.kind,
             severity: if self.is_error() { Severity::Error } else { Severity::Warning },
@@ -210,9 +274,9 @@ impl Suspect {
             nodes: self.nodes.iter().map(|origin| origin.name.clone()).collect(),
             summary: self.summary,
             evidence: self.evidence,
-            fix,
+            fix: self.fix.or(untried).unwrap_or_default(),
         };
-        (finding, self.rank_db)
+        Ranked { finding, margin: self.margin, edit: self.edit }
     }
 }
 
@@ -220,14 +284,18 @@ impl Suspect {
 pub fn role(origin: &Origin) -> String {
     let unnumbered = |text: &str| text.replace(|letter: char| letter.is_ascii_digit(), "");
     let place = origin.source.clone().unwrap_or_else(|| {
-        unnumbered(if origin.op == "parameter" || origin.module.is_empty() { &origin.name } else { &origin.module })
+        unnumbered(if origin.class == Class::Parameter || origin.module.is_empty() {
+            &origin.name
+        } else {
+            &origin.module
+        })
     });
     format!("{} {place}", origin.op)
 }
 
 /// Groups items by a key, in the order of each group's first item.
-pub fn grouped<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> Vec<Vec<T>> {
-    let (mut groups, mut places): (Vec<Vec<T>>, BTreeMap<String, usize>) = Default::default();
+pub fn grouped<T, K: Eq + std::hash::Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let (mut groups, mut places): (Vec<Vec<T>>, HashMap<K, usize>) = Default::default();
     for item in items {
         let place = *places.entry(key(&item)).or_insert(groups.len());
         groups.resize_with(groups.len().max(place + 1), Vec::new);

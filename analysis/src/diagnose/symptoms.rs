@@ -4,64 +4,80 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
-use driftscope_targets::Lowered;
+use driftscope_targets::{Change, Lowered};
 
-use super::encodings::{keep_in_float, mask_remedy, saturation};
+use super::encodings::{MILD_MASK, keep_in_float, mask_remedy, one_scale, saturation};
 use super::map::Map;
-use super::suspect::{Remedy, Suspect, Verdict, describe, grouped, role};
-use super::{Case, MARGIN_DB, hazards};
+use super::suspect::{Action, Remedy, Suspect, Verdict, describe, grouped, ids, role};
+use super::{Lowering, SAFE_MARGIN_DB, hazards};
+use crate::judgement::Judgement;
 use crate::lockstep::Row;
-use crate::quality::Quality;
 use crate::report::Kind;
 use crate::{Result, figure};
 
 /// Clipping is a suspect where it alone would leave less than this.
 const CLIPPING_DB: f64 = 25.0;
+const NEARLY_WORST_DB: f64 = 6.0;
+/// A rewrite in float32 has changed the model if its output agrees to less than the first, and a node to less than the second.
+const REWRITTEN_OUTPUT_DB: f64 = 60.0;
+const REWRITTEN_NODE_DB: f64 = 40.0;
+/// Rounding alone leaves far more, so values beyond the type's range were lost.
+pub const OVERFLOWED_DB: f64 = 30.0;
+/// Far below any score, and with room in fp16 to add one.
+const FP16_MASK: f64 = -1e4;
+/// Fp16 has hardly a bit for a smaller one.
+const TINY_EPSILON: f64 = 1e-6;
 
-pub fn all(case: &Case, map: &Map) -> Result<Vec<Suspect>> {
-    let mut suspects = Vec::from_iter(broken_baseline(case, map));
-    suspects.extend(broken_decomposition(case, map));
-    let mut later = unobservable(case, map);
-    if let Some(dtype) = case.target.float_type().filter(|&dtype| dtype != DType::F32) {
-        later.extend(float_overflows(case, map, dtype));
-        later.extend(underflows(case, map, dtype));
+pub fn all(lowering: &Lowering, map: &Map) -> Result<Vec<Suspect>> {
+    let mut suspects = Vec::from_iter(broken_baseline(map));
+    suspects.extend(broken_decomposition(lowering, map));
+    let mut later = unobservable(lowering, map);
+    if let Some(dtype) = lowering.subject.target.float_type().filter(|&dtype| dtype != DType::F32) {
+        later.extend(float_overflows(map, dtype));
+        later.extend(underflows(map, dtype));
     }
-    later.extend(replaced(case, map));
-    later.extend(integer_overflows(case));
-    later.extend(clipping(case, map));
-    let is_calibrated_apart = case.job.calibration.is_some() || case.flow.keeps_own_encodings();
-    later.extend(hazards::all(map, Some(case.program), case.target.float_type(), is_calibrated_apart)?);
-    if let Some((stage, _)) = case.decomposed {
+    later.extend(replaced(lowering, map));
+    later.extend(integer_overflows(lowering));
+    later.extend(clipping(map));
+    later.extend(hazards::all(map, Some(lowering.program), lowering.subject.target.float_type())?);
+    if lowering.job.calibration.is_some() || lowering.subject.flow.keeps_own_encodings() {
+        later.extend(hazards::uncalibrated_inputs(map));
+    }
+    if let Some((stage, _)) = lowering.decomposed {
         later.extend(hazards::lost_epsilons(
-            &Map::of_rows(stage, &case.measurement.steps, &[]),
-            case.target.float_type(),
+            &Map::of_rows(stage, &lowering.measured.measurement.steps, &[]),
+            lowering.subject.target.float_type(),
         ));
     }
     for suspect in later {
         let is_said = |known: &Suspect| {
             known.nodes[0] == suspect.nodes[0] && (known.kind == suspect.kind || known.kind == Kind::Nonfinite)
         };
-        suspects.extend((!suspects.iter().any(is_said)).then_some(suspect));
+        if !suspects.iter().any(is_said) {
+            suspects.push(suspect);
+        }
     }
-    suspects.extend(unsupported(case.lowered, case.program.graph()));
+    suspects.extend(unsupported(&lowering.subject.lowered, lowering.program.graph()));
     Ok(suspects)
 }
 
 /// Nodes that are wrong in float32 once the vendor's flow has rewritten them.
-fn broken_decomposition(case: &Case, map: &Map) -> Vec<Suspect> {
-    let Some((_, stage)) = case.decomposed else { return Vec::new() };
-    let quality = Quality::of(&stage.outputs, case.limits);
+fn broken_decomposition(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
+    let Some((inner, stage)) = lowering.decomposed else { return Vec::new() };
+    let judgement = Judgement::of(&stage.outputs, lowering.measured.limits);
+    let is_changed = judgement.sqnr_db < REWRITTEN_OUTPUT_DB || judgement.margin < SAFE_MARGIN_DB;
     let is_wrong = |row: &&Row| {
-        let is_mask = map.holds_mask(row.pair.baseline) || case.baseline.program.is_fixed(row.pair.baseline);
-        quality.db < 60.0 && row.local.sqnr_db() < 40.0 && !is_mask
+        let is_mask =
+            map.holds_mask(row.pair.baseline) || lowering.measured.baseline.program.is_fixed(row.pair.baseline);
+        is_changed && row.local.sqnr_db() < REWRITTEN_NODE_DB && !is_mask
     };
-    let verdict = if quality.db < case.limits.sqnr_db + MARGIN_DB { Verdict::Certain } else { Verdict::Harmless };
+    let verdict = if judgement.margin < SAFE_MARGIN_DB { Verdict::Certain } else { Verdict::Harmless };
     let suspect = |rows: Vec<&Row>| {
-        let (nodes, value, local) = (origins(case, &rows), rows[0].pair.baseline, &rows[0].local);
+        let (nodes, value, local) = (map.origins(&rows), rows[0].pair.baseline, &rows[0].local);
         let (what, is_softmax) =
             (describe(&nodes[0]), matches!(map.graph[value].op, Op::Softmax { .. } | Op::Attention { .. }));
         let born = stage.steps.iter().find(|step| {
-            step.candidate_name.starts_with(&format!("{}/", nodes[0].name)) && step.accumulated.candidate.nan > 0
+            inner.graph()[step.pair.baseline].origin.id == nodes[0].id && step.accumulated.candidate.nan > 0
         });
         let (kind, summary) = match (local.candidate.nan > local.baseline.nan, is_softmax) {
             (true, true) => (
@@ -97,26 +113,18 @@ fn broken_decomposition(case: &Case, map: &Map) -> Vec<Suspect> {
         };
         let mut suspect = Suspect::new(kind, nodes, summary)
             .with("stage", "decomposed")
-            .with("step", born.map(|step| &step.candidate_name));
-        suspect.tensors.clear();
-        suspect.record_alone(quality);
-        suspect.remedy(Remedy::Advice(advice.to_owned())).judged(verdict)
+            .with("step", born.map(|step| &step.candidate_name))
+            .untestable();
+        suspect.record_alone(judgement);
+        suspect.remedy(Remedy::advice(advice)).judged(verdict)
     };
-    grouped(stage.rows.iter().filter(is_wrong), |row| role(&map.graph[row.pair.baseline].origin))
-        .into_iter()
-        .map(suspect)
-        .collect()
-}
-
-fn origins(case: &Case, rows: &[&Row]) -> Vec<Arc<Origin>> {
-    rows.iter().map(|row| case.baseline.graph()[row.pair.baseline].origin.clone()).collect()
+    grouped(stage.rows.iter().filter(is_wrong), |row| role(map.origin(row))).into_iter().map(suspect).collect()
 }
 
 /// An output that holds NaN in float32 already, traced to where that is born.
-fn broken_baseline(case: &Case, map: &Map) -> Option<Suspect> {
-    let graph = case.baseline.graph();
-    let (output, _) =
-        graph.outputs.iter().zip(&case.measurement.outputs).find(|(_, output)| output.stats.baseline.nan > 0)?;
+fn broken_baseline(map: &Map) -> Option<Suspect> {
+    let graph = map.graph;
+    let (output, _) = graph.outputs.iter().zip(map.outputs).find(|(_, output)| output.stats.baseline.nan > 0)?;
     let source = map.trace(output.value, |row| row.accumulated.baseline.nan > 0);
     let origin = &graph[source].origin;
     let summary = format!(
@@ -124,19 +132,19 @@ fn broken_baseline(case: &Case, map: &Map) -> Option<Suspect> {
         describe(origin),
         output.name
     );
-    let advice = Remedy::Advice("Mend the float model or its inputs at this node first.".to_owned());
+    let advice = Remedy::advice("Mend the float model or its inputs at this node first.");
     let mut suspect = Suspect::new(Kind::Nonfinite, vec![origin.clone()], summary)
         .with("output", &output.name)
         .remedy(advice)
+        .untestable()
         .judged(Verdict::Certain);
-    suspect.tensors.clear();
-    suspect.record_alone(Quality::RUINED);
+    suspect.record_alone(Judgement::RUINED);
     Some(suspect)
 }
 
 /// Rows with a symptom, grouped by the role of the first row of the chain that each is in. Each group is its first
 /// rows, and then all its rows.
-fn chains<'a>(case: &Case, map: &Map<'a>, has_symptom: impl Fn(&Row) -> bool) -> Vec<(Vec<&'a Row>, Vec<&'a Row>)> {
+fn chains<'a>(map: &Map<'a>, has_symptom: impl Fn(&Row) -> bool) -> Vec<(Vec<&'a Row>, Vec<&'a Row>)> {
     let mut heads: HashMap<ValueId, ValueId> = HashMap::new();
     let mut members = Vec::new();
     for row in map.rows().filter(|row| has_symptom(row)) {
@@ -145,21 +153,21 @@ fn chains<'a>(case: &Case, map: &Map<'a>, has_symptom: impl Fn(&Row) -> bool) ->
         heads.insert(row.pair.baseline, earlier.unwrap_or(row.pair.baseline));
         members.push(row);
     }
-    let groups = grouped(members, |row| role(&case.baseline.graph()[heads[&row.pair.baseline]].origin));
+    let groups = grouped(members, |row| role(&map.graph[heads[&row.pair.baseline]].origin));
     groups
         .into_iter()
         .map(|all| (all.iter().copied().filter(|row| heads[&row.pair.baseline] == row.pair.baseline).collect(), all))
         .collect()
 }
 
-fn float_overflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
+fn float_overflows(map: &Map, dtype: DType) -> Vec<Suspect> {
     let limit = dtype.max_value();
     let overflows = |row: &Row| {
         row.local.candidate.nonfinite() > row.local.baseline.nonfinite()
-            || (row.local.baseline.magnitude() > limit && row.local.sqnr_db() < 30.0)
+            || (row.local.baseline.magnitude() > limit && row.local.sqnr_db() < OVERFLOWED_DB)
     };
     let suspect = |(heads, all): (Vec<&Row>, Vec<&Row>)| {
-        let (first, nodes) = (&heads[0].local, origins(case, &heads));
+        let (first, nodes) = (&heads[0].local, map.origins(&heads));
         let (what, peak, is_mask) = (describe(&nodes[0]), first.baseline.magnitude(), first.spoiled == 0);
         let extreme = if f64::from(first.baseline.max) < peak { -peak } else { peak };
         let (kind, summary) = match (peak > limit, first.candidate.nan > first.baseline.nan) {
@@ -196,23 +204,23 @@ fn float_overflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
             .with_figure("largest", peak)
             .with_figure("limit", limit)
             .with("nonfinite", first.candidate.nonfinite());
-        suspect.tensors = origins(case, &all).iter().map(|origin| origin.name.clone()).collect();
-        suspect.grave = !is_mask;
+        suspect.tensors = ids(&map.origins(&all));
+        suspect.is_grave = !is_mask;
         if is_mask {
-            suspect.remedies.push(mask_remedy(&suspect.nodes, -1e4));
+            suspect.remedies.push(mask_remedy(&suspect.nodes, FP16_MASK));
         }
         let lift = keep_in_float(map, &suspect.tensors);
         suspect.remedy(lift)
     };
-    chains(case, map, overflows).into_iter().map(suspect).collect()
+    chains(map, overflows).into_iter().map(suspect).collect()
 }
 
 /// Values that become zero on their way into a divisor, a root or a logarithm.
-fn underflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
-    let graph = case.baseline.graph();
+fn underflows(map: &Map, dtype: DType) -> Vec<Suspect> {
+    let graph = map.graph;
     let suspect = |(heads, all): (Vec<&Row>, Vec<&Row>)| {
-        let (nodes, zeroed) = (origins(case, &heads), heads[0].local.zeroed);
-        let epsilon = hazards::epsilon(graph, heads[0].pair.baseline).filter(|&epsilon| epsilon < 1e-6);
+        let (nodes, zeroed) = (map.origins(&heads), heads[0].local.zeroed);
+        let epsilon = hazards::epsilon(graph, heads[0].pair.baseline).filter(|&epsilon| epsilon < TINY_EPSILON);
         let cause = epsilon.map_or_else(
             || "they are too small for it".to_owned(),
             |epsilon| format!("its epsilon of {} is too small for it", figure(epsilon)),
@@ -222,18 +230,18 @@ fn underflows(case: &Case, map: &Map, dtype: DType) -> Vec<Suspect> {
             describe(&nodes[0])
         );
         let mut suspect = Suspect::new(Kind::Underflow, nodes, summary).with("zeroed", zeroed).with("epsilon", epsilon);
-        suspect.tensors = origins(case, &all).iter().map(|origin| origin.name.clone()).collect();
+        suspect.tensors = ids(&map.origins(&all));
         let lift = keep_in_float(map, &suspect.tensors);
-        suspect.remedy(lift).remedy(Remedy::Advice(format!("Use an epsilon that {dtype} can hold, such as 1e-4.")))
+        suspect.remedy(lift).remedy(Remedy::advice(format!("Use an epsilon that {dtype} can hold, such as 1e-4.")))
     };
-    chains(case, map, |row| row.local.zeroed > 0 && map.must_not_be_zero(row.pair.baseline))
+    chains(map, |row| row.local.zeroed > 0 && map.must_not_be_zero(row.pair.baseline))
         .into_iter()
         .map(suspect)
         .collect()
 }
 
 /// Infinities and NaNs that reach an observer.
-fn unobservable(case: &Case, map: &Map) -> Vec<Suspect> {
+fn unobservable(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
     let suspect = |trails: Vec<&driftscope_targets::Trail>| {
         let (trail, nodes): (_, Vec<_>) = (trails[0], trails.iter().map(|trail| trail.path[0].clone()).collect());
         let (value, path): (_, Vec<&str>) =
@@ -243,7 +251,7 @@ fn unobservable(case: &Case, map: &Map) -> Vec<Suspect> {
         } else {
             "is quantized there".to_owned()
         };
-        let born = if trail.path[0].op.contains('.') { "gives" } else { "holds" };
+        let born = if trail.path[0].class.is_operator() { "gives" } else { "holds" };
         let summary = format!(
             "{} {born} {value}, which {way}. No integer encoding can hold it: calibration went on with the finite values, where a real quantizer stops or clips.",
             describe(&nodes[0])
@@ -252,21 +260,21 @@ fn unobservable(case: &Case, map: &Map) -> Vec<Suspect> {
             .with_figure("value", trail.value)
             .with("path", &path)
             .with("sample", trail.sample);
-        suspect.tensors = map.with_masked_readers(trails.iter().flat_map(|trail| &trail.path));
+        suspect.tensors = map.with_masked_readers(&ids(trails.iter().flat_map(|trail| &trail.path)));
         let masks = trail.value == f64::NEG_INFINITY;
-        suspect.remedies.extend(masks.then(|| mask_remedy(&suspect.nodes, -20.0)));
+        suspect.remedies.extend(masks.then(|| mask_remedy(&suspect.nodes, MILD_MASK)));
         let advice = if masks {
             "Mask with a finite value, such as -20."
         } else {
             "Keep this node's values finite; if it is a softmax, leave no row wholly masked."
         };
-        suspect.remedy(Remedy::Advice(advice.to_owned())).judged(Verdict::Certain)
+        suspect.remedy(Remedy::advice(advice)).judged(Verdict::Certain)
     };
-    grouped(&case.lowered.nonfinite, |trail| role(&trail.path[0])).into_iter().map(suspect).collect()
+    grouped(&lowering.subject.lowered.nonfinite, |trail| role(&trail.path[0])).into_iter().map(suspect).collect()
 }
 
 /// Constants that the vendor's flow replaces without a word.
-fn replaced(case: &Case, map: &Map) -> Vec<Suspect> {
+fn replaced(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
     let suspect = |group: Vec<&driftscope_targets::Replacement>| {
         let (first, nodes): (_, Vec<_>) = (group[0], group.iter().map(|each| each.origin.clone()).collect());
         let (from, to) = (figure(first.from), figure(first.to));
@@ -277,16 +285,16 @@ fn replaced(case: &Case, map: &Map) -> Vec<Suspect> {
         let kind = if first.from.is_finite() { Kind::RangeCollapse } else { Kind::Nonfinite };
         let mut suspect =
             Suspect::new(kind, nodes, summary).with_figure("value", first.from).with_figure("replacement", first.to);
-        suspect.tensors = map.with_masked_readers(&suspect.nodes);
-        suspect.remedies.extend((first.from < 0.0).then(|| mask_remedy(&suspect.nodes, -20.0)));
-        suspect.grave = false;
-        suspect.remedy(Remedy::Advice("Use a finite value close to the range of the real ones.".to_owned()))
+        suspect.tensors = map.with_masked_readers(&suspect.tensors);
+        suspect.remedies.extend((first.from < 0.0).then(|| mask_remedy(&suspect.nodes, MILD_MASK)));
+        suspect.is_grave = false;
+        suspect.remedy(Remedy::advice("Use a finite value close to the range of the real ones."))
     };
-    grouped(&case.flow.replaced, |each| role(&each.origin)).into_iter().map(suspect).collect()
+    grouped(&lowering.subject.flow.replaced, |each| role(&each.origin)).into_iter().map(suspect).collect()
 }
 
-fn integer_overflows(case: &Case) -> Vec<Suspect> {
-    let (graph, overflows) = (case.program.graph(), case.program.overflows());
+fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
+    let (graph, overflows) = (lowering.program.graph(), lowering.program.overflows());
     let consumers = graph.consumers();
     // A bias is reported at its layer.
     let place = |value: ValueId| {
@@ -296,14 +304,9 @@ fn integer_overflows(case: &Case) -> Vec<Suspect> {
         readers.find(is_layer).filter(|_| matches!(graph[value].op, Op::Quantize(_))).unwrap_or(value)
     };
     // What wraps in the model itself, such as a hash, is meant to.
-    let meant: Vec<&str> = case
-        .baseline
-        .program
-        .overflows()
-        .keys()
-        .map(|&value| case.baseline.graph()[value].origin.name.as_str())
-        .collect();
-    let unmeant = overflows.iter().filter(|(value, _)| !meant.contains(&graph[**value].origin.name.as_str()));
+    let baseline = lowering.measured.baseline;
+    let meant = ids(baseline.program.overflows().keys().map(|&value| &baseline.graph()[value].origin));
+    let unmeant = overflows.iter().filter(|(value, _)| !meant.contains(graph[**value].origin.id));
     let suspect = |group: Vec<(&ValueId, &driftscope_reference::Overflow)>| {
         let ((&value, overflow), nodes): (_, Vec<_>) =
             (group[0], group.iter().map(|(value, _)| graph[place(**value)].origin.clone()).collect());
@@ -327,33 +330,33 @@ fn integer_overflows(case: &Case) -> Vec<Suspect> {
             .with_figure("largest", overflow.magnitude)
             .with("bits", bits)
             .with("count", count);
-        suspect.tensors.extend(group.iter().map(|(value, _)| graph[**value].origin.name.clone()));
-        let names: Vec<String> = suspect.nodes.iter().map(|origin| origin.name.clone()).collect();
-        let coarser =
-            Remedy::rule("Give these weights one scale for the whole tensor.", &names, "granularity = \"tensor\"");
-        suspect.remedies.extend(matches!(graph[value].op, Op::Quantize(_) | Op::IntProduct(_)).then_some(coarser));
-        suspect.remedy(Remedy::rule(
+        suspect.tensors.extend(group.iter().map(|(value, _)| graph[**value].origin.id));
+        if matches!(graph[value].op, Op::Quantize(_) | Op::IntProduct(_)) {
+            suspect.remedies.push(one_scale(&suspect.nodes));
+        }
+        let lift = Remedy::rule(
             "Keep these nodes off the accelerator, in their own types.",
-            &names,
-            "float = true",
-        ))
+            ids(&suspect.nodes),
+            Change::FLOAT,
+        );
+        suspect.remedy(lift)
     };
-    grouped(unmeant, |(value, _)| format!("{} {}", place(**value) == **value, role(&graph[place(**value)].origin)))
+    grouped(unmeant, |(value, _)| (place(**value) == **value, role(&graph[place(**value)].origin)))
         .into_iter()
         .map(suspect)
         .collect()
 }
 
 /// All clipping is one suspect, since it mostly has one cause: the calibration.
-fn clipping(case: &Case, map: &Map) -> Option<Suspect> {
+fn clipping(map: &Map) -> Option<Suspect> {
     let clips = |row: &Row| row.accumulated.clipping_db() < CLIPPING_DB;
     let mut heads: Vec<&Row> =
-        map.rows().filter(|row| clips(row) && !case.baseline.graph()[row.pair.baseline].op.only_moves_data()).collect();
+        map.rows().filter(|row| clips(row) && !map.graph[row.pair.baseline].op.only_moves_data()).collect();
     // The first that is nearly the worst is the likeliest cause of the rest.
     let worst = heads.iter().map(|row| row.accumulated.clipping_db()).reduce(f64::min)?;
-    let first = heads.remove(heads.iter().position(|row| row.accumulated.clipping_db() <= worst + 6.0)?);
+    let first = heads.remove(heads.iter().position(|row| row.accumulated.clipping_db() <= worst + NEARLY_WORST_DB)?);
     heads.insert(0, first);
-    Some(saturation(map, origins(case, &heads), &first.accumulated, first.pair.encoding.as_deref()?))
+    Some(saturation(map, map.origins(&heads), &first.accumulated, first.pair.encoding.as_deref()?))
 }
 
 /// What the chip refuses or leaves to the CPU, and what has no integer form in `graph`.
@@ -369,9 +372,9 @@ pub fn unsupported(lowered: &Lowered, graph: &Graph) -> Vec<Suspect> {
                 .with("chip", refusal.chip.to_string())
                 .with("sdk_versions", rule.sdk_versions())
                 .with("source", rule.source);
-        let names = std::mem::take(&mut suspect.tensors).into_iter().collect::<std::collections::BTreeSet<_>>();
-        suspect.remedies.extend(rule.settings.iter().map(|settings| Remedy::rule(rule.remedy, &names, settings)));
-        suspect.remedy(Remedy::Advice(rule.remedy.to_owned())).judged(verdict)
+        let cures = rule.cures.iter().map(|&cure| Remedy::new(rule.remedy, Action::Cure(cure, refusal.node_set())));
+        suspect.remedies.extend(cures);
+        suspect.untestable().remedy(Remedy::advice(rule.remedy)).judged(verdict)
     });
     let is_said = |origin: &Arc<Origin>| {
         lowered.refused.iter().any(|refusal| !refusal.is_fatal() && refusal.nodes.contains(origin))
@@ -379,7 +382,7 @@ pub fn unsupported(lowered: &Lowered, graph: &Graph) -> Vec<Suspect> {
     let left = lowered.left_in_float(graph).into_iter().filter(|origin| !is_said(origin));
     let in_float = grouped(left, |origin| origin.op.clone()).into_iter().map(|nodes| {
         let summary = format!("{} stays in float: this target has no integer form for it, or its tensors are not all quantized. On a device it may fall back to the CPU.", describe(&nodes[0]));
-        let advice = Remedy::Advice("Write it with other operators, or accept the fallback with `float = true` in a recipe.".to_owned());
+        let advice = Remedy::advice("Write it with other operators, or accept the fallback with `float = true` in a recipe.");
         Suspect::new(Kind::Unsupported, nodes, summary).remedy(advice).judged(Verdict::Harmless)
     });
     refused.chain(in_float).collect()

@@ -4,9 +4,8 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
-use super::Fingerprint;
 use crate::Number;
-use crate::report::{Comparison, Finding, Kind, Report, Role, Severity, TensorRow};
+use crate::report::{Comparison, Finding, Fingerprint, Kind, Report, Role, Severity, TensorRow};
 
 const VERSION: u32 = 1;
 /// Above this, figures are float rounding and differ between CPUs.
@@ -15,7 +14,7 @@ const CEILING_DB: f64 = 80.0;
 #[derive(Deserialize)]
 pub struct GateBaseline {
     pub(super) errors: Vec<KnownError>,
-    pub(super) comparisons: Vec<Stage>,
+    pub(super) comparisons: Vec<Stored>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -29,7 +28,7 @@ pub struct KnownError {
 }
 
 #[derive(Deserialize)]
-pub struct Stage {
+pub struct Stored {
     /// Its role, and its target if it has one.
     pub key: String,
     pub outputs: Vec<OutputFigures>,
@@ -106,7 +105,7 @@ impl GateBaseline {
                 sqnr_db: rounded(output.sqnr_db),
                 kl: output.kl.filter(|_| output.is_logits).map(|kl| Number((kl.0 * 1e5).round() / 1e5)),
             });
-            Stage {
+            Stored {
                 key: key(comparison),
                 outputs: outputs.collect(),
                 layers: comparison.tensors.iter().filter_map(layer).collect(),
@@ -140,7 +139,7 @@ impl GateBaseline {
             let lines = items.iter().map(|item| Ok(format!("\n  {}", serde_json::to_string(item)?)));
             Ok(format!("[{}\n]", lines.collect::<io::Result<Vec<_>>>()?.join(",")))
         }
-        let stage = |stage: &Stage| {
+        let stage = |stage: &Stored| {
             Ok(format!(
                 "{{\"key\": {}, \"outputs\": {}, \"layers\": {}}}",
                 serde_json::json!(stage.key),

@@ -4,24 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crc32fast::Hasher;
 use driftscope_graph::{Granularity, Graph, Op, ValueId};
-use serde::{Deserialize, Serialize};
 
 use crate::figure;
-use crate::hybrid::Candidate;
-use crate::lockstep::{Baseline, Measurement};
-use crate::report::{Comparison, Found};
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Fingerprint {
-    /// A checksum of the operators and their arguments.
-    pub operator: String,
-    /// A checksum of the stored tensors that it reads.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub weight: String,
-    /// Its result's encoding, and its weights' kind, in words.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub encoding: String,
-}
+use crate::lab::Measured;
+use crate::report::{Comparison, Fingerprint, Found};
 
 struct Side<'a> {
     graph: &'a Graph,
@@ -83,19 +69,11 @@ impl<'a> Side<'a> {
 }
 
 /// For the rows that a gate keeps: those that compute something from the inputs.
-pub(crate) fn take_fingerprints(
-    comparison: &mut Comparison,
-    baseline: &Baseline,
-    candidate: &Candidate,
-    measurement: &Measurement,
-) {
+pub(crate) fn take_fingerprints(comparison: &mut Comparison, measured: Measured) {
+    let Measured { baseline, measurement, .. } = measured;
     let pairs = || measurement.rows.iter().map(|row| &row.pair);
     let mut own = Side::new(baseline.graph(), pairs().map(|pair| pair.baseline));
-    let mut other = if let Candidate::Graph(program, _) = candidate {
-        Some(Side::new(program.graph(), pairs().map(|pair| pair.candidate)))
-    } else {
-        None
-    };
+    let mut other = measured.program().map(|program| Side::new(program.graph(), pairs().map(|pair| pair.candidate)));
     for (row, pair) in comparison.tensors.iter_mut().zip(pairs()) {
         let only_moves = matches!(
             baseline.graph()[pair.baseline].op,

@@ -7,14 +7,16 @@ mod tolerances;
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 
 pub use self::baseline::GateBaseline;
-use self::baseline::{KnownError, Layer, OutputFigures, Stage};
-pub(crate) use self::fingerprint::{Fingerprint, take_fingerprints};
+use self::baseline::{KnownError, Layer, OutputFigures, Stored};
+pub(crate) use self::fingerprint::take_fingerprints;
 pub use self::tolerances::Tolerances;
 use crate::figure;
 use crate::report::{Check, Gate, Movement, Report, Severity};
 
 /// A KL divergence that grows by less is the same.
 const LEAST_KL_GROWTH: f64 = 1e-3;
+/// A layer that moves by less is not worth a line.
+const LEAST_MOVEMENT_DB: f64 = 1.0;
 
 /// Pairs layers as a text diff pairs lines, by module, operator and shape, since a new export renumbers the nodes.
 /// Where one was replaced by another, the last of each side stand for the same tensor.
@@ -69,7 +71,7 @@ impl Gate {
         self.check(key, name, keeps_kl && fall(old.sqnr_db, new.sqnr_db) <= tolerances.output_db, message + ".");
     }
 
-    fn check_layers(&mut self, old: &Stage, new: &Stage, tolerances: &Tolerances) {
+    fn check_layers(&mut self, old: &Stored, new: &Stored, tolerances: &Tolerances) {
         let (pairs, start, mut last_change) =
             (matched(&old.layers, &new.layers), self.regressions.len(), None::<Movement>);
         for &(was, is) in &pairs {
@@ -90,7 +92,7 @@ impl Gate {
             }
             if falls.iter().any(|&fall| fall > tolerances.of_module(&is.module)) {
                 self.regressions.push(movement);
-            } else if falls.iter().any(|fall| fall.abs() >= 1.0) {
+            } else if falls.iter().any(|fall| fall.abs() >= LEAST_MOVEMENT_DB) {
                 self.movements.push(movement);
             }
         }
@@ -135,7 +137,7 @@ impl Gate {
     /// Fails if the two have no comparison in common.
     pub fn of(report: &Report, stored: &GateBaseline, tolerances: &Tolerances) -> Result<Self, String> {
         let (mut gate, now) = (Self { updated: false, ..Self::updated() }, GateBaseline::of(report));
-        let partner = |stage: &Stage| now.comparisons.iter().find(|own| own.key == stage.key);
+        let partner = |stage: &Stored| now.comparisons.iter().find(|own| own.key == stage.key);
         if stored.comparisons.iter().all(|stage| partner(stage).is_none()) {
             let [old, new] = [stored, &now]
                 .map(|all| all.comparisons.iter().map(|stage| &*stage.key).collect::<Vec<_>>().join(", "));

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::decode::{CacheError, Decode, DecodeRun, Generated, Step};
+pub(crate) use self::sections::Fingerprint;
 pub use self::sections::{
     BisectedNode, Bisection, Check, FileHash, Gate, JointFix, Movement, Outliers, Provenance, Tried, Tuning,
 };
@@ -181,7 +182,7 @@ pub struct TensorRow {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub detail: Option<Detail>,
     #[serde(skip)]
-    pub(crate) fingerprint: Option<crate::gate::Fingerprint>,
+    pub(crate) fingerprint: Option<Fingerprint>,
 }
 
 /// A closer look at a tensor. All but the channels is from the first sample, and leaves masked positions out.

@@ -151,3 +151,16 @@ pub struct Outliers {
     /// The largest one's root mean square, over the median channel's.
     pub ratio: Number,
 }
+
+/// What a layer is made of. Only a gate stores it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Fingerprint {
+    /// A checksum of the operators and their arguments.
+    pub operator: String,
+    /// A checksum of the stored tensors that it reads.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub weight: String,
+    /// Its result's encoding, and its weights' kind, in words.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub encoding: String,
+}

@@ -1,203 +1,203 @@
 //! The rules that cost no weight bits: what the chip demands, the verified fixes, observers, and wider activations.
 
-use std::collections::HashSet;
-
-use driftscope_targets::rules_for;
+use driftscope_graph::NodeSet;
+use driftscope_targets::{Change, Edit, Grouping, ObserverKind, Scheme};
 
 use super::Search;
-use super::trial::{Draft, Probes, Score, refused};
+use super::trial::{Draft, Entry, Score};
 use crate::Result;
-use crate::diagnose::suspect::{Remedy, grouped, role};
-use crate::diff::{Job, Outcome, diff};
-use crate::quality::Thresholds;
+use crate::diagnose::Ranked;
+use crate::diagnose::suspect::{grouped, ids, role};
+use crate::diff::diff_flow;
+use crate::job::Job;
+use crate::lab::{Arithmetic, Experiment, Lab};
 use crate::report::Kind;
+use crate::results::Results;
 
 /// A rule has to leave less than this share of the loss to be worth its lines.
 const WORTHWHILE: f64 = 0.88;
-/// How many kinds of module are tried with more bits.
+/// Nodes leave the accelerator for no less than this many times less loss, unless that reaches the goal.
+const WORTH_LIFTING: f64 = 10.0;
+/// How many kinds of module are tried with more bits, and how many fixes that no experiment has verified.
 const MOST_GROUPS: usize = 12;
-const CHOICES: [(&str, &str); 4] = [
-    ("Min/max ranges clip nothing", "observer = \"min-max\""),
-    ("Ranges of least squared error", "observer = \"histogram\""),
-    ("Ranges that ignore rare values", "observer = \"percentile\""),
-    ("A scale for each channel", "granularity = \"channel\""),
+const MOST_GUESSES: usize = 4;
+/// The samples that are held back may be this much worse than those that the rules are chosen on.
+const ROOM_DB: f64 = 1.5;
+const OBSERVERS: [(&str, ObserverKind); 3] = [
+    ("Min/max ranges clip nothing", ObserverKind::MinMax),
+    ("Ranges of least squared error", ObserverKind::Histogram),
+    ("Ranges that ignore rare values", ObserverKind::Percentile),
 ];
-
-const IN_FLOAT: &str = "float = true";
-
-/// Whether it was verified, its reason and its lines.
-type Fix = (bool, String, String);
 
 /// A draft and its score, both with the weights as fine as they may get, so that their noise hides nothing.
 struct Climb<'a, 's> {
-    search: &'a mut Search<'s>,
-    probes: &'a Probes,
-    fine_weights: &'a str,
+    search: &'a Search<'s>,
+    lab: &'a Lab<'s>,
+    fine_weights: Option<Edit>,
     draft: Draft,
     score: Score,
 }
 
 impl Climb<'_, '_> {
-    fn score_of(&self, draft: &Draft) -> Result<Score> {
-        self.search.bench.score(&draft.with("", self.fine_weights), self.probes)
+    fn edits(&self, draft: &Draft) -> Vec<Edit> {
+        draft.edits().into_iter().chain(self.fine_weights.clone()).collect()
+    }
+
+    fn score_of(&self, draft: &Draft) -> Result<Option<Score>> {
+        self.search.score(self.lab, &self.edits(draft))
     }
 
     fn adopt(&mut self, draft: Draft, score: Score) -> Result<()> {
         (self.draft, self.score) = (draft, score);
-        self.search.keep(&self.draft)
+        (self.search.keep)(&self.draft)
     }
 
-    /// Adds the lines if they help, and the chip accepts them.
-    fn attempt(&mut self, reason: &str, lines: &str) -> Result<()> {
-        let score = self.score_of(&self.draft.with(reason, lines))?;
+    /// Adds the edit if it helps, and the chip accepts it.
+    fn attempt(&mut self, reason: &str, edit: Edit) -> Result<()> {
+        let Some(score) = self.score_of(&self.draft.with(reason, edit.clone()))? else { return Ok(()) };
         // A layer in float has 32-bit weights, which no budget allows for.
         let is_affordable = score.bits <= self.score.bits || self.search.goal.max_weight_bits.is_none();
         if score.loss < WORTHWHILE * self.score.loss && score.refused <= self.score.refused && is_affordable {
-            let effect = format!("{:.1} dB to {:.1} dB", self.score.quality.sqnr_db, score.quality.sqnr_db);
-            self.adopt(self.draft.with(format!("{}: {effect}.", reason.trim_end_matches('.')), lines), score)?;
+            let effect = format!("{:.1} dB to {:.1} dB", self.score.judgement.sqnr_db, score.judgement.sqnr_db);
+            self.adopt(self.draft.with(format!("{}: {effect}.", reason.trim_end_matches('.')), edit), score)?;
         }
         Ok(())
     }
 
     fn is_enough(&self) -> bool {
-        let (bench, is_asked) = (&self.search.bench, self.search.goal.is_of_accuracy());
-        self.reaches_goal(self.score)
-            || (!is_asked && self.score.quality.db >= bench.job.thresholds.limits(bench.target.float_type()).sqnr_db)
+        match self.search.goal.is_of_accuracy() {
+            true => self.search.goal.is_reached(self.score.judgement, ROOM_DB),
+            false => !self.score.judgement.is_damaged(),
+        }
     }
 
-    /// Drops the entries from `first` on that the others make idle, and if `spares` those that the goal can do without.
-    fn prune(&mut self, first: usize, spares: bool) -> Result<()> {
+    /// Drops the entries from `first` on that the others make idle, or that `can_spare` says the goal can do without.
+    fn prune(&mut self, first: usize, can_spare: impl Fn(&Score) -> bool) -> Result<()> {
         let mut at = first;
         while at < self.draft.entries.len() && self.draft.entries.len() > first + 1 {
             let mut fewer = self.draft.clone();
             fewer.entries.remove(at);
-            let score = self.score_of(&fewer)?;
-            if WORTHWHILE * score.loss < self.score.loss || (spares && self.reaches_goal(score)) {
-                self.adopt(fewer, score)?;
-            } else {
-                at += 1;
+            match self.score_of(&fewer)? {
+                Some(score) if WORTHWHILE * score.loss < self.score.loss || can_spare(&score) => {
+                    self.adopt(fewer, score)?
+                }
+                _ => at += 1,
             }
         }
         Ok(())
     }
 
-    /// With some room for the samples that are held back.
-    fn reaches_goal(&self, score: Score) -> bool {
-        self.search.goal.is_of_accuracy() && self.search.goal.is_reached(score.quality, 1.5)
-    }
-
     /// Gives the fixes that it leaves for last, since they take nodes off the accelerator.
-    fn apply_fixes(&mut self) -> Result<Vec<Fix>> {
-        let (bench, mut outcome) = (&self.search.bench, Outcome::default());
-        let inputs: Vec<_> = self.probes.iter().map(|(inputs, _)| inputs.clone()).collect();
-        let (recipe, thresholds) =
-            (&self.draft.with("", self.fine_weights).after(bench.job.recipe)?, Thresholds::default());
-        let job = Job {
-            targets: &[bench.target],
-            recipe,
-            inputs: &inputs,
-            calibration: Some(&bench.calibration),
-            thresholds,
-            diagnose: true,
-            ..*bench.job
-        };
-        diff(&job, &mut outcome)?;
-        let findings = outcome
-            .report(&job)
-            .findings
-            .into_iter()
-            .filter(|own| !matches!(own.kind, Kind::WeightPrecision | Kind::Unsupported | Kind::Noise));
-        let fixes = findings.filter_map(|own| {
-            Some((own.fix.verified, format!("{} at {}: {}", own.kind, own.node, own.fix.summary), own.fix.recipe?))
-        });
-        let (verified, others): (Vec<Fix>, Vec<_>) = fixes.partition(|(verified, ..)| *verified);
-        let (lifting, verified): (Vec<_>, Vec<_>) =
-            verified.into_iter().partition(|(.., lines)| lines.contains(IN_FLOAT));
+    fn apply_fixes(&mut self) -> Result<Vec<Entry>> {
+        let (Search { job, subject, baseline, .. }, edits) = (self.search, self.edits(&self.draft));
+        let (recipe, inputs, mut results) =
+            (&job.recipe.edited(&edits), &self.lab.probes().inputs(), Results::default());
+        let job = Job { recipe, inputs, diagnose: true, ..**job };
+        diff_flow(&job, baseline, subject.target, subject.flow_with(&edits)?, &mut results)?;
+        let (mut verified, mut lifting, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
+        for Ranked { finding, edit, .. } in results.sorted() {
+            let is_of_activations = !matches!(finding.kind, Kind::WeightPrecision | Kind::Unsupported | Kind::Noise);
+            let Some(edit) = edit.filter(|edit| is_of_activations && *edit != Edit::Recalibrate) else { continue };
+            let entry =
+                Entry { reason: format!("{} at {}: {}", finding.kind, finding.node, finding.fix.summary), edit };
+            match (finding.fix.verified, entry.edit.lifts_nodes()) {
+                (true, true) => lifting.push(entry),
+                (true, false) => verified.push(entry),
+                (false, false) => guesses.push(entry),
+                (false, true) => {}
+            }
+        }
         // Fixes may help only together, so all go in, and those that the rest make idle come out again.
-        let (first, all) = (
-            self.draft.entries.len(),
-            verified.iter().fold(self.draft.clone(), |draft, (_, reason, lines)| draft.with(reason, lines)),
-        );
-        if let Some(score) = (!verified.is_empty())
-            .then(|| self.score_of(&all))
-            .transpose()?
-            .filter(|score| score.loss < self.score.loss)
-        {
+        let (first, mut all) = (self.draft.entries.len(), self.draft.clone());
+        all.entries.extend(verified);
+        if let Some(score) = self.score_of(&all)?.filter(|score| score.loss < self.score.loss) {
             self.adopt(all, score)?;
         }
-        self.prune(first, false)?;
-        others
-            .iter()
-            .filter(|(.., lines)| !lines.contains(IN_FLOAT))
-            .take(4)
-            .try_for_each(|(_, reason, lines)| self.attempt(reason, lines))?;
+        self.prune(first, |_| false)?;
+        for Entry { reason, edit } in guesses.into_iter().take(MOST_GUESSES) {
+            self.attempt(&reason, edit)?;
+        }
         Ok(lifting)
     }
 
-    fn choose_observers(&mut self) -> Result<()> {
-        let has_blocks = self.search.bench.target.scheme.is_some_and(|scheme| scheme.name().ends_with("block"));
-        let choices = &CHOICES[..CHOICES.len() - usize::from(has_blocks)];
-        choices.iter().try_for_each(|(reason, setting)| self.attempt(reason, &format!("[[rule]]\n{setting}\n")))
+    fn choose_observers(&mut self, has_blocks: bool) -> Result<()> {
+        for (reason, observer) in OBSERVERS {
+            self.attempt(reason, Edit::everywhere(Change::observer(observer)))?;
+        }
+        if has_blocks {
+            return Ok(());
+        }
+        self.attempt("A scale for each channel", Edit::everywhere(Change::grouping(Grouping::Channel)))
     }
 
     /// The kinds of module in the order of the damage that each does alone, until the goal is reached.
-    fn widen(&mut self, what: &str, setting: &str) -> Result<()> {
+    fn widen(&mut self, what: &str, change: Change) -> Result<()> {
         if self.is_enough() {
             return Ok(());
         }
-        let (bench, graph) = (&self.search.bench, self.search.bench.job.graph);
-        let (lowered, mut seen) = (bench.lower(&self.draft.with("", self.fine_weights))?, HashSet::new());
-        let origins = graph
-            .nodes()
-            .filter(|(_, node)| !node.inputs.is_empty() && seen.insert(&node.origin.name))
-            .map(|(_, node)| &node.origin);
-        let kind = |module: &str| {
-            module
-                .split('.')
-                .map(|part| if part.parse::<usize>().is_ok() { "*" } else { part })
-                .collect::<Vec<_>>()
-                .join(".")
-        };
-        let weigh = |group: Vec<&std::sync::Arc<driftscope_graph::Origin>>| {
-            let (names, label): (Vec<String>, _) =
-                (group.iter().map(|origin| origin.name.clone()).collect(), kind(&group[0].module));
-            let own: HashSet<&String> = names.iter().collect();
-            let exact =
-                graph.nodes().map(|(_, node)| &node.origin.name).filter(|name| !own.contains(name)).cloned().collect();
-            let label = if label.is_empty() { group[0].short_op().to_owned() } else { label };
-            (bench.run(lowered.variant(&exact, &|_| true), self.probes).1, label, names)
-        };
-        let groups =
-            grouped(origins, |origin| if origin.module.is_empty() { role(origin) } else { kind(&origin.module) });
-        let mut groups: Vec<_> = groups.into_iter().map(weigh).collect();
-        groups.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let rules = groups
-            .iter()
-            .take(MOST_GROUPS)
-            .map(|(_, label, names)| (format!("{what} for {label}"), rules_for(graph, names, setting)));
-        let everywhere = (setting != IN_FLOAT).then(|| (format!("{what} everywhere"), rules_for(graph, &[], setting)));
-        for (reason, lines) in rules.chain(everywhere) {
-            if !self.is_enough() {
-                self.attempt(&reason, &lines)?;
+        let (graph, mut seen, edits) = (self.search.job.graph, NodeSet::default(), self.edits(&self.draft));
+        let computed = graph.nodes().filter(|(_, node)| !node.inputs.is_empty() && seen.insert(node.origin.id));
+        let groups = grouped(computed.map(|(_, node)| &*node.origin), |origin| match &*origin.module {
+            "" => role(origin),
+            module => super::kind_of(module),
+        });
+        let alone =
+            |group: &Vec<_>| Experiment::only(&ids(group.iter().copied())).computing(Arithmetic::Own).edited(&edits);
+        let each = self.lab.measure_each_output(&groups.iter().map(alone).collect::<Vec<_>>());
+        let mut ranked: Vec<_> = groups
+            .into_iter()
+            .zip(each)
+            .filter_map(|(group, each)| Some((self.search.loss.of(&each?).1, group)))
+            .collect();
+        ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+        for (_, group) in ranked.into_iter().take(MOST_GROUPS) {
+            let label = if group[0].module.is_empty() {
+                group[0].short_op().to_owned()
+            } else {
+                super::kind_of(&group[0].module)
+            };
+            self.attempt(&format!("{what} for {label}"), Edit::rule(graph, &ids(group), change))?;
+            if self.is_enough() {
+                return Ok(());
             }
+        }
+        if change == Change::FLOAT {
+            Ok(())
+        } else {
+            self.attempt(&format!("{what} everywhere"), Edit::everywhere(change))
+        }
+    }
+
+    /// Nodes leave the accelerator only if that mends the damage, or reaches a goal which is not reached without.
+    fn lift(&mut self, fixes: Vec<Entry>) -> Result<()> {
+        let (before, score, goal) = (self.draft.clone(), self.score, self.search.goal);
+        if goal.is_attained(score.judgement) {
+            return Ok(());
+        }
+        self.widen("Float32", Change::FLOAT)?;
+        for Entry { reason, edit } in fixes {
+            if !self.is_enough() {
+                self.attempt(&reason, edit)?;
+            }
+        }
+        if !goal.is_attained(self.score.judgement) && self.score.loss > score.loss / WORTH_LIFTING {
+            self.adopt(before, score)?;
         }
         Ok(())
     }
 }
 
-impl Search<'_> {
+impl<'s> Search<'s> {
     /// With the least change for each rule of the chip that the draft breaks.
     pub(super) fn accepted(&self, mut draft: Draft) -> Result<Draft> {
-        let lowered = self.bench.lower(&draft)?;
-        let mut count = refused(&lowered);
+        let lowered = self.subject.lowered_with(&draft.edits())?;
+        let mut count = lowered.refused_nodes();
         for refusal in lowered.refused.iter().filter(|refusal| refusal.is_fatal()) {
-            for settings in refusal.rule.settings {
-                let lines = Remedy::rule("", refusal.nodes.iter().map(|origin| &origin.name), settings)
-                    .lines(self.bench.job.graph);
-                let next = draft.with(format!("{}.", refusal.reason()), lines.unwrap_or_default());
-                if let left = refused(&self.bench.lower(&next)?)
-                    && left < count
-                {
+            for cure in refusal.rule.cures {
+                let next =
+                    draft.with(format!("{}.", refusal.reason()), cure.for_nodes(self.job.graph, &refusal.node_set()));
+                let left = self.subject.lowered_with(&next.edits())?.refused_nodes();
+                if left < count {
                     (draft, count) = (next, left);
                     break;
                 }
@@ -207,38 +207,31 @@ impl Search<'_> {
     }
 
     /// `fine_weights` is the rule that gives all weights the most bits that they may get.
-    pub(super) fn with_activation_rules(&mut self, draft: Draft, fine_weights: &str, probes: &Probes) -> Result<Draft> {
-        let (score, target) = (self.bench.score(&draft.with("", fine_weights), probes)?, self.bench.target);
-        let first = draft.entries.len();
-        let mut climb = Climb { search: self, probes, fine_weights, draft, score };
-        let lifting = climb.apply_fixes()?;
-        climb.search.bench.job.progress.start("choosing observers and bit widths", None);
-        if target.float_type().is_none() {
-            climb.choose_observers()?;
-            if target.scheme.is_some_and(|scheme| scheme.name().starts_with("8a")) && !climb.is_enough() {
-                climb.widen("Ranges that clip rare values", "percentile = 99.9")?;
-                climb.widen("16-bit activations", "activation_bits = 16")?;
-                // With the worst gone, something else may be what limits the result.
-                climb.choose_observers()?;
-                climb.widen("16-bit activations", "activation_bits = 16")?;
-            }
-        }
-        // Nodes leave the accelerator only if that mends the damage, or reaches a goal which is not reached without.
-        let (before, score) = (climb.draft.clone(), climb.score);
-        if !(climb.search.goal.is_of_accuracy() && climb.search.goal.is_reached(score.quality, 0.0)) {
-            climb.widen("Float32", IN_FLOAT)?;
-            for (_, reason, lines) in &lifting {
-                (!climb.is_enough()).then(|| climb.attempt(reason, lines)).transpose()?;
-            }
-            let is_worth_it =
-                climb.search.goal.is_of_accuracy() && climb.search.goal.is_reached(climb.score.quality, 0.0);
-            if !is_worth_it && climb.score.loss > score.loss / 10.0 {
-                climb.adopt(before, score)?;
-            }
-        }
+    pub(super) fn with_activation_rules(
+        &self,
+        draft: Draft,
+        fine_weights: Option<Edit>,
+        lab: &Lab<'s>,
+    ) -> Result<Draft> {
+        let edits: Vec<Edit> = draft.edits().into_iter().chain(fine_weights.clone()).collect();
+        let Some(score) = self.score(lab, &edits)? else { return Ok(draft) };
         // Where bits are spent on the weights next, they need all the room that these rules make.
-        climb.prune(first, fine_weights.is_empty())?;
-        let draft = climb.draft;
-        self.accepted(draft)
+        let (first, may_spare) = (draft.entries.len(), fine_weights.is_none() && self.goal.is_of_accuracy());
+        let mut climb = Climb { search: self, lab, fine_weights, draft, score };
+        let lifting = climb.apply_fixes()?;
+        self.job.progress.start("choosing observers and bit widths", None);
+        if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.target.scheme {
+            climb.choose_observers(blocks)?;
+            if activation_bits == 8 && !climb.is_enough() {
+                climb.widen("Ranges that clip rare values", Change::CLIPPED)?;
+                climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
+                // With the worst gone, something else may be what limits the result.
+                climb.choose_observers(blocks)?;
+                climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
+            }
+        }
+        climb.lift(lifting)?;
+        climb.prune(first, |score| may_spare && self.goal.is_reached(score.judgement, ROOM_DB))?;
+        self.accepted(climb.draft)
     }
 }

@@ -1,23 +1,31 @@
 //! The layers with weights: their inputs' sizes, and what the quantization of each alone costs.
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use driftscope_graph::{Encoding, Graph, Op, Origin, Tensor, ValueId};
-use driftscope_reference::{Program, Run, dequantize, quantize};
-use driftscope_targets::{Lowered, glob_of};
+use driftscope_graph::{Encoding, Graph, Node, NodeSet, Op, Origin, ValueId};
+use driftscope_reference::{Program, Run};
+use driftscope_targets::Lowered;
 
-use super::trial::{Bench, Probes};
+use super::Search;
+use crate::lab::{Attempt, Failure, Lab, Probes, Runner, Subject, reals};
 use crate::report::Outliers;
 use crate::{Number, Result, SampleSource};
 
-/// A module's path before its layer's number, and after it if it has one.
-type Family = (String, Option<String>);
+/// Layers are only ranked, for which this part of a text's tokens does.
+const TOKEN_PARTS: usize = 4;
+/// A channel is an outlier if its inputs are this many times the median channel's.
+const OUTLIER_RATIO: f32 = 12.0;
+/// Outliers are looked for in so many of the most sensitive layers. So many are reported, with so many channels each.
+const SENSITIVE_LAYERS: usize = 10;
+const REPORTED_LAYERS: usize = 3;
+const REPORTED_CHANNELS: usize = 4;
 
 pub struct Layer {
     pub origin: Arc<Origin>,
     /// In the float graph that the target quantizes.
     pub value: ValueId,
+    /// Among that graph's layers.
+    place: usize,
     pub encoding: Arc<Encoding>,
     pub size: f64,
     /// Each input channel's mean square, up to a factor.
@@ -26,33 +34,26 @@ pub struct Layer {
     pub loss: f64,
 }
 
+/// A lowering and a shortened graph have the same ones, in the same order.
+fn all_layers(graph: &Graph) -> impl Iterator<Item = (ValueId, &Node)> {
+    graph.nodes().filter(|(_, node)| node.op.has_weights())
+}
+
 /// The layers of `float` whose weights the target quantizes to so many bits.
 pub fn with_bits(float: &Graph, lowered: &Lowered, bits: u32) -> Vec<Layer> {
-    let quantized = lowered.fake_quant();
-    let encoding = |(_, node): (ValueId, &driftscope_graph::Node)| match &quantized
-        [*node.inputs.get(1).filter(|_| node.op.has_weights())?]
-    .op
-    {
-        Op::Dequantize(encoding) if encoding.bits() == bits => Some((node.origin.name.clone(), encoding.clone())),
-        _ => None,
-    };
-    let (mut encodings, fixed): (HashMap<_, _>, _) =
-        (quantized.nodes().filter_map(encoding).collect(), float.fixed_values());
-    let layers = float
-        .nodes()
-        .filter(|(value, node)| node.op.has_weights() && fixed[node.inputs[1].index()] && !fixed[value.index()]);
-    let layer = |(value, node): (ValueId, &driftscope_graph::Node)| {
-        let size = float[node.inputs[1]].shape()?.iter().product::<usize>() as f64;
-        Some(Layer {
-            origin: node.origin.clone(),
-            value,
-            encoding: encodings.remove(&node.origin.name)?,
-            size,
-            energies: Vec::new(),
-            loss: 0.0,
-        })
-    };
-    layers.filter_map(layer).collect()
+    let (quantized, fixed, mut layers) = (lowered.fake_quant(), float.fixed_values(), Vec::new());
+    for (place, ((value, node), (_, own))) in all_layers(float).zip(all_layers(&quantized)).enumerate() {
+        let (Op::Dequantize(encoding), Some(shape)) = (&quantized[own.inputs[1]].op, float[node.inputs[1]].shape())
+        else {
+            continue;
+        };
+        if encoding.bits() == bits && fixed[node.inputs[1].index()] && !fixed[value.index()] {
+            let (origin, encoding, size) =
+                (node.origin.clone(), encoding.clone(), shape.iter().product::<usize>() as f64);
+            layers.push(Layer { origin, value, place, encoding, size, energies: Vec::new(), loss: 0.0 });
+        }
+    }
+    layers
 }
 
 pub fn observe_inputs(layers: &mut [Layer], float: &Program, samples: &dyn SampleSource) -> Result<()> {
@@ -73,34 +74,71 @@ pub fn observe_inputs(layers: &mut [Layer], float: &Program, samples: &dyn Sampl
     Ok(())
 }
 
-/// Each layer's run starts from a snapshot of one float run, so what comes before the layer is computed once.
-pub fn weigh(layers: &mut [Layer], float: &Program, bench: &Bench, probes: &Probes) -> Result<()> {
-    let right: Vec<Vec<Tensor>> =
-        probes.iter().map(|(inputs, _)| float.run(inputs)).collect::<std::result::Result<_, _>>()?;
-    let mut runs: Vec<Run> = probes.iter().map(|(inputs, _)| Run::new(float, inputs)).collect();
-    for layer in layers {
-        let node = &float.graph()[layer.value];
-        let weight = float.fixed_value(node.inputs[1])?;
-        let coarse =
-            quantize(&weight, &layer.encoding).and_then(|codes| dequantize(&codes, &layer.encoding)).unwrap_or(weight);
-        let mut results = Vec::new();
-        for (run, right) in runs.iter_mut().zip(&right) {
-            let mut operands = vec![run.evaluate(node.inputs[0])?, coarse.clone()];
-            operands.extend(node.inputs.get(2).map(|&bias| run.evaluate(bias)).transpose()?);
-            let mut changed = run.clone();
-            driftscope_reference::compute(&node.op, &operands)
-                .into_iter()
-                .for_each(|(result, _)| changed.replace(layer.value, result));
-            results.push((&right[..], changed.outputs()?));
+/// The float graph, in which an experiment quantizes the weights of some of the layers.
+struct CoarseWeights<'a>(&'a Graph, &'a [Layer]);
+
+impl Subject<Vec<usize>> for CoarseWeights<'_> {
+    fn set_up<'a>(&'a self, chosen: &'a Vec<usize>, tokens: Option<usize>) -> Attempt<Runner<'a>> {
+        let short = tokens.map(|tokens| self.0.shortened(tokens).ok_or(Failure::Inexpressible)).transpose()?;
+        let graph = short.as_ref().unwrap_or(self.0);
+        let values: Vec<ValueId> = all_layers(graph).map(|(value, _)| value).collect();
+        let mut pending = chosen.iter().map(|&at| &self.1[at]).peekable();
+        let program = Program::new(graph.rewrite(|rw, value| {
+            let Some(layer) = pending.next_if(|layer| values[layer.place] == value) else { return rw.copy(value) };
+            let mut operands = rw.moved_inputs(value);
+            let codes = rw.add(Op::Quantize(layer.encoding.clone()), &[operands[1]]);
+            operands[1] = rw.add(Op::Dequantize(layer.encoding.clone()), &[codes]);
+            let result = rw.copy_with(value, &operands);
+            rw.stand_for(value, result)
+        }));
+        Ok(Box::new(move |inputs| Ok(reals(&program, inputs)?)))
+    }
+}
+
+/// For each value, the nodes of the outputs that it reaches.
+fn reached_outputs(graph: &Graph) -> Vec<NodeSet> {
+    let mut reached = vec![NodeSet::default(); graph.len()];
+    for output in &graph.outputs {
+        reached[output.value.index()].insert(graph[output.value].origin.id);
+    }
+    for (value, node) in graph.nodes().rev() {
+        for input in &node.inputs {
+            reached[input.index()] = &reached[input.index()] | &reached[value.index()];
         }
-        layer.loss = bench.judge(results).1;
+    }
+    reached
+}
+
+/// Gives each layer its loss. Layers that reach no output in common share a run.
+pub fn weigh(layers: &mut [Layer], float: &Program, search: &Search, probes: &Probes) -> Result<()> {
+    let (graph, reached) = (float.graph(), reached_outputs(float.graph()));
+    let (mut rounds, mut taken) = (Vec::<Vec<usize>>::new(), Vec::<NodeSet>::new());
+    for (at, own) in layers.iter().map(|layer| &reached[layer.value.index()]).enumerate() {
+        let round = taken.iter().position(|others| (others & own).is_empty()).unwrap_or(rounds.len());
+        if round == rounds.len() {
+            rounds.push(Vec::new());
+            taken.push(NodeSet::default());
+        }
+        rounds[round].push(at);
+        taken[round].extend(own.iter());
+    }
+    let probes = probes.shortened(float, TOKEN_PARTS).map_or_else(|| probes.on(float, probes.inputs()), Ok)?;
+    let each = Lab::new(&CoarseWeights(graph, layers), probes, search.limits, search.job.progress)
+        .measure_each_output(&rounds);
+    for (round, each) in rounds.iter().zip(each) {
+        for &at in round {
+            let is_reached = |output: usize| {
+                reached[layers[at].value.index()].contains(graph[graph.outputs[output].value].origin.id)
+            };
+            let own: Vec<_> = each.iter().flatten().copied().filter(|own| is_reached(own.output)).collect();
+            layers[at].loss = search.loss.of(&own).1;
+        }
     }
     Ok(())
 }
 
 /// The most sensitive layers that have a few input channels far above the rest.
 pub fn outliers(layers: &[Layer]) -> Vec<Outliers> {
-    const RATIO: f32 = 12.0;
     let mut ranked: Vec<&Layer> = layers.iter().collect();
     ranked.sort_by(|a, b| b.loss.total_cmp(&a.loss));
     let of_layer = |layer: &&Layer| {
@@ -108,8 +146,12 @@ pub fn outliers(layers: &[Layer]) -> Vec<Outliers> {
         order.sort_by(|&a, &b| layer.energies[b].total_cmp(&layer.energies[a]));
         let median = Some(layer.energies[*order.get(order.len() / 2)?]).filter(|&median| median > 0.0)?;
         let ratio = |channel: usize| (layer.energies[channel] / median).sqrt();
-        let channels: Vec<usize> =
-            order.iter().copied().take_while(|&channel| ratio(channel) > RATIO).take(4).collect();
+        let channels: Vec<usize> = order
+            .iter()
+            .copied()
+            .take_while(|&channel| ratio(channel) > OUTLIER_RATIO)
+            .take(REPORTED_CHANNELS)
+            .collect();
         Some(Outliers {
             node: layer.origin.name.clone(),
             module: layer.origin.module.clone(),
@@ -117,50 +159,5 @@ pub fn outliers(layers: &[Layer]) -> Vec<Outliers> {
             channels,
         })
     };
-    ranked.iter().take(10).filter_map(of_layer).take(3).collect()
-}
-
-/// A selector for each kind of module among the `chosen` layers, such as `module = "layers.{0,7}.down"`, with its layers.
-pub fn selectors<'a>(chosen: &[&'a Layer], graph: &Graph) -> Vec<(String, Vec<&'a Layer>)> {
-    let all: Vec<&Origin> =
-        graph.nodes().filter(|(_, node)| node.op.has_weights()).map(|(_, node)| &*node.origin).collect();
-    let is_chosen = |origin: &Origin| chosen.iter().any(|layer| layer.origin.name == origin.name);
-    // By the module's path before and after its first number. A module with other layers in it cannot stand for one.
-    let mut kinds = BTreeMap::<Option<(String, Option<String>)>, Vec<(&Layer, &str)>>::new();
-    for &layer in chosen {
-        let module = &layer.origin.module;
-        let is_inside = |other: &&&Origin| driftscope_targets::enclosing_modules(&other.module).contains(&&**module);
-        let parts: Vec<&str> = module.split('.').collect();
-        let at = parts.iter().position(|part| part.parse::<usize>().is_ok());
-        let around = |at: usize| {
-            (
-                parts[..at].iter().map(|part| format!("{part}.")).collect(),
-                Some(parts[at + 1..].iter().map(|part| format!(".{part}")).collect()),
-            )
-        };
-        let key = (!module.is_empty() && all.iter().filter(is_inside).all(|other| is_chosen(other)))
-            .then(|| at.map_or((module.clone(), None), around));
-        kinds.entry(key).or_default().push((layer, at.map_or("", |at| parts[at])));
-    }
-    let quoted = |text: String| serde_json::json!(text).to_string();
-    let selector = |(key, mut members): (Option<Family>, Vec<(&'a Layer, &str)>)| {
-        members.sort_by_key(|(_, number)| number.parse::<usize>().ok());
-        let mut numbers: Vec<&str> = members.iter().map(|(_, number)| *number).collect();
-        numbers.dedup();
-        let line = match key {
-            None => format!(
-                "node = [{}]",
-                members.iter().map(|(layer, _)| quoted(glob_of(&layer.origin.name))).collect::<Vec<_>>().join(", ")
-            ),
-            Some((before, after)) => {
-                let numbers = if numbers.len() > 1 { format!("{{{}}}", numbers.join(",")) } else { numbers.concat() };
-                format!(
-                    "module = {}",
-                    quoted(format!("{}{numbers}{}", glob_of(&before), glob_of(&after.unwrap_or_default())))
-                )
-            }
-        };
-        (line, members.into_iter().map(|(layer, _)| layer).collect())
-    };
-    kinds.into_iter().map(selector).collect()
+    ranked.iter().take(SENSITIVE_LAYERS).filter_map(of_layer).take(REPORTED_LAYERS).collect()
 }

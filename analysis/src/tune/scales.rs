@@ -4,6 +4,9 @@ use driftscope_graph::{BLOCK_LEVELS, Encoding, Granularity, Tensor};
 use driftscope_reference::simd;
 use rayon::prelude::*;
 
+/// An input that calibration found silent may not be so later, so each counts with this share of the mean.
+const LEAST_ENERGY: f32 = 0.002;
+
 /// The squared error of weights at a scale, each times its input's mean square.
 #[inline(always)]
 fn error(weights: &[f32], energies: &[f32], scale: f32, limit: f32) -> f32 {
@@ -73,8 +76,7 @@ pub fn searched(weight: &Tensor, encoding: &Encoding, energies: &[f32]) -> Optio
     let (&[channels, inputs], limit) = (weight.shape().first_chunk()?, encoding.max as f32);
     let (depth, groups) =
         (weight.len().checked_div(channels)?, energies.len().checked_div(inputs).filter(|&groups| groups > 0)?);
-    // An input that calibration found silent may not be so later.
-    let floor = 0.002 * energies.iter().sum::<f32>() / energies.len() as f32 + f32::MIN_POSITIVE;
+    let floor = LEAST_ENERGY * energies.iter().sum::<f32>() / energies.len() as f32 + f32::MIN_POSITIVE;
     let spread =
         |group: &[f32]| group.iter().flat_map(|energy| std::iter::repeat_n(energy + floor, depth / inputs)).collect();
     let by_group: Vec<Vec<f32>> = energies.chunks(inputs).map(spread).collect();

@@ -3,7 +3,7 @@
 mod network;
 
 use driftscope_analysis::report::{Kind, Report};
-use driftscope_analysis::{Job, Outcome, Purpose, SampleSource, Thresholds, diff, diff_artifacts};
+use driftscope_analysis::{Job, Purpose, Results, SampleSource, Thresholds, diff, diff_artifacts};
 use driftscope_graph::Tensor;
 use driftscope_targets::{Chip, Recipe, Target};
 use network::{Block, Random, network};
@@ -87,13 +87,13 @@ fn report(seed: usize, is_planted: bool) -> (Report, Vec<String>) {
         purpose: Purpose::Diff,
         progress: &(),
     };
-    let mut outcome = Outcome::default();
+    let mut results = Results::default();
     match target {
-        Some(_) => diff(&job, &mut outcome),
-        None => diff_artifacts(&job, "candidate", &own.graph, &Default::default(), &mut outcome),
+        Some(_) => diff(&job, &mut results),
+        None => diff_artifacts(&job, "candidate", &own.graph, &Default::default(), &mut results),
     }
     .unwrap();
-    (outcome.report(&job), own.culprits)
+    (results.report(&job), own.culprits)
 }
 
 fn describe(seed: usize, report: &Report) -> String {

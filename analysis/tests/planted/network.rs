@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, ConstantKind, Norm, Reduce, SoftmaxKind, Unary};
-use driftscope_graph::{Builder, DType, Encoding, Graph, Op, Origin, Size, Tensor, ValueId};
+use driftscope_graph::{Builder, Class, DType, Encoding, Graph, Op, Origin, Size, Tensor, ValueId};
 
 use super::Fault;
 
@@ -63,7 +63,8 @@ impl Maker {
     fn node(&mut self, line: &str, make: impl FnOnce(&mut Builder) -> ValueId) -> ValueId {
         let name = format!("n{}", self.b.graph().len());
         let (op, source) = (format!("aten.{line}"), Some(format!("net.py: {line}")));
-        self.b.origin = Arc::new(Origin { name: name.clone(), op, module: self.module.clone(), source });
+        self.b.origin =
+            Arc::new(Origin { module: self.module.clone(), source, ..Origin::new(Class::Torch, &name, op) });
         let value = make(&mut self.b);
         self.b.name(value, name)
     }

@@ -140,7 +140,7 @@ impl Call {
         };
         for (name, arg, read) in &self.arguments {
             let harmless = read.get() || matches!(arg, Arg::None) || WITHOUT_EFFECT.contains(&name.as_str());
-            require!(harmless, "its argument `{name}` is not supported");
+            supported!(harmless, "its argument `{name}` is not supported");
         }
         Ok(values)
     }

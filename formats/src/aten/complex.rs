@@ -63,7 +63,7 @@ pub fn emit(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
         ) => by_part(b, c),
         (name, _) if layout::one(name).is_some() || layout::many(name).is_some() => by_part(b, c),
         (name, _) if name.starts_with("_assert_") => Ok(Vec::new()),
-        _ => refuse!("it is not supported on complex tensors"),
+        _ => unsupported!("it is not supported on complex tensors"),
     }
 }
 
@@ -76,7 +76,7 @@ fn by_part(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
             other => other.clone(),
         }
     }
-    require!(c.results.iter().flatten().all(|result| result.complex), "it is not supported on complex tensors");
+    supported!(c.results.iter().flatten().all(|result| result.complex), "it is not supported on complex tensors");
     let mut on_part = |index: usize| {
         let mut call = c.clone();
         call.arguments.iter_mut().for_each(|(_, arg, _)| *arg = part(b, arg, index));

@@ -156,7 +156,7 @@ fn scatter(b: &mut Builder, c: &Call) -> Result<ValueId> {
         "multiply" | "prod" => (Binary::Mul, b.scalar(c.dtype(), 1.0)),
         "amax" => (Binary::Max, updates),
         "amin" => (Binary::Min, updates),
-        other => refuse!("reduction `{other}` is not supported"),
+        other => unsupported!("reduction `{other}` is not supported"),
     };
     let include_self = c.flag("include_self", true)?;
     if !include_self {

@@ -135,7 +135,7 @@ fn recurrent(b: &mut Builder, c: &Call, cell: Cell) -> Result<Vec<ValueId>> {
     let (layers, directions) = (c.count("num_layers", 1)?, 1 + usize::from(c.flag("bidirectional", false)?));
     let (weights, initial, batch_first) = (c.tensors("params")?, c.tensors("hx")?, c.flag("batch_first", false)?);
     let each = if c.flag("has_biases", true)? { 4 } else { 2 };
-    require!(weights.len() == layers * directions * each, "projections are not supported");
+    supported!(weights.len() == layers * directions * each, "projections are not supported");
     require!(
         !(c.flag("train", false)? & (c.float("dropout", 0.0)? > 0.0)),
         "it is in training mode; call model.eval() before exporting"
@@ -165,7 +165,7 @@ fn recurrent(b: &mut Builder, c: &Call, cell: Cell) -> Result<Vec<ValueId>> {
 /// The results after the first serve only the backward pass.
 fn embedding_bag(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     c.ignore(&["scale_grad_by_freq", "sparse"]);
-    require!(c.int("padding_idx", -1)? < 0, "a padding index is not supported");
+    supported!(c.int("padding_idx", -1)? < 0, "a padding index is not supported");
     let (table, indices, mut offsets, mode) =
         (c.input()?, c.tensor("indices")?, c.tensor("offsets")?, c.int("mode", 0)?);
     if c.flag("include_last_offset", false)? {

@@ -15,7 +15,7 @@ pub fn one(name: &str) -> Option<One> {
     Some(match name {
         "view" | "_unsafe_view" | "reshape" | "resize" => |b, c| {
             let name = if c.has("shape") { "shape" } else { "size" };
-            require!(c.has(name), "viewing the bits as another type is not supported");
+            supported!(c.has(name), "viewing the bits as another type is not supported");
             Ok(b.reshape(c.input()?, &c.sizes(name)?))
         },
         "view_as" | "reshape_as" => |b, c| {
@@ -238,7 +238,7 @@ pub fn pad_mode(name: &str) -> Result<PadMode> {
         _ if name.starts_with("replicat") => PadMode::Replicate,
         "circular" => PadMode::Circular,
         "constant" | "constant_pad_nd" | "pad" => PadMode::Constant,
-        other => refuse!("padding mode `{other}` is not supported"),
+        other => unsupported!("padding mode `{other}` is not supported"),
     })
 }
 

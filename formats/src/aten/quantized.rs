@@ -225,7 +225,7 @@ fn choose(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     c.ignore(&["scale_dtype", "zero_point_dtype", "keepdim"]);
     let (x, name) = (c.input()?, c.name());
     let &Arg::DType(dtype) = first_given(c, &["target_dtype", "dtype"]) else {
-        refuse!("the type of its codes is not supported")
+        unsupported!("the type of its codes is not supported")
     };
     let ((min, max), block) = (code_range(b, c, dtype)?, block(b, c, x)?);
     let (blocks, grid) = blocked(b, x, &block)?;

@@ -34,7 +34,7 @@ pub fn one(name: &str) -> Option<One> {
         },
         "linalg_vector_norm" | "norm" | "linalg_norm" | "frobenius_norm" => |b, c| {
             let (axes, power) = (axes(b, c)?, c.float(if c.name() == "norm" { "p" } else { "ord" }, 2.0)?);
-            require!(c.name() != "linalg_norm" || axes.len() == 1 || !c.has("ord"), "matrix norms are not supported");
+            supported!(c.name() != "linalg_norm" || axes.len() == 1 || !c.has("ord"), "matrix norms are not supported");
             let x = b.cast(c.input()?, c.dtype());
             Ok(norm(b, x, power, &axes, c.flag("keepdim", false)?))
         },
@@ -135,7 +135,7 @@ fn cosine_similarity(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let mut result = b.reduce(Reduce::Sum, product, &[axis], true);
     for side in sides {
         let Some(own) = axis.checked_sub(full - rank(b, side)?) else { refuse!("both operands need axis {axis}") };
-        require!(b[side].size(own) == b[product].size(axis), "broadcasting along axis {axis} is not supported");
+        supported!(b[side].size(own) == b[product].size(axis), "broadcasting along axis {axis} is not supported");
         let length = norm(b, side, 2.0, &[own], true);
         let length = b.unary(Unary::Clamp { min: epsilon, max: f64::INFINITY }, length);
         result = b.binary(Binary::Div, result, length);
@@ -158,7 +158,7 @@ fn difference(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let parts = [c.optional_tensor("prepend")?, Some(x), c.optional_tensor("append")?];
     let parts: Vec<ValueId> = parts.into_iter().flatten().map(|part| b.cast(part, c.dtype())).collect();
     let (mut x, order) = (b.add(Op::Concat { axis }, &parts), c.int("n", 1)?);
-    require!(order < 1024, "differences of order {order} are not supported");
+    supported!(order < 1024, "differences of order {order} are not supported");
     for _ in 0..order {
         let (later, earlier) =
             (b.slice(x, axis, Size::ONE, Size::END, 1), b.slice(x, axis, Size::ZERO, Size::Known(-1), 1));

@@ -49,7 +49,7 @@ fn entry(value: &Value) -> Result<Option<Entry>> {
     let Some(bits @ 2..=32) = width.and_then(|bits| u32::try_from(bits).ok()) else {
         refuse!("it needs a width of 2 to 32 bits")
     };
-    require!(
+    supported!(
         numbers(&first["zero_point_shift"]).iter().all(|&shift| shift == 0.0),
         "a zero point between two codes is not supported"
     );

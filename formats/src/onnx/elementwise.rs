@@ -93,7 +93,7 @@ pub fn one(op: &str) -> Option<One> {
             c.ignore(&["saturate", "round_mode"]);
             let like = c.optional(1).map(|like| (b[like].dtype, c.context.narrow.borrow().get(&like).copied()));
             let Some((dtype, None)) = c.element("to")?.or(like) else {
-                refuse!("casts to types below 8 bits are not supported")
+                unsupported!("casts to types below 8 bits are not supported")
             };
             Ok(b.cast(c.input(0)?, dtype))
         },

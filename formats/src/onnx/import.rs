@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, Op, Origin, Size, ValueId};
+use driftscope_graph::{Builder, Class, Op, Origin, Size, ValueId};
 
 use super::call::{Call, Context};
 use super::proto::{self, Attribute, Function, Node, lookup};
@@ -60,7 +60,11 @@ fn module(node: &Node) -> String {
 fn origin(node: &Node, prefix: &str) -> Origin {
     let name = if node.name.is_empty() { node.outputs.first().map_or("", String::as_str) } else { &node.name };
     let source = lookup(&node.metadata, "pkg.torch.onnx.stack_trace").and_then(source);
-    Origin { name: format!("{prefix}{name}"), op: format!("onnx.{}", node.op), module: module(node), source }
+    Origin {
+        module: module(node),
+        source,
+        ..Origin::new(Class::Onnx, format!("{prefix}{name}"), format!("onnx.{}", node.op))
+    }
 }
 
 pub fn check_support(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
@@ -147,7 +151,7 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
             };
             let module = stored.name.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
             self.builder.origin =
-                Arc::new(Origin { name: stored.name.clone(), op: "parameter".to_owned(), module, source: None });
+                Arc::new(Origin { module, ..Origin::new(Class::Parameter, &stored.name, "parameter") });
             let kind = if tensor.len() == 1 { ConstantKind::Literal } else { ConstantKind::Stored };
             let value = self.builder.add(Op::Constant(tensor, kind), &[]);
             self.context.narrow.borrow_mut().extend(element_type(stored.element.into())?.1.map(|bits| (value, bits)));
@@ -245,7 +249,7 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
             _ => super::emit(&mut self.builder, &call)?,
         };
         if let Some((name, ..)) = attributes.iter().find(|(.., read)| !read.get()) {
-            refuse!("its attribute `{name}` is not supported");
+            unsupported!("its attribute `{name}` is not supported");
         }
         self.builder.origin = origin.clone();
         for (index, tensor) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {

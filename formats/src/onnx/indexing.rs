@@ -39,7 +39,7 @@ pub fn one(op: &str) -> Option<One> {
                 "mul" => Some(Binary::Mul),
                 "max" => Some(Binary::Max),
                 "min" => Some(Binary::Min),
-                other => refuse!("reduction `{other}` is not supported"),
+                other => unsupported!("reduction `{other}` is not supported"),
             };
             let indices = if c.op == "ScatterND" {
                 coordinates(b, c.input(1)?)?

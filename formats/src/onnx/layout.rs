@@ -133,7 +133,7 @@ fn constant(b: &mut Builder, c: &Call) -> Result<ValueId> {
         ("value_floats", _) => Tensor::vector(value.floats.clone()),
         ("value_int", _) => Tensor::scalar(value.int),
         ("value_ints", _) => Tensor::vector(value.ints.clone()),
-        _ => refuse!("its attribute `{name}` is not supported"),
+        _ => unsupported!("its attribute `{name}` is not supported"),
     };
     let kind = if tensor.len() == 1 { ConstantKind::Literal } else { ConstantKind::Stored };
     let result = b.add(Op::Constant(tensor, kind), &[]);
@@ -190,7 +190,7 @@ fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
         "reflect" => PadMode::Reflect,
         "edge" => PadMode::Replicate,
         "wrap" => PadMode::Circular,
-        other => refuse!("mode `{other}` is not supported"),
+        other => unsupported!("mode `{other}` is not supported"),
     };
     let dtype: DType = b[x].dtype;
     let operands = [

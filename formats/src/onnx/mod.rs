@@ -63,7 +63,7 @@ fn emit(b: &mut Builder, call: &Call) -> Result<Vec<ValueId>> {
     match (one(call.op), many(call.op)) {
         (Some(emit), _) => Ok(vec![emit(b, call)?]),
         (_, Some(emit)) => emit(b, call),
-        _ => refuse!("the operator is not supported"),
+        _ => unsupported!("the operator is not supported"),
     }
 }
 
@@ -107,7 +107,7 @@ fn add_input(importer: &mut Importer, scope: &mut Scope, input: &proto::Value) -
             max: None,
         })
     };
-    b.origin = Arc::new(Origin { name: input.name.clone(), op: "input".to_owned(), ..Origin::default() });
+    b.origin = Arc::new(Origin::input(&input.name));
     let value = b.input(
         &input.name,
         dtype,
@@ -139,13 +139,13 @@ pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Cont
     let has_changed = |node: &proto::Node| {
         ["BatchNormalization", "Cast", "Concat", "Dropout", "PRelu", "Split", "Tile"].contains(&node.op.as_str())
     };
-    require!(
+    supported!(
         opset <= NEWEST_OPSET && (opset >= 7 || !source.nodes.iter().any(has_changed)),
         "opset {opset} is not supported: convert the model to one from 7 to {NEWEST_OPSET}"
     );
     import::check_support(&model, source)?;
     if let Some(output) = source.outputs.iter().find(|output| output.kind.is_some() && tensor_type(output).is_none()) {
-        refuse!("output `{}` is not a tensor; sequences and maps are not supported", output.name);
+        unsupported!("output `{}` is not a tensor; sequences and maps are not supported", output.name);
     }
 
     let context =

@@ -33,7 +33,7 @@ pub fn one(op: &str) -> Option<One> {
         | "QLinearAveragePool"
         | "QLinearGlobalAveragePool"
         | "QLinearConcat" => |b, c| {
-            require!(!c.flag("channels_last", false), "channels-last pooling is not supported");
+            supported!(!c.flag("channels_last", false), "channels-last pooling is not supported");
             let (op, count) = (c.op.rsplit("QLinear").next().unwrap_or_default(), c.inputs.len());
             let (operands, result) = if op == "Concat" {
                 (2..count, 0)

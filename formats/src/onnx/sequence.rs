@@ -41,7 +41,7 @@ fn like(b: &mut Builder, result: ValueId, x: ValueId) -> Result<ValueId> {
 
 fn attention(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     c.ignore(&["qk_matmul_output_mode", "softmax_precision"]);
-    require!(
+    supported!(
         c.float("softcap", 0.0) == 0.0 && c.optional(6).is_none(),
         "a soft cap and padded caches are not supported"
     );
@@ -54,7 +54,7 @@ fn attention(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     if c.flag("is_causal", false) {
         let (queries, keys) = (b.size(query, 2), b.size(caches[0], 2));
         masks.push(band(b, queries, keys, Compare::LessEqual, Size::ZERO));
-        require!(
+        supported!(
             c.optional(4).is_none(),
             "a causal mask with a past is not supported, because runtimes align it differently"
         );
@@ -114,7 +114,7 @@ fn recurrent(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let is_plain = activations.iter().zip(usual.iter().cycle()).all(|(given, usual)| given == usual)
         && !c.flag("input_forget", false)
         && !c.flag("layout", false);
-    require!(
+    supported!(
         is_plain && c.optional(4).or(c.optional(7)).is_none(),
         "other activations, peepholes, lengths and batch-first layouts are not supported"
     );

@@ -24,7 +24,9 @@ pub fn element_type(code: i64) -> Result<(DType, Option<u32>)> {
         10 => DType::F16,
         11 => DType::F64,
         16 => DType::BF16,
-        _ => refuse!("element type {code} (text, complex, an 8-bit float or a wide unsigned integer) is not supported"),
+        _ => unsupported!(
+            "element type {code} (text, complex, an 8-bit float or a wide unsigned integer) is not supported"
+        ),
     };
     Ok((dtype, if code > 24 { Some(2) } else { (code > 20).then_some(4) }))
 }

@@ -50,7 +50,7 @@ pub fn many(op: &str) -> Option<Many> {
         if !c.wants(1) {
             return Ok(vec![maxima]);
         }
-        require!(!by_column, "indices in column-major order are not supported");
+        supported!(!by_column, "indices in column-major order are not supported");
         // These indices count through the whole tensor, and ours through one channel.
         let (within, shape) = (pool(b, c, PoolKind::ArgMax)?, shape(b, c.input(0)?)?);
         let (planes, plane) = (b.size_product(&shape[..2]), b.size_product(&shape[2..]));
@@ -135,7 +135,7 @@ fn interpolation<'c>(c: &Call<'c, '_, '_>, default: &'c str) -> Result<Interpola
         "nearest" => Interpolation::Nearest,
         "linear" => Interpolation::Linear,
         "cubic" => Interpolation::Cubic,
-        other => refuse!("mode `{other}` is not supported"),
+        other => unsupported!("mode `{other}` is not supported"),
     })
 }
 
@@ -184,7 +184,7 @@ fn resize(b: &mut Builder, c: &Call) -> Result<ValueId> {
         "half_pixel_symmetric" => Coordinates::Symmetric,
         "align_corners" => Coordinates::Aligned,
         "asymmetric" => Coordinates::Corner,
-        other => refuse!("coordinates `{other}` are not supported"),
+        other => unsupported!("coordinates `{other}` are not supported"),
     };
     let (nearest_from, ties_down) = match c.text("nearest_mode", if is_old { "floor" } else { "round_prefer_floor" }) {
         "floor" => (1.0, true),

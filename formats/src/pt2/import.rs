@@ -194,7 +194,9 @@ impl Importer {
             Argument::List(items) => {
                 Arg::List(items.iter().map(|item| self.resolve(scope, item)).collect::<Result<_>>()?)
             }
-            Argument::Graph(_) | Argument::Unsupported(_) => refuse!("an argument is of a kind that is not supported"),
+            Argument::Graph(_) | Argument::Unsupported(_) => {
+                unsupported!("an argument is of a kind that is not supported")
+            }
         })
     }
 

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{DType, Op, Origin, Symbol, Tensor, ValueId};
+use driftscope_graph::{Class, DType, Op, Origin, Symbol, Tensor, ValueId};
 use serde::de::DeserializeOwned;
 
 use self::import::{Importer, Scope};
@@ -136,7 +136,7 @@ fn kind_of(spec: &HashMap<String, Spec>) -> (&str, &str) {
 fn user_input(importer: &mut Importer, scope: &mut Scope, program: &Program, argument: &Argument) -> Result<bool> {
     let Some((name, scalar_type)) = import::binding(argument) else { return Ok(false) };
     let b = &mut importer.builder;
-    b.origin = Arc::new(Origin { name: name.to_owned(), op: "input".to_owned(), ..Origin::default() });
+    b.origin = Arc::new(Origin::input(name));
     if let Some(dtype) = scalar_type {
         let value = b.input(name, dtype, Some(Vec::new()), Vec::new());
         scope.bind_number(name, value);
@@ -195,11 +195,10 @@ fn import_program(
                     Ok(tensor) => {
                         let b = &mut importer.builder;
                         let module = path.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
+                        let class = if kind == "parameter" { Class::Parameter } else { Class::Stored };
                         b.origin = Arc::new(Origin {
-                            name: name.clone(),
-                            op: kind.replace("tensor_", ""),
                             module,
-                            source: None,
+                            ..Origin::new(class, name.as_str(), kind.replace("tensor_", ""))
                         });
                         let kind = if kind == "parameter" { ConstantKind::Parameter } else { ConstantKind::Stored };
                         let value = b.add(Op::Constant(tensor, kind), &[]);

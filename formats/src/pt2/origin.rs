@@ -1,6 +1,6 @@
 //! A node's name, module and source line, from PyTorch's metadata strings.
 
-use driftscope_graph::Origin;
+use driftscope_graph::{Class, Origin};
 
 use super::import::bindings;
 use super::schema::Node;
@@ -8,10 +8,9 @@ use super::schema::Node;
 pub fn of(node: &Node) -> Origin {
     let result = || node.outputs.iter().flat_map(bindings).flatten().map(|(name, _)| name.to_owned()).next();
     Origin {
-        name: node.name.clone().or_else(result).unwrap_or_default(),
-        op: operator(&node.target).to_owned(),
         module: node.metadata.nn_module_stack.as_deref().and_then(module).unwrap_or_default().to_owned(),
         source: node.metadata.stack_trace.as_deref().and_then(source),
+        ..Origin::new(Class::Torch, node.name.clone().or_else(result).unwrap_or_default(), operator(&node.target))
     }
 }
 

@@ -212,7 +212,7 @@ pub fn dtype(code: u32) -> Result<DType> {
         12 => DType::Bool,
         13 => DType::BF16,
         28 => DType::U16,
-        _ => refuse!("element type {code} (an 8-bit float or a wide unsigned integer) is not supported"),
+        _ => unsupported!("element type {code} (an 8-bit float or a wide unsigned integer) is not supported"),
     })
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use describe::{Instruction, instruction};
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, DType, Op, Origin, Size, Symbol, Tensor, ValueId};
+use driftscope_graph::{Builder, Class, DType, Op, Origin, Size, Symbol, Tensor, ValueId};
 pub(crate) use schema::scalar_type;
 
 use self::schema::{Action, Method, Step, Value};
@@ -94,10 +94,7 @@ impl Importer<'_> {
         };
         let (name, op) =
             (tensor.name.clone().unwrap_or(format!("value_{index}")), if is_constant { "constant" } else { "buffer" });
-        let reader = std::mem::replace(
-            &mut b.origin,
-            Arc::new(Origin { name: name.clone(), op: op.to_owned(), ..Origin::default() }),
-        );
+        let reader = std::mem::replace(&mut b.origin, Arc::new(Origin::new(Class::Stored, &name, op)));
         let value = b.add(Op::Constant(data, ConstantKind::Stored), &[]);
         b.name(value, name);
         b.origin = reader;
@@ -147,7 +144,7 @@ impl Importer<'_> {
     }
 
     fn kernel(&mut self, step: &Step, kernel: &str) -> Result<()> {
-        let Some((operator, names)) = operator(kernel) else { refuse!("the operator is not supported") };
+        let Some((operator, names)) = operator(kernel) else { unsupported!("the operator is not supported") };
         let mut arguments = Vec::new();
         for (&name, &index) in names.iter().zip(&step.arguments) {
             arguments.push((
@@ -210,7 +207,7 @@ impl Importer<'_> {
                 size.is_none().then(|| Symbol { name: format!("size_{position}_{axis}"), min: 0, max: Some(max) })
             })
             .collect();
-        self.builder.origin = Arc::new(Origin { name: name.clone(), op: "input".to_owned(), ..Origin::default() });
+        self.builder.origin = Arc::new(Origin::input(&name));
         let value = self.builder.input(&name, dtype, Some(dims), symbols);
         self.builder.name(value, name);
         self.write(index, value);
@@ -242,7 +239,7 @@ fn origin(method: &Method, position: usize, recorded: &Origins) -> Origin {
     match recorded.get(&position) {
         Some((origin, true)) => Origin { op, ..origin.clone() },
         Some((origin, false)) => Origin { name: format!("{}/{}", origin.name, step.name), op, ..origin.clone() },
-        None => Origin { name: step.name.clone(), op, ..Origin::default() },
+        None => Origin::new(Class::Torch, &step.name, op),
     }
 }
 

@@ -23,7 +23,9 @@ pub fn scalar_type(code: i64) -> Result<DType> {
         15 => DType::BF16,
         22 | 27 => DType::U16,
         _ => {
-            refuse!("element type {code} (complex, packed, an 8-bit float or a wide unsigned integer) is not supported")
+            unsupported!(
+                "element type {code} (complex, packed, an 8-bit float or a wide unsigned integer) is not supported"
+            )
         }
     })
 }

@@ -76,7 +76,7 @@ fn read_safetensors(bytes: &Bytes) -> Result<Named> {
         metadata.offset_keys().into_iter().filter_map(|name| Some((name.clone(), metadata.info(&name)?)))
     {
         let Some(&(_, dtype)) = SAFETENSORS_TYPES.iter().find(|(stored, _)| *stored == info.dtype) else {
-            refuse!("tensor `{name}` has the unsupported type {:?}", info.dtype)
+            unsupported!("tensor `{name}` has the unsupported type {:?}", info.dtype)
         };
         let (start, end) = info.data_offsets;
         tensors.push((Some(name), bytes.part(8 + header + start, end - start)?.tensor(dtype, info.shape.clone())?));

@@ -38,7 +38,7 @@ fn dtype(name: &str) -> Result<DType> {
         "BFloat16Storage" => DType::BF16,
         "FloatStorage" => DType::F32,
         "DoubleStorage" => DType::F64,
-        other => refuse!("it holds a tensor of the unsupported type {other}"),
+        other => unsupported!("it holds a tensor of the unsupported type {other}"),
     })
 }
 

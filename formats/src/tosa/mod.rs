@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, DType, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{Builder, Class, DType, Op, Origin, Tensor, ValueId};
 
 use self::schema::{Block, Operator};
 use crate::bytes::Bytes;
@@ -82,11 +82,8 @@ fn emitter(name: &str) -> Option<Emit> {
 }
 
 fn origin(operator: &Operator, prefix: &str) -> Origin {
-    Origin {
-        name: format!("{prefix}{}", operator.outputs.first().unwrap_or(&"")),
-        op: format!("tosa.{}", operator.name),
-        ..Origin::default()
-    }
+    let name = format!("{prefix}{}", operator.outputs.first().unwrap_or(&""));
+    Origin::new(Class::Tosa, name, format!("tosa.{}", operator.name))
 }
 
 fn dims(shape: &[usize]) -> Option<driftscope_graph::Dims> {
@@ -131,7 +128,7 @@ fn import(
         let declared = block.declared(name)?;
         let initial = || Ok(Tensor::scalar(0u8).cast(declared.dtype()?).expanded(&declared.shape)?);
         let tensor = if declared.is_variable && !declared.has_data() { initial() } else { declared.value() };
-        b.origin = Arc::new(Origin { name: format!("{prefix}{name}"), op: "constant".to_owned(), ..Origin::default() });
+        b.origin = Arc::new(Origin::new(Class::Stored, format!("{prefix}{name}"), "constant"));
         let value = b.add(
             Op::Constant(
                 tensor.map_err(|problem| problem.within(format_args!("tensor `{name}`")))?,
@@ -204,7 +201,7 @@ pub fn read(bytes: &Bytes, folder: &mut Folder, contents: &mut Contents) -> Resu
     block.operators.iter().for_each(|operator| contents.count(operator.name));
     let mut inputs = Vec::new();
     for &name in &block.inputs {
-        b.origin = Arc::new(Origin { name: name.to_owned(), op: "input".to_owned(), ..Origin::default() });
+        b.origin = Arc::new(Origin::input(name));
         let value = b.input(name, block.declared(name)?.dtype()?, dims(&block.declared(name)?.shape), Vec::new());
         inputs.push(b.name(value, name));
     }

@@ -38,7 +38,7 @@ impl Declared {
             7 => DType::F32,
             8 => DType::F16,
             9 => DType::BF16,
-            other => refuse!("element type {other} (an 8-bit float, or one of TOSA 1.1) is not supported"),
+            other => unsupported!("element type {other} (an 8-bit float, or one of TOSA 1.1) is not supported"),
         })
     }
 

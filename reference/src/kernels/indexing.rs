@@ -29,10 +29,9 @@ impl Selection {
         for (at, index) in (axis..).zip(indices) {
             let size = shape[at] as i64;
             for (start, &index) in starts.iter_mut().zip(&*index.expanded(&together)?.values::<i64>()) {
-                require!(
-                    (-size..size).contains(&index),
-                    "index {index} is outside axis {at}, which has {size} entries"
-                );
+                if !(-size..size).contains(&index) {
+                    return Err(crate::KernelError::Index { index, axis: at, size });
+                }
                 *start += (if index < 0 { index + size } else { index }) as usize * strides[at] as usize;
             }
         }

@@ -10,8 +10,11 @@ use driftscope_graph::{DType, Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{Program, Run, RunError};
 pub use observer::{Extent, Observer};
 
-use crate::recipe::ObserverKind;
+use crate::change::ObserverKind;
 use crate::settings::SettingsTable;
+
+/// These take time and memory, and so are kept only if the recipe asks for them.
+const DEAR_OBSERVERS: [ObserverKind; 2] = [ObserverKind::Histogram, ObserverKind::Percentile];
 
 /// How an infinity or a NaN got to a tensor that is quantized.
 #[derive(Clone, Debug)]
@@ -24,12 +27,15 @@ pub struct Trail {
     pub sample: usize,
 }
 
+#[derive(Clone)]
 pub struct Calibration {
     observers: Vec<Observer>,
     /// For each value, the one whose observer it has. A reshaped tensor needs none of its own.
     observed_as: Vec<ValueId>,
     /// Values that are only ever weights, or steps on the way to them. They are measured when they are quantized.
     pub weight_only: Vec<bool>,
+    /// Which of the [`DEAR_OBSERVERS`] it has.
+    has_dear: [bool; 2],
     samples: usize,
 }
 
@@ -54,8 +60,14 @@ impl Calibration {
                 matches!(node.op, Op::Identity | Op::Reshape | Op::Permute(_)) && !weight_only[node.inputs[0].index()];
             observed_as.push(if rearranges { observed_as[node.inputs[0].index()] } else { value });
         }
-        let blank = Observer::new(settings.uses(ObserverKind::Histogram), settings.uses(ObserverKind::Percentile));
-        Self { observers: vec![blank; graph.len()], observed_as, weight_only, samples: 0 }
+        let has_dear @ [histogram, percentiles] = DEAR_OBSERVERS.map(|kind| settings.uses(kind));
+        let observers = vec![Observer::new(histogram, percentiles); graph.len()];
+        Self { observers, observed_as, weight_only, has_dear, samples: 0 }
+    }
+
+    /// Whether it has observed all that these settings need.
+    pub fn serves(&self, settings: &SettingsTable) -> bool {
+        DEAR_OBSERVERS.into_iter().zip(self.has_dear).all(|(kind, has)| has || !settings.uses(kind))
     }
 
     pub fn observe(&mut self, program: &Program, inputs: &[Tensor]) -> Result<(), RunError> {

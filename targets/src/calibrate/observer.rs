@@ -1,15 +1,13 @@
 //! What is remembered of one tensor's values.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
 
 use driftscope_graph::CHUNK;
 use driftscope_reference::simd;
 use rayon::prelude::*;
 
 use super::histogram::Histogram;
-use crate::recipe::ObserverKind;
-use crate::settings::Settings;
+use crate::change::{ObserverKind, Settings};
 
 /// How far each sample moves a moving average.
 const AVERAGING: f64 = 0.01;
@@ -60,8 +58,6 @@ pub struct Observer {
     extent: Extent,
     moving: Extent,
     histogram: Option<Histogram>,
-    /// The histogram's range for the bits first asked for, shared with clones: every experiment asks again.
-    searched: Arc<OnceLock<(u32, Option<Extent>)>>,
     ranks: Option<BTreeMap<i32, u64>>,
     /// The worst value that was not finite, and the first sample that had it.
     pub nonfinite: Option<(f64, usize)>,
@@ -70,14 +66,7 @@ pub struct Observer {
 impl Observer {
     pub fn new(histogram: bool, percentiles: bool) -> Self {
         let (histogram, ranks) = (histogram.then(Histogram::default), percentiles.then(BTreeMap::new));
-        Self {
-            extent: Extent::EMPTY,
-            moving: Extent::EMPTY,
-            histogram,
-            searched: Arc::default(),
-            ranks,
-            nonfinite: None,
-        }
+        Self { extent: Extent::EMPTY, moving: Extent::EMPTY, histogram, ranks, nonfinite: None }
     }
 
     /// Values that are not finite are noted and left out.
@@ -99,7 +88,6 @@ impl Observer {
         self.extent = self.extent.union(extent);
         if let Some(histogram) = &mut self.histogram {
             histogram.add(values, self.extent);
-            self.searched = Arc::default();
         }
         if let Some(ranks) = &mut self.ranks {
             let mut counts = vec![0u64; 1 << (32 - DROPPED_BITS)];
@@ -118,7 +106,6 @@ impl Observer {
         (self.extent, self.moving) = (self.extent.union(other.extent), self.moving.union(other.moving));
         if let (Some(own), Some(other)) = (&mut self.histogram, &other.histogram) {
             own.merge(other, self.extent);
-            self.searched = Arc::default();
         }
         if let (Some(own), Some(other)) = (&mut self.ranks, &other.ranks) {
             other.iter().for_each(|(&key, count)| *own.entry(key).or_default() += count);
@@ -129,10 +116,7 @@ impl Observer {
     pub fn range(&self, settings: &Settings, bits: u32) -> Extent {
         match (settings.observer, &self.histogram, &self.ranks) {
             (ObserverKind::MovingAverage, ..) => self.moving,
-            (ObserverKind::Histogram, Some(histogram), _) => {
-                let &(known, range) = self.searched.get_or_init(|| (bits, histogram.least_error_range(bits)));
-                if known == bits { range } else { histogram.least_error_range(bits) }.unwrap_or(self.extent)
-            }
+            (ObserverKind::Histogram, Some(histogram), _) => histogram.least_error_range(bits).unwrap_or(self.extent),
             (ObserverKind::Percentile, _, Some(ranks)) => {
                 let spare = ranks.values().sum::<u64>() as f64 * (1.0 - settings.percentile / 100.0);
                 let bucket = |ranks: &mut dyn Iterator<Item = (&i32, &u64)>| {

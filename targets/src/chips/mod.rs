@@ -3,16 +3,17 @@
 mod patterns;
 mod table;
 
-use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use driftscope_graph::{Graph, Origin, nearest};
+use driftscope_graph::{Graph, NodeSet, Origin, nearest};
 
 use self::patterns::Site;
 use self::table::{ARCHITECTURES, RULES};
-use crate::target::{Backend, unknown};
+use crate::edit::Cure;
+use crate::target::unknown;
+use crate::vendors::{Backend, Chips};
 use crate::{Result, TargetError};
 
 /// A version of Qualcomm's SDK.
@@ -57,7 +58,7 @@ pub struct Chip {
 impl fmt::Display for Chip {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.name {
-            Some(name) if self.backend() == Backend::Tosa => f.write_str(name),
+            Some(name) if self.family().is_some_and(|chips| chips.are_named_by_architecture) => f.write_str(name),
             Some(name) => write!(f, "{name} ({})", self.architecture),
             None => f.write_str(self.architecture),
         }
@@ -80,8 +81,8 @@ pub struct ChipRule {
     /// What the chip does not run.
     pub what: &'static str,
     pub remedy: &'static str,
-    /// The remedy as a recipe's settings for the nodes, with `[options]` first if it is an option. The least change first.
-    pub settings: &'static [&'static str],
+    /// The remedy as changes to a recipe, the least first.
+    pub cures: &'static [Cure],
     pub source: &'static str,
     breaks: fn(&Site) -> bool,
 }
@@ -110,6 +111,10 @@ impl Refusal {
         self.rule.consequence == Consequence::Refused
     }
 
+    pub fn node_set(&self) -> NodeSet {
+        self.nodes.iter().map(|origin| origin.id).collect()
+    }
+
     pub fn reason(&self) -> String {
         let verb = if self.is_fatal() { "refuses" } else { "cannot run" };
         let sdk = self.rule.lifted_in.map_or(String::new(), |_| format!(" with SDK {}", self.chip.sdk));
@@ -118,22 +123,22 @@ impl Refusal {
 }
 
 impl Chip {
-    pub(crate) const DEFAULT: Self = Self { name: Some("SM8650"), architecture: "v75", sdk: Sdk::NEWEST };
+    pub(crate) const fn new(name: &'static str, architecture: &'static str) -> Self {
+        Self { name: Some(name), architecture, sdk: Sdk::NEWEST }
+    }
 
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        ARCHITECTURES.iter().flat_map(|&(_, architecture, chips)| {
-            chips.iter().map(move |&(name, _)| Self { name: Some(name), architecture, sdk: Sdk::NEWEST })
-        })
+        ARCHITECTURES
+            .iter()
+            .flat_map(|&(_, architecture, chips)| chips.iter().map(move |&(name, _)| Self::new(name, architecture)))
     }
 
     /// Also takes a part number's suffix (`SA8295P`), `U55`, and Vela's names (`ethos-u55-128`).
     pub fn named(given: &str) -> Result<Self> {
         let plain = |name: &str| name.to_uppercase().replace(['-', '_', ' '], "").replace("ETHOS", "");
         let is_meant = |chip: &Self| {
-            plain(given).strip_prefix(&plain(chip.name.unwrap_or_default())).is_some_and(|rest| match chip.backend() {
-                Backend::Tosa => rest.is_empty() || rest.parse().is_ok_and(u32::is_power_of_two),
-                _ => ["", "P"].contains(&rest),
-            })
+            let is_suffix = |rest: &str| rest.is_empty() || chip.family().is_some_and(|chips| (chips.is_suffix)(rest));
+            plain(given).strip_prefix(&plain(chip.name.unwrap_or_default())).is_some_and(is_suffix)
         };
         Self::all().find(is_meant).ok_or_else(|| {
             let near = nearest(given, Self::all().filter_map(|chip| chip.name));
@@ -163,8 +168,12 @@ impl Chip {
         ARCHITECTURES.iter().find(|(_, name, _)| *name == self.architecture).unwrap_or(&ARCHITECTURES[0])
     }
 
-    pub fn backend(self) -> Backend {
+    pub fn backend(self) -> &'static Backend {
         self.row().0
+    }
+
+    fn family(self) -> Option<&'static Chips> {
+        Some(&self.backend().vendor()?.chips)
     }
 
     /// QNN's number for the chip, or for the architecture's first.
@@ -184,9 +193,9 @@ impl Chip {
             let breaking = graph
                 .nodes()
                 .filter(|&(value, node)| !fixed[value.index()] && (rule.breaks)(&Site { graph, node, fixed: &fixed }));
-            let mut seen = HashSet::new();
+            let mut seen = NodeSet::default();
             let nodes: Vec<_> =
-                breaking.map(|(_, node)| &node.origin).filter(|origin| seen.insert(&origin.name)).cloned().collect();
+                breaking.map(|(_, node)| &node.origin).filter(|origin| seen.insert(origin.id)).cloned().collect();
             (!nodes.is_empty()).then_some(Refusal { nodes, rule, chip: self })
         };
         RULES.iter().filter(holds).filter_map(broken).collect()

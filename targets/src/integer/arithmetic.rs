@@ -1,11 +1,10 @@
 //! Element-wise operators, reductions and norms on codes.
 
-use driftscope_graph::op::{Binary, Compare, NORM_FRACTION_BITS, Norm, PoolKind, Reduce, SoftmaxKind, Unary};
+use driftscope_graph::op::{Binary, Compare, NORM_FRACTION_BITS, Norm, PoolKind, Reduce, Unary};
 use driftscope_graph::{DType, Encoding, Op, ValueId};
 
 use super::fixed_point::int32;
 use super::{Codes, Emitter};
-use crate::target::Vendor;
 
 /// The fraction bits of a quotient.
 const QUOTIENT_BITS: i32 = 24;
@@ -16,7 +15,7 @@ impl Emitter<'_> {
     pub fn elementwise(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
         let reals = operands.iter().filter(|&&operand| self.b[operand].dtype.is_float());
         let codes: Vec<Codes> = reals.map(|&real| Codes::per_tensor(self.b, real)).collect::<Option<_>>()?;
-        let (x, is_htp) = (codes.first()?, self.vendor == Vendor::Qualcomm);
+        let (x, runs_whole) = (codes.first()?, (self.chip.runs_whole)(op));
         Some(match op {
             &Op::Binary(op @ (Binary::Add | Binary::Sub)) => {
                 // Twice the larger scale leaves room for the sum, and the shift keeps the smaller operand's detail.
@@ -33,13 +32,13 @@ impl Emitter<'_> {
                 let product = self.b.binary(Binary::Mul, left, right);
                 self.finished(product, x.scale() * codes[1].scale(), out)
             }
-            &Op::Binary(op @ (Binary::Max | Binary::Min)) if !is_htp => {
+            &Op::Binary(op @ (Binary::Max | Binary::Min)) if self.chip.compares_finely => {
                 let scale = x.scale().min(codes[1].scale());
                 let (left, right) = (self.at_scale(x, scale), self.at_scale(&codes[1], scale));
                 let result = self.b.binary(op, left, right);
                 self.finished(result, scale, out)
             }
-            Op::Binary(Binary::Div) if is_htp => {
+            Op::Binary(Binary::Div) if runs_whole => {
                 let (left, right) = (self.centred(x), self.centred(&codes[1]));
                 self.quotient(left, right, x.scale() / codes[1].scale(), out)
             }
@@ -57,9 +56,12 @@ impl Emitter<'_> {
                 self.finished(total, x.scale() / count as f64, out)
             }
             Op::Pool(pool)
-                if pool.kind != PoolKind::Max && !is_htp && *x.encoding == *out && !pool.counts_padding() =>
+                if pool.kind != PoolKind::Max
+                    && self.chip.pools_around_zero_point
+                    && *x.encoding == *out
+                    && !pool.counts_padding() =>
             {
-                // Arm's lowering quantizes the zero point itself as if it were a real, which decides how ties round.
+                // The pivot decides how ties round.
                 let zero = f64::from(out.zero_point(0));
                 let pivot = ((zero / out.scale()).round_ties_even() + zero).clamp(out.min.into(), out.max.into());
                 let codes = self.b.cast(x.value, DType::I32);
@@ -93,8 +95,8 @@ impl Emitter<'_> {
                 self.b.add(op.clone(), &inputs)
             }
             &Op::Unary(function) => self.tabulated(function, x, out)?,
-            &Op::Softmax { axis, kind } if is_htp && kind != SoftmaxKind::Log => self.softmax(x, axis, out),
-            &Op::Norm(norm) if is_htp => self.norm(norm, x, &codes[1..], out),
+            &Op::Softmax { axis, .. } if runs_whole => self.softmax(x, axis, out),
+            &Op::Norm(norm) if runs_whole => self.norm(norm, x, &codes[1..], out),
             _ => return None,
         })
     }

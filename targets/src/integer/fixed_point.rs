@@ -6,7 +6,6 @@ use driftscope_graph::op::{Rescale, RescaleLimit};
 use driftscope_graph::{DType, Encoding, Op, ValueId};
 
 use super::{Codes, Emitter};
-use crate::target::Vendor;
 
 /// AIMET's model of the HTP floors an accumulator to a multiple of 256.
 const TRUNCATED_BITS: u32 = 8;
@@ -43,7 +42,7 @@ impl Emitter<'_> {
         out: &Encoding,
     ) -> ValueId {
         // TOSA allows only a 16-bit multiplier on a 48-bit accumulator, and clips to the type whatever the encoding says.
-        let is_tosa = self.vendor == Vendor::Arm;
+        let is_tosa = self.chip.has_tosa_rescale;
         let bits = if is_tosa && self.b[x].dtype == DType::I64 { 15 } else { 31 };
         let range = out.dtype.integer_range().filter(|_| is_tosa && out.dtype.size() * 8 == out.bits() as usize);
         let is_wide_sum = matches!(&self.b[x].op, Op::IntProduct(product) if product.accumulator_bits > 32);
@@ -68,7 +67,7 @@ impl Emitter<'_> {
     /// The codes of `out` for integers that stand for `x * scale`.
     pub fn finished(&mut self, x: ValueId, scale: f64, out: &Encoding) -> ValueId {
         let codes = self.rescaled(x, 0, &[scale], 0, out);
-        if self.vendor == Vendor::Arm && self.b[x].dtype == DType::I32 {
+        if self.chip.merges_rescales && self.b[x].dtype == DType::I32 {
             self.unrounded.insert(codes, (x, scale));
         }
         codes
@@ -84,7 +83,6 @@ impl Emitter<'_> {
 
     /// Int32 multiples of `scale`, with no zero point.
     pub fn at_scale(&mut self, codes: &Codes, scale: f64) -> ValueId {
-        // Arm drops a rescale to codes that the next one undoes, and its rounding with it.
         match self.unrounded.get(&self.b.graph().skip_identities(codes.value)) {
             Some(&(result, own)) if (own / scale - 1.0).abs() < 1e-6 => result,
             _ => self.requantized(codes, &int32(scale)),
@@ -94,12 +92,7 @@ impl Emitter<'_> {
     /// The codes less their zero point, in the type that the target does its sums and products in.
     pub fn centred(&mut self, codes: &Codes) -> ValueId {
         let steps = self.at_scale(codes, codes.scale());
-        // Two unsigned 16-bit codes overflow an int32 product.
-        if self.vendor == Vendor::Qualcomm && codes.encoding.bits() > 8 {
-            self.b.cast(steps, DType::I64)
-        } else {
-            steps
-        }
+        if self.chip.widens_products && codes.encoding.bits() > 8 { self.b.cast(steps, DType::I64) } else { steps }
     }
 }
 

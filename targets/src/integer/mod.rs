@@ -14,7 +14,7 @@ use std::sync::Arc;
 use driftscope_graph::op::Unary;
 use driftscope_graph::{Builder, Encoding, Graph, Op, Origin, Rewriter, ValueId};
 
-use crate::target::Vendor;
+use crate::vendors::Arithmetic;
 
 /// Integers in the new graph, and what they stand for.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Codes {
 /// Adds integer nodes in a vendor's manner.
 struct Emitter<'a> {
     b: &'a mut Builder,
-    vendor: Vendor,
+    chip: &'a Arithmetic,
     truncates: bool,
     /// For codes that an element-wise operator gave: its int32 result, and the scale of that.
     unrounded: &'a mut HashMap<ValueId, (ValueId, f64)>,
@@ -51,14 +51,14 @@ struct Emitter<'a> {
 
 /// How a target computes on codes.
 #[derive(Clone, Copy)]
-pub struct Arithmetic {
-    pub vendor: Vendor,
+pub struct Integers {
+    pub chip: &'static Arithmetic,
     /// Whether a 16-bit product's accumulator loses its low bits.
     pub truncates: bool,
 }
 
 /// With no `arithmetic`, only data movement is done on codes, which changes no value.
-pub fn lower(graph: &Graph, arithmetic: Option<Arithmetic>, keeps_float: &dyn Fn(&Origin) -> bool) -> Graph {
+pub fn lower(graph: &Graph, arithmetic: Option<Integers>, keeps_float: &dyn Fn(&Origin) -> bool) -> Graph {
     let unrounded = &mut HashMap::new();
     graph.rewrite(|rw, value| {
         let (node, operands) = (&graph[value], rw.moved_inputs(value));
@@ -70,8 +70,8 @@ pub fn lower(graph: &Graph, arithmetic: Option<Arithmetic>, keeps_float: &dyn Fn
                 let arithmetic = arithmetic
                     .filter(|_| encoding.is_per_tensor() && encoding.bits() <= 16 && !keeps_float(&rw[source].origin));
                 let codes = unchanged.or_else(|| {
-                    let Arithmetic { vendor, truncates } = arithmetic?;
-                    Emitter { b: rw, vendor, truncates, unrounded }.quantized(source, encoding)
+                    let Integers { chip, truncates } = arithmetic?;
+                    Emitter { b: rw, chip, truncates, unrounded }.quantized(source, encoding)
                 });
                 codes.map(|codes| labelled(rw, codes, encoding))
             }

@@ -7,7 +7,6 @@ use driftscope_graph::{DType, Encoding, Granularity, Op, Tensor, ValueId};
 
 use super::{Codes, Emitter};
 use crate::quantize::bias_encoding;
-use crate::target::Vendor;
 
 impl Emitter<'_> {
     pub fn product(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
@@ -52,10 +51,7 @@ impl Emitter<'_> {
             }
             // LPBQ as it is deployed: each block's scale is rounded to a small multiple of its channel's.
             Granularity::Blocks(block)
-                if self.vendor == Vendor::Qualcomm
-                    && channel_axis == Some(0)
-                    && block[0] == 1
-                    && encoding.bits() <= 8 =>
+                if self.chip.has_block_weights && channel_axis == Some(0) && block[0] == 1 && encoding.bits() <= 8 =>
             {
                 let (multiples, channel_scales) = encoding.deployed_blocks(self.b[weight.value].size(0)?);
                 let fits_a_byte = encoding.bits() <= 4 && encoding.common_zero_point() == Some(0);

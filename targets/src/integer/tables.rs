@@ -6,11 +6,10 @@ use driftscope_graph::op::{Table, Unary};
 use driftscope_graph::{DType, Encoding, Op, Tensor, ValueId};
 
 use super::{Codes, Emitter};
-use crate::target::Vendor;
 
 impl Emitter<'_> {
     pub fn tabulated(&mut self, function: Unary, x: &Codes, out: &Encoding) -> Option<ValueId> {
-        if self.vendor == Vendor::Qualcomm || x.encoding.bits() <= 8 {
+        if !self.chip.interpolates_tables || x.encoding.bits() <= 8 {
             return Some(self.direct_table(function, x, out));
         }
         // TOSA interpolates between 513 int16 entries, and gives 7 more bits.

@@ -6,13 +6,13 @@ use driftscope_graph::op::{Binary, Norm, Reduce, SoftmaxKind, Unary};
 use driftscope_graph::{Builder, DType, Graph, Op, ValueId};
 
 use super::masks::masked_scores;
-use crate::target::Vendor;
+use crate::vendors::Vendor;
 
-pub fn apply(graph: &Graph, vendor: Vendor, masked_softmax: bool) -> Graph {
-    let (flow, mut counts) = (Flow { vendor, masked_softmax }, HashMap::<String, usize>::new());
+pub fn apply(graph: &Graph, vendor: &'static Vendor, masked_softmax: bool) -> Graph {
+    let (style, mut counts) = (Style { vendor, masked_softmax }, HashMap::<String, usize>::new());
     graph.rewrite(|rw, value| {
         let (node, operands, start) = (&graph[value], rw.moved_inputs(value), rw.graph().len());
-        let Some(result) = (node.dtype == DType::F32).then(|| decomposed(rw, flow, &node.op, &operands)).flatten()
+        let Some(result) = (node.dtype == DType::F32).then(|| decomposed(rw, style, &node.op, &operands)).flatten()
         else {
             return rw.copy(value);
         };
@@ -28,8 +28,8 @@ pub fn apply(graph: &Graph, vendor: Vendor, masked_softmax: bool) -> Graph {
 }
 
 #[derive(Clone, Copy)]
-struct Flow {
-    vendor: Vendor,
+struct Style {
+    vendor: &'static Vendor,
     masked_softmax: bool,
 }
 
@@ -45,30 +45,15 @@ fn step_name(op: &Op) -> Option<String> {
     Some(name.to_lowercase())
 }
 
-fn decomposed(b: &mut Builder, flow: Flow, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
-    let &x = operands.first()?;
-    match (flow.vendor, op) {
-        (_, &Op::Attention { scale }) => attention(b, flow, scale, operands),
-        (Vendor::Qualcomm, Op::Unary(Unary::Silu)) => {
-            let gate = b.unary(Unary::Sigmoid, x);
-            Some(b.binary(Binary::Mul, x, gate))
-        }
-        (Vendor::Qualcomm, &Op::Softmax { axis, kind: SoftmaxKind::Guarded }) => {
-            Some(b.add(Op::Softmax { axis, kind: SoftmaxKind::Plain }, &[x]))
-        }
-        (Vendor::Arm, &Op::Softmax { axis, kind }) => Some(softmax(b, x, axis, kind)),
-        (Vendor::Arm, &Op::Norm(settings)) => norm(b, settings, x, &operands[1..]),
-        (Vendor::Arm, Op::Reduce { kind: Reduce::Mean, axes, keep }) => mean(b, x, axes, *keep),
-        (Vendor::Arm, Op::Binary(Binary::Div)) => {
-            let inverse = b.unary(Unary::Reciprocal, operands[1]);
-            Some(b.binary(Binary::Mul, x, inverse))
-        }
-        _ => None,
+fn decomposed(b: &mut Builder, style: Style, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
+    match *op {
+        Op::Attention { scale } => attention(b, style, scale, operands),
+        _ => (style.vendor.rewrites.spells_out)(b, op, operands),
     }
 }
 
 /// As PyTorch decomposes it, with the root of the scale on both the query and the key.
-fn attention(b: &mut Builder, flow: Flow, scale: Option<f64>, operands: &[ValueId]) -> Option<ValueId> {
+fn attention(b: &mut Builder, style: Style, scale: Option<f64>, operands: &[ValueId]) -> Option<ValueId> {
     let (query, key) = (operands[0], operands[1]);
     let (last, key_rank) = (b[query].rank()?.checked_sub(1)?, b[key].rank().filter(|&rank| rank >= 2)?);
     let scale = scale.or_else(|| Some(1.0 / (b[query].size(last)? as f64).sqrt()))?;
@@ -78,7 +63,7 @@ fn attention(b: &mut Builder, flow: Flow, scale: Option<f64>, operands: &[ValueI
     let mut scores = b.add(Op::MatMul, &[query, key]);
     if let Some(&mask) = operands.get(3) {
         let last = b[scores].rank()? - 1;
-        scores = if flow.masked_softmax {
+        scores = if style.masked_softmax {
             masked_scores(b, scores, mask, last)
         } else {
             b.binary(Binary::Add, scores, mask)
@@ -86,11 +71,11 @@ fn attention(b: &mut Builder, flow: Flow, scale: Option<f64>, operands: &[ValueI
     }
     // Neither flow keeps the guard against a row that is wholly masked.
     let softmax = Op::Softmax { axis: b[scores].rank()? - 1, kind: SoftmaxKind::Plain };
-    let weights = decomposed(b, flow, &softmax, &[scores]).unwrap_or_else(|| b.add(softmax, &[scores]));
+    let weights = decomposed(b, style, &softmax, &[scores]).unwrap_or_else(|| b.add(softmax, &[scores]));
     Some(b.add(Op::MatMul, &[weights, operands[2]]))
 }
 
-fn softmax(b: &mut Builder, x: ValueId, axis: usize, kind: SoftmaxKind) -> ValueId {
+pub fn softmax(b: &mut Builder, x: ValueId, axis: usize, kind: SoftmaxKind) -> ValueId {
     let peak = b.reduce(Reduce::Max, x, &[axis], true);
     let shifted = b.binary(Binary::Sub, x, peak);
     let powers = b.unary(Unary::Exp, shifted);
@@ -103,13 +88,13 @@ fn softmax(b: &mut Builder, x: ValueId, axis: usize, kind: SoftmaxKind) -> Value
     b.binary(Binary::Mul, powers, inverse)
 }
 
-fn mean(b: &mut Builder, x: ValueId, axes: &[usize], keep: bool) -> Option<ValueId> {
+pub fn mean(b: &mut Builder, x: ValueId, axes: &[usize], keep: bool) -> Option<ValueId> {
     let count: f64 = axes.iter().map(|&axis| b[x].size(axis).map(|size| size as f64)).product::<Option<f64>>()?;
     let total = b.reduce(Reduce::Sum, x, axes, keep);
     Some(b.with_scalar(Binary::Mul, total, 1.0 / count))
 }
 
-fn norm(b: &mut Builder, norm: Norm, x: ValueId, affine: &[ValueId]) -> Option<ValueId> {
+pub fn norm(b: &mut Builder, norm: Norm, x: ValueId, affine: &[ValueId]) -> Option<ValueId> {
     let rank = b[x].rank()?;
     let axes: Vec<usize> = (rank.checked_sub(norm.axes)?..rank).collect();
     let deviation = if norm.centred {

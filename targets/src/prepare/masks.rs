@@ -6,7 +6,7 @@ use driftscope_graph::op::{Binary, Compare, ConstantKind, Reduce};
 use driftscope_graph::{Builder, DType, Graph, Node, Op, Origin, Tensor, ValueId};
 
 use crate::settings::SettingsTable;
-use crate::target::{Target, Vendor};
+use crate::target::Target;
 
 /// A recipe's `mask_value` replaces values at or below this. Qualcomm's language models mask with it.
 const MASK_THRESHOLD: f32 = -255.0;
@@ -22,11 +22,7 @@ pub struct Replacement {
 /// From which magnitude on a vendor's quantizer replaces a constant, and by which.
 fn vendor_rule(target: Target, node: &Node, kind: ConstantKind, settings: &SettingsTable) -> Option<(f32, f32)> {
     let vendor = target.vendor().filter(|_| target.float_type().is_none())?;
-    Some(match (vendor, kind) {
-        (Vendor::Arm, ConstantKind::Literal) => (f32::MAX, 255.0),
-        (Vendor::Arm, _) => (f32::INFINITY, 255.0),
-        (Vendor::Qualcomm, _) => (65504.0, ((1 << settings.of(&node.origin).activation(vendor).bits) - 1) as f32),
-    })
+    Some((vendor.rewrites.replaces)(kind, settings.of(&node.origin).activation(vendor).bits))
 }
 
 pub fn replace(graph: &Graph, target: Target, settings: &SettingsTable) -> (Graph, Vec<Replacement>) {

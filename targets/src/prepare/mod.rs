@@ -1,17 +1,17 @@
 //! What a vendor's flow does to a graph before it quantizes it.
 
-mod decompose;
+pub mod decompose;
 mod fold;
 mod masks;
 
 use std::collections::HashMap;
 
-use driftscope_graph::{DType, Graph, Op};
+use driftscope_graph::{Class, DType, Graph, Op};
 pub use masks::Replacement;
 
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
-use crate::target::{Target, Vendor};
+use crate::target::Target;
 
 pub struct Prepared {
     pub graph: Graph,
@@ -36,16 +36,12 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
     if let Some(vendor) = target.vendor() {
         let folded = fold::batch_norms(&graph);
         pass(&mut graph, "a batch norm is folded into the weights here", folded);
-        if vendor == Vendor::Qualcomm
-            && recipe
-                .options
-                .recompose_norms
-                .unwrap_or_else(|| graph.nodes().any(|(_, node)| node.origin.op.starts_with("aten.")))
-        {
+        let is_from_torch = graph.nodes().any(|(_, node)| node.origin.class == Class::Torch);
+        if vendor.rewrites.recomposes_norms && recipe.options.recompose_norms.unwrap_or(is_from_torch) {
             let recomposed = fold::rms_norms(&graph);
             pass(&mut graph, "it is inside an RMS norm, which the target runs as one operator", recomposed);
         }
-        let masked_softmax = vendor == Vendor::Qualcomm && recipe.options.masked_softmax == Some(true);
+        let masked_softmax = vendor.rewrites.has_masked_softmax && recipe.options.masked_softmax == Some(true);
         if masked_softmax {
             let masked = masks::masked_softmaxes(&graph);
             pass(&mut graph, "a masked softmax adds no mask to the scores", masked);

@@ -1,14 +1,15 @@
 //! From ranges to encodings, with each vendor's codes and least scales.
 
-use driftscope_graph::op::Unary;
+use std::sync::Arc;
+
 use driftscope_graph::{CHUNK, DType, Encoding, Granularity, Node, Op, Tensor};
 use driftscope_reference::{Groups, simd};
 use rayon::prelude::*;
 
 use crate::calibrate::Extent;
-use crate::recipe::{FixedEncoding, Grouping, Scales, scales_key};
-use crate::settings::{Format, Settings};
-use crate::target::Vendor;
+use crate::change::{FixedEncoding, Format, Grouping, Settings};
+use crate::recipe::{Scales, scales_key};
+use crate::vendors::Vendor;
 
 /// The codes of a format, with a placeholder for the scale.
 fn codes(format: Format, signed: bool) -> Encoding {
@@ -29,30 +30,20 @@ fn fit(extent: Extent, codes: &Encoding, symmetric: bool, least_scale: f64) -> (
     (scale, if symmetric { 0 } else { zero_point as i32 })
 }
 
-fn least_scale(vendor: Vendor, activation_bits: u32) -> f64 {
-    match (vendor, activation_bits) {
-        (Vendor::Arm, 8) => 2f64.powi(-16),
-        (Vendor::Arm, _) => 2f64.powi(-12),
-        (Vendor::Qualcomm, 8) => 1e-4 / 255.0,
-        (Vendor::Qualcomm, _) => 1e-4 / 65535.0,
-    }
-}
-
-fn per_tensor(extent: Extent, format: Format, vendor: Vendor, least_scale: f64) -> Encoding {
-    let codes = codes(format, vendor == Vendor::Arm);
+fn per_tensor(extent: Extent, format: Format, vendor: &Vendor, least_scale: f64) -> Encoding {
+    let codes = codes(format, vendor.quantizer.has_signed_codes);
     let (scale, zero_point) = fit(extent, &codes, format.symmetric, least_scale);
     Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes }
 }
 
-pub fn activation_encoding(extent: Extent, format: Format, vendor: Vendor) -> Encoding {
-    per_tensor(extent, format, vendor, least_scale(vendor, format.bits))
+pub fn activation_encoding(extent: Extent, format: Format, vendor: &Vendor) -> Encoding {
+    per_tensor(extent, format, vendor, (vendor.quantizer.least_scale)(format.bits))
 }
 
 /// The encoding that the recipe or the vendor prescribes for a node's result.
-pub fn fixed_encoding(node: &Node, settings: &Settings, format: Format, vendor: Vendor) -> Option<Encoding> {
-    let (codes, levels) = (codes(format, vendor == Vendor::Arm), 2f64.powi(format.bits as i32));
+pub fn fixed_encoding(node: &Node, settings: &Settings, format: Format, vendor: &Vendor) -> Option<Encoding> {
+    let codes = codes(format, vendor.quantizer.has_signed_codes);
     let is_own_format = format == settings.activation(vendor);
-    let by_qualcomm = vendor == Vendor::Qualcomm && !format.symmetric;
     // A literal shares its node's name, but the encoding is meant for the result.
     let (scale, zero_point) = match (settings.encoding.filter(|_| node.name.is_some()), &node.op) {
         (Some(FixedEncoding::Range { min, max }), _) => {
@@ -61,9 +52,7 @@ pub fn fixed_encoding(node: &Node, settings: &Settings, format: Format, vendor: 
         (Some(FixedEncoding::Exact { scale, zero_point }), _) if is_own_format => {
             (scale, zero_point.clamp(codes.min, codes.max))
         }
-        (_, Op::Unary(Unary::Sigmoid)) if by_qualcomm => (1.0 / levels, 0),
-        (_, Op::Unary(Unary::Tanh)) if by_qualcomm && format.bits == 16 => (2.0 / levels, 1 << 15),
-        _ => return None,
+        (_, op) => (vendor.quantizer.fixed_encoding)(op, format)?,
     };
     Some(Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes })
 }
@@ -86,13 +75,11 @@ fn weight_granularity(shape: &[usize], op: &Op, settings: &Settings) -> Granular
 }
 
 /// By the least and greatest finite value of each group.
-pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Vendor) -> Encoding {
+pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: &Vendor) -> Encoding {
     let (granularity, mut codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
-    // Qualcomm's 16a8w has all 256 codes where a tensor has one scale.
-    if (vendor, &granularity, settings.activation(vendor).bits, settings.weight.bits)
-        == (Vendor::Qualcomm, &Granularity::Tensor, 16, 8)
-    {
-        codes.min = -128;
+    let (is_per_tensor, activation_bits) = (granularity == Granularity::Tensor, settings.activation(vendor).bits);
+    if is_per_tensor && (vendor.quantizer.uses_least_code)(activation_bits, settings.weight.bits) {
+        codes.min = -codes.max - 1;
     }
     let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };
     let measure = |start: usize| {
@@ -111,12 +98,7 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Ve
     {
         extents[group] = extents[group].union(extent);
     }
-    let least = match vendor {
-        Vendor::Arm => least_scale(vendor, 8),
-        Vendor::Qualcomm => {
-            least_scale(vendor, if granularity == Granularity::Tensor { settings.activation(vendor).bits } else { 16 })
-        }
-    };
+    let least = (vendor.quantizer.least_weight_scale)(is_per_tensor, activation_bits);
     let (scales, mut zero_points): (Vec<f64>, Vec<i32>) =
         extents.into_iter().map(|extent| fit(extent, &codes, settings.weight.symmetric, least)).unzip();
     zero_points.truncate(if settings.weight.symmetric { 1 } else { scales.len() });
@@ -124,14 +106,16 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: Ve
 }
 
 /// With the scales that were searched for this layer, if there are any.
-pub fn rescaled(encoding: Encoding, layer: &str, searched: &Scales) -> Encoding {
-    let found = searched.get(&scales_key(layer, &encoding)).filter(|_| encoding.common_zero_point() == Some(0));
-    Encoding { scales: found.map_or(encoding.scales, |scales| scales.values().into_owned()), ..encoding }
+pub fn rescaled(encoding: Arc<Encoding>, layer: &str, searched: &Scales) -> Arc<Encoding> {
+    match searched.get(&scales_key(layer, &encoding)).filter(|_| encoding.common_zero_point() == Some(0)) {
+        Some(scales) => Arc::new(Encoding { scales: scales.values().into_owned(), ..(*encoding).clone() }),
+        None => encoding,
+    }
 }
 
 /// A given encoding in the vendor's codes.
-pub fn as_activation(given: &Encoding, vendor: Vendor) -> Encoding {
-    if vendor == Vendor::Arm || given.zero_point(0) == 0 {
+pub fn as_activation(given: &Encoding, vendor: &Vendor) -> Encoding {
+    if vendor.quantizer.has_signed_codes || given.zero_point(0) == 0 {
         return given.clone();
     }
     let codes = codes(Format { bits: given.bits(), symmetric: false }, false);
@@ -162,7 +146,7 @@ pub fn bias_encoding(input_scale: f64, weight: &Encoding) -> Option<Encoding> {
     })
 }
 
-/// An int32 that spans the bias's own range, as Qualcomm's quantizer gives to layers with one weight scale.
+/// An int32 that spans the bias's own range, for a quantizer that scales it apart.
 pub fn own_bias_encoding(bias: &Tensor) -> Encoding {
     let (extent, _) = Extent::of(&bias.values());
     let scale = (extent.max.max(-extent.min) / f64::from(i32::MAX)).max(f32::MIN_POSITIVE.into());

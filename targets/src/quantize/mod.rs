@@ -1,6 +1,7 @@
 //! Decides which tensors are quantized and how, and inserts their quantize and dequantize pairs.
 
 mod encodings;
+mod memo;
 pub mod pairs;
 mod sharing;
 
@@ -8,18 +9,18 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::op::Unary;
-use driftscope_graph::{DType, Encoding, Graph, Node, Op, Rewriter, ValueId};
+use driftscope_graph::{Class, DType, Encoding, Graph, Node, Op, Rewriter, ValueId};
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
+pub use memo::Memo;
 
-use self::encodings::{
-    activation_encoding, as_activation, fixed_encoding, own_bias_encoding, rescaled, weight_encoding,
-};
+use self::encodings::{activation_encoding, as_activation, fixed_encoding, own_bias_encoding, rescaled};
 use self::sharing::Sharing;
 use crate::Result;
 use crate::calibrate::{Calibration, derived_constants};
-use crate::settings::{Format, SettingsTable};
-use crate::target::Vendor;
+use crate::change::Format;
+use crate::settings::SettingsTable;
+use crate::vendors::Vendor;
 
 type Chosen = Option<Arc<Encoding>>;
 
@@ -62,11 +63,11 @@ fn cache_path(graph: &Graph) -> Vec<bool> {
 }
 
 impl Roles {
-    fn new(graph: &Graph, calibration: &Calibration, settings: &SettingsTable, vendor: Vendor) -> Self {
+    fn new(graph: &Graph, calibration: &Calibration, settings: &SettingsTable, vendor: &Vendor) -> Self {
         let (derived, sole) = (derived_constants(graph), graph.sole_consumers());
         let computes = |(value, node): (ValueId, &Node)| {
             // What a recipe does to an input's mask stands for a change made before the model gets it.
-            let is_input = node.origin.op == "input";
+            let is_input = node.origin.class == Class::Input;
             let is_source =
                 is_input || node.inputs.is_empty() || matches!(node.op, Op::Cast(_) | Op::Range | Op::Dequantize(_));
             let is_stored = derived[value.index()] || calibration.weight_only[value.index()];
@@ -85,16 +86,22 @@ impl Roles {
             // AIMET gives a layer and its ReLU one encoding, after both.
             let is_one_group =
                 |relu: ValueId| given(graph, settings, relu).is_some() && given(graph, settings, value).is_none();
-            is_layer && relu.is_some_and(|relu| (vendor == Vendor::Arm && asymmetric) || is_one_group(relu))
+            is_layer && relu.is_some_and(|relu| (vendor.quantizer.fuses_relu && asymmetric) || is_one_group(relu))
         };
-        let has_narrow_cache = vendor == Vendor::Qualcomm && settings.options.kv_8bit == Some(true);
+        let has_narrow_cache = vendor.quantizer.has_narrow_cache && settings.options.kv_8bit == Some(true);
         let cached = if has_narrow_cache { cache_path(graph) } else { vec![false; graph.len()] };
         Self { fused: graph.nodes().map(fuses).collect(), quantized, cached }
     }
 }
 
 impl Plan {
-    pub fn new(program: &Program, calibration: &Calibration, settings: &SettingsTable, vendor: Vendor) -> Result<Self> {
+    pub fn new(
+        program: &Program,
+        calibration: &Calibration,
+        settings: &SettingsTable,
+        vendor: &Vendor,
+        memo: &Memo,
+    ) -> Result<Self> {
         let graph = program.graph();
         let roles = Roles::new(graph, calibration, settings, vendor);
         let sharing = Sharing::new(graph, &roles, settings, vendor);
@@ -104,29 +111,25 @@ impl Plan {
             let imported = members.iter().find_map(|&member| given(graph, settings, member));
             // One given encoding serves every reader, whatever format it asks for.
             let format = imported.map_or(format, |own| Format { bits: own.bits(), symmetric: false });
-            let choose = || {
-                let fixed = imported.map(|own| as_activation(own, vendor)).or_else(|| {
-                    members.iter().find_map(|&member| {
-                        fixed_encoding(&graph[member], settings.of(&graph[member].origin), format, vendor)
-                    })
-                });
-                Arc::new(fixed.unwrap_or_else(|| {
-                    let mut observed: Vec<ValueId> =
-                        members.iter().map(|&member| calibration.observed_as(member)).collect();
-                    observed.sort_unstable();
-                    observed.dedup();
-                    let mut observer = calibration.observer(observed[0]).clone();
-                    observed[1..].iter().for_each(|&other| observer.merge(calibration.observer(other)));
+            if let Some(encoding) = known.get(&(members[0], format)) {
+                return Ok(encoding.clone());
+            }
+            let own = |member: ValueId| settings.of(&graph[member].origin);
+            let fixed = imported.map(|own| as_activation(own, vendor)).or_else(|| {
+                members.iter().find_map(|&member| fixed_encoding(&graph[member], own(member), format, vendor))
+            });
+            let encoding = Arc::new(match fixed {
+                Some(fixed) => fixed,
+                None => {
                     // A rule for any tensor of the group sets the group's observer.
-                    let all = members.iter().map(|&member| settings.of(&graph[member].origin));
-                    let own = all
-                        .clone()
-                        .find(|own| !settings.observes_by_default(own))
-                        .unwrap_or(settings.of(&graph[value].origin));
-                    activation_encoding(observer.range(own, format.bits), format, vendor)
-                }))
-            };
-            known.entry((members[0], format)).or_insert_with(choose).clone()
+                    let ruled =
+                        members.iter().map(|&member| own(member)).find(|own| !settings.observes_by_default(own));
+                    let range = memo.range(calibration, members, ruled.unwrap_or(own(value)), format.bits)?;
+                    activation_encoding(range, format, vendor)
+                }
+            });
+            known.insert((members[0], format), encoding.clone());
+            Result::Ok(encoding)
         };
 
         let mut plan = Self { results: Vec::new(), operands: Vec::new(), first_read: vec![None; graph.len()] };
@@ -136,8 +139,7 @@ impl Plan {
             let (is_cached, quantized) = (roles.cached[value.index()], roles.quantized[value.index()]);
             let format = match node.op {
                 _ if is_cached && node.op.only_moves_data() => CACHE_FORMAT,
-                // Qualcomm's quantizer passes over a dropout or a clone, so its operand keeps its width.
-                Op::Identity if vendor == Vendor::Qualcomm && plan.results[node.inputs[0].index()].is_some() => {
+                Op::Identity if vendor.quantizer.skips_copies && plan.results[node.inputs[0].index()].is_some() => {
                     formats[node.inputs[0].index()]
                 }
                 _ => own.activation(vendor),
@@ -153,19 +155,16 @@ impl Plan {
                     _ if !quantized || !graph[input].dtype.is_float() || roles.fused[input.index()] => None,
                     // The artifact has quantized this weight itself.
                     Op::Dequantize(_) if stored => None,
-                    _ if stored && at == 1 => {
-                        let weight = program.fixed_value(input)?;
-                        let chosen = settings.given.weights.get(&node.origin.name).cloned();
-                        Some(Arc::new(chosen.unwrap_or_else(|| {
-                            rescaled(
-                                weight_encoding(&weight, &node.op, own, vendor),
-                                &node.origin.name,
-                                &settings.scales,
-                            )
-                        })))
-                    }
+                    _ if stored && at == 1 => Some(match settings.given.weights.get(&node.origin.name) {
+                        Some(given) => Arc::new(given.clone()),
+                        None => rescaled(
+                            memo.weight_encoding(program, value, own, vendor)?,
+                            &node.origin.name,
+                            &settings.scales,
+                        ),
+                    }),
                     _ if stored
-                        && vendor == Vendor::Qualcomm
+                        && vendor.quantizer.scales_bias_apart
                         && operands[1].as_ref().is_some_and(|weight| weight.is_per_tensor()) =>
                     {
                         Some(Arc::new(own_bias_encoding(&program.fixed_value(input)?)))
@@ -176,17 +175,18 @@ impl Plan {
                         .and_then(|(x, weight)| bias_encoding(x.scale(), weight))
                         .map(Arc::new),
                     _ if calibration.weight_only[input.index()] => None,
-                    _ if at == 1 && is_cached => Some(encoding_of(input, CACHE_FORMAT)),
+                    _ if at == 1 && is_cached => Some(encoding_of(input, CACHE_FORMAT)?),
                     _ if at == 1 && matches!(node.op, Op::MatMul | Op::Norm(_) | Op::Linear | Op::Conv(_)) => {
                         let bits = own.second_operand_bits.unwrap_or(format.bits);
-                        Some(encoding_of(input, Format { bits, symmetric: format.symmetric || format.bits == 16 }))
+                        Some(encoding_of(input, Format { bits, symmetric: format.symmetric || format.bits == 16 })?)
                     }
-                    _ => Some(encoding_of(input, format)),
+                    _ => Some(encoding_of(input, format)?),
                 };
                 plan.first_read[input.index()] = plan.first_read[input.index()].take().or(encoding.clone());
                 operands.push(encoding);
             }
-            plan.results.push((quantized && !roles.fused[value.index()]).then(|| encoding_of(value, format)));
+            plan.results
+                .push((quantized && !roles.fused[value.index()]).then(|| encoding_of(value, format)).transpose()?);
             plan.operands.push(operands);
         }
         Ok(plan)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::Unary;
-use driftscope_graph::{DType, Encoding, Graph, Op, Origin, ValueId};
+use driftscope_graph::{Class, DType, Encoding, Graph, Op, Origin, ValueId};
 
 /// Whether the artifact quantizes its activations itself.
 pub fn has_own_encodings(graph: &Graph) -> bool {
@@ -98,7 +98,7 @@ pub fn narrowed_matmuls(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> G
     graph.rewrite(|rw, value| {
         let node = &graph[value];
         let is_due = matches!(node.op, Op::MatMul)
-            && node.origin.op.starts_with("onnx.")
+            && node.origin.class == Class::Onnx
             && !fixed[node.inputs[1].index()]
             && is_chosen(&node.origin);
         let Some(encoding) = is_due.then(|| wide(node.inputs[0]).and(wide(node.inputs[1]))).flatten() else {

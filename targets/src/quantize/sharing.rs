@@ -1,24 +1,10 @@
 //! Tensors that must have the same encoding, because an operator between them does not rescale.
 
-use driftscope_graph::op::{PoolKind, Reduce, Unary};
-use driftscope_graph::{DType, Graph, Node, Op, ValueId};
+use driftscope_graph::{DType, Graph, ValueId};
 
 use super::Roles;
 use crate::settings::SettingsTable;
-use crate::target::Vendor;
-
-fn shares_encoding(node: &Node, vendor: Vendor) -> bool {
-    let is_slice = ["aten.select.", "aten.slice.", "aten.narrow."].iter().any(|name| node.origin.op.starts_with(name));
-    match &node.op {
-        // ExecuTorch's Qualcomm quantizer observes a slice anew.
-        _ if is_slice && vendor == Vendor::Qualcomm && !matches!(node.op, Op::Identity | Op::Reshape) => false,
-        Op::Pool(pool) => vendor == Vendor::Arm || pool.kind == PoolKind::Max,
-        Op::Unary(Unary::Clamp { .. } | Unary::Neg)
-        | Op::Reduce { kind: Reduce::Max | Reduce::Min, .. }
-        | Op::Resize(_) => vendor == Vendor::Arm,
-        op => op.only_moves_data(),
-    }
-}
+use crate::vendors::Vendor;
 
 pub struct Sharing {
     leaders: Vec<usize>,
@@ -27,7 +13,7 @@ pub struct Sharing {
 }
 
 impl Sharing {
-    pub(super) fn new(graph: &Graph, roles: &Roles, settings: &SettingsTable, vendor: Vendor) -> Self {
+    pub(super) fn new(graph: &Graph, roles: &Roles, settings: &SettingsTable, vendor: &Vendor) -> Self {
         fn leader(leaders: &mut [usize], mut at: usize) -> usize {
             while leaders[at] != at {
                 (leaders[at], at) = (leaders[leaders[at]], leaders[at]);
@@ -35,8 +21,9 @@ impl Sharing {
             at
         }
         let mut leaders: Vec<usize> = (0..graph.len()).collect();
-        for (value, node) in
-            graph.nodes().filter(|(value, node)| roles.quantized[value.index()] && shares_encoding(node, vendor))
+        for (value, node) in graph
+            .nodes()
+            .filter(|(value, node)| roles.quantized[value.index()] && (vendor.quantizer.shares_encoding)(node))
         {
             // A fixed encoding is for this node's result, so its operands are rescaled to it.
             let stands_apart =

@@ -5,13 +5,18 @@ use std::sync::Arc;
 
 use driftscope_graph::{Tensor, ValueId};
 
-use super::{Choice, Link, REACH, STRONG_DB, Search};
+use super::{Choice, Link, REACH, STRONG_DB, Search, Sight};
 use crate::align::{Feed, Layout, Pair, Scale};
 use crate::report::Found;
 
 /// How far a guess is followed, and how many are made.
 const LOOK_AHEAD: usize = 80;
 const GUESSES: usize = 300;
+/// For one node, the nearest so many partners are guessed, each in its likeliest layouts.
+const GUESSED_PARTNERS: usize = 4;
+const GUESSED_LAYOUTS: usize = 6;
+/// A guess is right if a later pair gains this much by it.
+const HELPED_DB: f64 = 10.0;
 
 impl Search<'_> {
     /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
@@ -74,13 +79,13 @@ impl Search<'_> {
                     .collect::<BTreeMap<_, _>>(),
             );
             self.restore(upstream.clone(), value);
-            let (options, is_computed, _) = self.options(value).unwrap_or_default();
+            let (options, is_computed, _) = self.options(value, Sight::All).unwrap_or_default();
             let tensor = self.own(value, &[]);
             let each_layout = |&(option, _): &Choice| {
-                let (tensor, truth) = (tensor.as_ref()?, &self.truth[&option]);
+                let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
                 let links = Layout::options(tensor.shape(), truth.shape())
                     .into_iter()
-                    .take(6)
+                    .take(GUESSED_LAYOUTS)
                     .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
                 Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
             };
@@ -89,7 +94,7 @@ impl Search<'_> {
                 .filter(|&&(option, is_near)| is_near && !self.is_folded(option))
                 .filter_map(each_layout)
                 .filter(|links| !links.is_empty())
-                .take(4)
+                .take(GUESSED_PARTNERS)
                 .flatten()
                 .collect();
             let helped = proposals.into_iter().any(|link| {
@@ -98,7 +103,9 @@ impl Search<'_> {
                 self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
                 self.scan(Some(value), LOOK_AHEAD);
                 let is_better = |(own, link): (&ValueId, &Link)| {
-                    link.computes && link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + 10.0)
+                    link.computes
+                        && link.db >= STRONG_DB
+                        && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
                 };
                 self.links.range(value..).skip(1).any(is_better)
             });

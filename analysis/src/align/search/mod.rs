@@ -7,19 +7,31 @@
 mod guesses;
 mod remainder;
 mod topology;
+mod window;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
-use driftscope_reference::{Program, Run};
+use driftscope_reference::Program;
 
-use super::{Alignment, Feed, Layout, Likeness, Pair, Scale, real};
+use self::topology::Sight;
+use self::window::Window;
+use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side, Unaligned};
 use crate::{AnalysisError, Result};
 
 /// The least likeness of a pair, and the least of one that shows no fault.
 const WEAK_DB: f64 = 6.0;
 const STRONG_DB: f64 = 20.0;
+/// A pair that the edges speak against needs more: one that follows from other sources, one that repeats a pair, and
+/// one that skips a matrix product.
+const FAR_DB: f64 = 30.0;
+const ECHO_DB: f64 = 40.0;
+const SKIPPING_DB: f64 = 60.0;
+/// No later node takes the partner of a pair that is this good, and none unless it fits that this much better.
+const SETTLED_DB: f64 = 90.0;
+const CLEARLY_BETTER_DB: f64 = 3.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
@@ -45,8 +57,9 @@ struct Search<'a> {
     /// For each value, the first with the same elements in any order; and for each such first, all of them.
     classes: Vec<ValueId>,
     equals: HashMap<ValueId, Vec<ValueId>>,
-    /// The baseline's reals.
-    truth: HashMap<ValueId, Tensor>,
+    window: RefCell<Window<'a>>,
+    /// The baseline's value of the last pair.
+    latest: Option<ValueId>,
     candidate: &'a Program,
     inputs: HashMap<ValueId, Tensor>,
     links: BTreeMap<ValueId, Link>,
@@ -80,6 +93,16 @@ impl Search<'_> {
         self.candidate.graph()
     }
 
+    /// The baseline's reals.
+    fn truth(&self, value: ValueId) -> Option<Tensor> {
+        self.window.borrow_mut().reals(value)
+    }
+
+    /// How many elements the baseline's value has, if it may be paired.
+    fn length(&self, value: ValueId) -> Option<usize> {
+        Some(self.window.borrow().shape(value)?.iter().product())
+    }
+
     fn pair_of(&self, value: ValueId) -> Option<&Link> {
         self.links.get(&value).filter(|link| !link.is_echo)
     }
@@ -106,12 +129,12 @@ impl Search<'_> {
                         link.pair
                             .layout
                             .inverse()
-                            .apply(&self.truth[&link.pair.baseline], &link.shape)?
+                            .apply(&self.truth(link.pair.baseline)?, &link.shape)?
                             .cast(DType::F32),
                     );
                 }
                 Some(link) if !restored.contains(&operand) => {
-                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[operand].dtype)?
+                    link.pair.substitute(&self.truth(link.pair.baseline)?, &link.shape, self.graph()[operand].dtype)?
                 }
                 Some(_) => self.own(operand, &[])?,
                 None => {
@@ -134,12 +157,13 @@ impl Search<'_> {
         computes: bool,
         layouts: Option<Vec<Layout>>,
     ) -> Option<Link> {
-        let (truth, stored) = (self.truth.get(&option)?, self.graph()[value].encoding.clone());
+        self.length(option).filter(|&length| length == tensor.len() && length > 0)?;
+        let (truth, stored) = (&self.truth(option)?, self.graph()[value].encoding.clone());
         let reals = real(self.graph(), value, tensor.clone());
         // Wide integers are accumulators or indices, never a quantized tensor.
         let comparable = reals.dtype().is_float() == truth.dtype().is_float()
             || (truth.dtype().is_float() && tensor.dtype().size() <= 2);
-        (comparable && truth.len() == tensor.len() && !truth.is_empty()).then_some(())?;
+        comparable.then_some(())?;
         let layouts = layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape()));
         let Likeness { db, layout, encoding } =
             Likeness::among(truth, &reals, self.baseline[option].encoding.as_ref(), layouts);
@@ -176,7 +200,7 @@ impl Search<'_> {
     }
 
     fn is_plain(&self, link: &Link) -> bool {
-        link.pair.layout == Layout::Same && link.shape == self.truth[&link.pair.baseline].shape()
+        link.pair.layout == Layout::Same && Some(&link.shape[..]) == self.window.borrow().shape(link.pair.baseline)
     }
 
     /// The likeness, with a little for each sign that two tensors of the same values are the very same node.
@@ -199,6 +223,7 @@ impl Search<'_> {
     fn insert(&mut self, link: Link) {
         if !link.is_echo {
             self.partners.insert(link.pair.baseline, link.pair.candidate);
+            self.latest = Some(link.pair.baseline);
         }
         self.links.insert(link.pair.candidate, link);
     }
@@ -215,21 +240,28 @@ impl Search<'_> {
             });
             return Some(());
         }
-        let ((mut options, is_computed, anchors), node) = (self.options(value)?, &self.candidate.graph()[value]);
+        let (mut options, is_computed, anchors) = self.options(value, Sight::Near)?;
+        let (tensor, node) = (self.own(value, &[])?, &self.candidate.graph()[value]);
+        let matches = |&(option, _): &Choice| {
+            self.link(value, &tensor, option, is_computed, None)
+                .is_some_and(|link| link.db >= STRONG_DB && !link.is_echo)
+        };
+        if anchors.iter().any(|anchor| self.is_crowded(self.links[anchor].pair.baseline))
+            && !options.iter().any(matches)
+        {
+            options = self.options(value, Sight::All)?.0;
+        }
         options.retain(|(option, _)| !self.dictated.values().any(|taken| taken == option));
-        let tensor = self.own(value, &[])?;
         let best_of = |search: &Self, links: Vec<Link>| {
             let passable = links.into_iter().filter(|link| {
-                link.db >= if link.is_echo && is_computed { 2.0 * STRONG_DB } else { WEAK_DB }
-                    && search.is_plausible(link)
+                link.db >= if link.is_echo && is_computed { ECHO_DB } else { WEAK_DB } && search.is_plausible(link)
             });
             passable.reduce(|best, next| if search.merit(&next) > search.merit(&best) { next } else { best })
         };
         let links: Vec<Link> = options
             .into_iter()
             .filter_map(|(option, is_near)| {
-                self.link(value, &tensor, option, is_computed, None)
-                    .filter(|link| is_near || link.db >= 1.5 * STRONG_DB)
+                self.link(value, &tensor, option, is_computed, None).filter(|link| is_near || link.db >= FAR_DB)
             })
             .collect();
         let mut best = best_of(self, links.clone());
@@ -238,10 +270,10 @@ impl Search<'_> {
             (best.is_none() && matches!(node.op, Op::Quantize(_))).then(|| self.own(node.inputs[0], &[])).flatten()
         {
             let rescored = |link: &Link| {
-                let Likeness { db, layout, .. } = Likeness::of(&self.truth[&link.pair.baseline], &reals, None);
-                Link { db, pair: Pair { layout, ..link.pair.clone() }, ..link.clone() }
+                let Likeness { db, layout, .. } = Likeness::of(&self.truth(link.pair.baseline)?, &reals, None);
+                Some(Link { db, pair: Pair { layout, ..link.pair.clone() }, ..link.clone() })
             };
-            best = best_of(self, links.iter().map(rescored).collect());
+            best = best_of(self, links.iter().filter_map(rescored).collect());
         }
         // With nothing else to go by, the same node of the same line in the same place is its own partner.
         let is_twin = |link: &&Link| {
@@ -263,7 +295,7 @@ impl Search<'_> {
                 .filter(|link| {
                     link.computes
                         && link.pair.found != Found::Mapping
-                        && link.db < 90.0
+                        && link.db < SETTLED_DB
                         && link.shape.iter().product::<usize>() == tensor.len()
                 })
                 .cloned()
@@ -274,7 +306,8 @@ impl Search<'_> {
                 .own(value, &[anchor])
                 .and_then(|loose| Some((self.link(value, &loose, earlier.pair.baseline, true, None)?, loose)));
             if let Some((rival, loose)) = rival.filter(|(rival, _)| {
-                rival.db > (earlier.db + 1.0).max(WEAK_DB) && best.as_ref().is_none_or(|best| rival.db > best.db + 3.0)
+                rival.db > (earlier.db + BETTER_DB).max(WEAK_DB)
+                    && best.as_ref().is_none_or(|best| rival.db > best.db + CLEARLY_BETTER_DB)
             }) {
                 self.links.retain(|_, link| link.pair.baseline != earlier.pair.baseline);
                 self.computed.retain(|&cached, _| cached <= anchor);
@@ -344,16 +377,8 @@ pub fn by_value(
     let is_wanted = |(value, node): &(ValueId, &Node)| {
         (node.name.is_some() || matches!(node.op, Op::Input)) && !baseline.is_fixed(*value)
     };
-    let wanted: BTreeSet<ValueId> = graph
-        .nodes()
-        .filter(is_wanted)
-        .map(|(value, _)| value)
-        .chain(graph.outputs.iter().map(|output| output.value))
-        .collect();
-    let mut run = Run::new(baseline, sample);
-    wanted.iter().for_each(|&value| run.watch(value));
-    let truth =
-        wanted.into_iter().map(|value| Ok((value, real(graph, value, run.take(value)?)))).collect::<Result<_>>()?;
+    let wanted = graph.nodes().filter(is_wanted).map(|(value, _)| value);
+    let window = Window::new(baseline, sample, wanted.chain(graph.outputs.iter().map(|output| output.value)))?.into();
     let ((inputs, links, partners, computed), varies) =
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
     let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
@@ -364,7 +389,8 @@ pub fn by_value(
         baseline: graph,
         consumers: graph.consumers(),
         varies,
-        truth,
+        window,
+        latest: None,
         candidate,
         inputs,
         links,
@@ -396,7 +422,8 @@ pub fn by_value(
     pairs.sort_by_key(|pair| pair.candidate);
     let mut left = remainder::unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());
     left.extend(remainder::unaligned(candidate, Side::Candidate, &pairs.iter().map(|pair| pair.candidate).collect()));
-    let lone = graph.outputs.iter().filter(|output| outputs.iter().all(|(name, _)| *name != output.name));
+    let paired: HashSet<&String> = outputs.iter().map(|(name, _)| name).collect();
+    let lone = graph.outputs.iter().filter(|output| !paired.contains(&output.name));
     left.extend(
         lone.map(|output| Unaligned::new(&output.name, Side::Baseline, "the candidate has no output of its size")),
     );

@@ -1,6 +1,6 @@
 //! What is left once the activations are paired: repeats, constants and outputs, and the reasons for the rest.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use driftscope_graph::{Graph, Node, Op, ValueId};
 use driftscope_reference::Program;
@@ -34,7 +34,7 @@ impl Search<'_> {
             .values()
             .for_each(|link| holders.entry(root(link.pair.baseline)).or_default().push(link.pair.candidate));
         let free = self.baseline.nodes().filter(|(value, node)| {
-            node.name.is_some() && self.truth.contains_key(value) && !self.partners.contains_key(value)
+            node.name.is_some() && self.length(*value).is_some() && !self.partners.contains_key(value)
         });
         let wanted: Vec<(ValueId, Vec<ValueId>)> =
             free.filter_map(|(value, _)| Some((value, holders.get(&root(value))?.clone()))).collect();
@@ -42,7 +42,7 @@ impl Search<'_> {
             let judge = |holder: ValueId| {
                 let link = &self.links[&holder];
                 let tensor =
-                    link.pair.substitute(&self.truth[&link.pair.baseline], &link.shape, self.graph()[holder].dtype)?;
+                    link.pair.substitute(&self.truth(link.pair.baseline)?, &link.shape, self.graph()[holder].dtype)?;
                 self.link(holder, &tensor, option, false, None)
                     .filter(|found| found.db >= STRONG_DB && self.graph()[holder].name.is_some())
             };
@@ -52,6 +52,7 @@ impl Search<'_> {
                 .max_by(|a, b| self.merit(a).total_cmp(&self.merit(b)))
                 .map(|link| link.pair)
         };
+        self.window.borrow_mut().rewind();
         wanted.into_iter().filter_map(best).collect()
     }
 
@@ -121,21 +122,23 @@ impl Search<'_> {
 
     /// By name, or else in order among those of the same size.
     pub(super) fn output_pairs(&mut self) -> Vec<(String, Pair)> {
-        let (baseline, mut free) = (self.baseline, self.candidate.graph().outputs.clone());
+        let (baseline, others) = (self.baseline, &self.candidate.graph().outputs);
+        let by_name: HashMap<&String, usize> = others.iter().map(|other| &other.name).zip(0..).collect();
+        let mut free = BTreeSet::from_iter(0..others.len());
+        self.window.borrow_mut().rewind();
         let mut pair = |output: &driftscope_graph::Output| {
-            free.sort_by_key(|other| other.name != output.name);
-            let (at, tensor) = (0..free.len()).find_map(|at| {
-                Some((
-                    at,
-                    self.own(free[at].value, &[]).filter(|tensor| tensor.len() == self.truth[&output.value].len())?,
-                ))
-            })?;
-            let (value, truth) = (free.remove(at).value, &self.truth[&output.value]);
+            let (length, namesake) =
+                (self.length(output.value), by_name.get(&output.name).filter(|at| free.contains(at)));
+            let sized =
+                |&at: &usize| Some((at, self.own(others[at].value, &[]).filter(|own| Some(own.len()) == length)?));
+            let (at, tensor) = namesake.into_iter().chain(&free).find_map(sized)?;
+            free.remove(&at);
+            let (value, truth) = (others[at].value, self.truth(output.value)?);
             let codes = baseline[output.value]
                 .inputs
                 .first()
                 .filter(|_| matches!(baseline[output.value].op, Op::Dequantize(_)));
-            let option = codes.copied().filter(|codes| self.truth.contains_key(codes)).unwrap_or(output.value);
+            let option = codes.copied().filter(|codes| self.length(*codes).is_some()).unwrap_or(output.value);
             let link =
                 self.link(value, &tensor, option, true, (tensor.shape() == truth.shape()).then(|| vec![Layout::Same]))?;
             if !self.links.contains_key(&value) && !self.partners.contains_key(&option) && self.is_eligible(value) {

@@ -4,7 +4,18 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use driftscope_graph::{Graph, Node, Op, ValueId};
 
-use super::{Choice, LOST_AFTER, Link, REACH, STRONG_DB, Search, computes};
+use super::{Choice, LOST_AFTER, Link, REACH, SKIPPING_DB, STRONG_DB, Search, computes};
+
+/// Comparing each of more readers than this with each on the other side would be quadratic.
+const CROWD: usize = 32;
+
+/// Which of a crowd of readers are looked at.
+#[derive(Clone, Copy)]
+pub(super) enum Sight {
+    /// Those around the last pair, since exporters keep the order of siblings.
+    Near,
+    All,
+}
 
 /// The nodes from `end` back to where `stops` holds, and the nodes that it holds for. Sizes lead nowhere.
 pub(super) fn region(graph: &Graph, end: ValueId, stops: impl Fn(ValueId) -> bool) -> (Vec<ValueId>, Vec<ValueId>) {
@@ -23,14 +34,31 @@ pub(super) fn region(graph: &Graph, end: ValueId, stops: impl Fn(ValueId) -> boo
 }
 
 impl Search<'_> {
+    pub(super) fn is_crowded(&self, anchor: ValueId) -> bool {
+        let equals = &self.equals[&self.classes[anchor.index()]];
+        equals.len() > CROWD || equals.iter().any(|equal| self.consumers[equal.index()].len() > CROWD)
+    }
+
+    fn seen<'v>(&self, values: &'v [ValueId], sight: Sight) -> &'v [ValueId] {
+        let next = values.partition_point(|&value| Some(value) <= self.latest);
+        match sight {
+            Sight::Near if values.len() > CROWD => {
+                &values[next.saturating_sub(1).min(values.len() - CROWD / 4)..][..CROWD / 4]
+            }
+            _ => values,
+        }
+    }
+
     /// The baseline's tensors that follow from `anchor` with no pair between, each with whether it is computed from it.
-    fn following(&self, anchor: ValueId) -> BTreeMap<ValueId, bool> {
+    fn following(&self, anchor: ValueId, sight: Sight) -> BTreeMap<ValueId, bool> {
         // One side may compute twice what the other computes once, or in the other order.
-        let mut pending: BTreeSet<ValueId> = self.equals[&self.classes[anchor.index()]].iter().copied().collect();
+        let mut pending: BTreeSet<ValueId> =
+            self.seen(&self.equals[&self.classes[anchor.index()]], sight).iter().copied().chain([anchor]).collect();
         let mut depths: BTreeMap<ValueId, usize> = pending.iter().map(|&root| (root, 0)).collect();
         while let Some(value) = pending.pop_first() {
             let depth = depths[&value];
-            for &reader in self.consumers[value.index()]
+            for &reader in self
+                .seen(&self.consumers[value.index()], sight)
                 .iter()
                 .filter(|_| depth == 0 || (depth < REACH && !self.partners.contains_key(&value)))
             {
@@ -44,13 +72,13 @@ impl Search<'_> {
         }
         depths
             .into_iter()
-            .filter(|(value, _)| self.truth.contains_key(value) && self.baseline[*value].name.is_some())
+            .filter(|(value, _)| self.length(*value).is_some() && self.baseline[*value].name.is_some())
             .map(|(value, depth)| (value, depth > 0))
             .collect()
     }
 
     /// What a value of the candidate may be paired with, whether it computes, and the links that it follows from.
-    pub(super) fn options(&self, value: ValueId) -> Option<(Vec<Choice>, bool, Vec<ValueId>)> {
+    pub(super) fn options(&self, value: ValueId, sight: Sight) -> Option<(Vec<Choice>, bool, Vec<ValueId>)> {
         let graph = self.graph();
         let (inside, mut anchors) =
             region(graph, value, |input| self.links.contains_key(&input) || self.candidate.is_fixed(input));
@@ -58,7 +86,8 @@ impl Search<'_> {
         anchors.extend(self.links.contains_key(&value).then_some(value));
         (inside.iter().filter(|&&inner| graph[inner].name.is_some()).count() <= LOST_AFTER).then_some(())?;
         let is_computed = inside.iter().any(|&inner| computes(&graph[inner].op) && !graph[inner].inputs.is_empty());
-        let each: Vec<_> = anchors.iter().map(|anchor| self.following(self.links[anchor].pair.baseline)).collect();
+        let each: Vec<_> =
+            anchors.iter().map(|anchor| self.following(self.links[anchor].pair.baseline, sight)).collect();
         let mut all: BTreeMap<ValueId, (usize, bool)> = BTreeMap::new();
         each.iter().flatten().for_each(|(&option, &computed)| {
             _ = all
@@ -92,7 +121,7 @@ impl Search<'_> {
             _ => usize::from(node.op.has_weights() || matches!(node.op, Op::MatMul | Op::IntProduct(_))),
         };
         let [own, other] = self.regions(link).map(|nodes| nodes.iter().map(products).sum::<usize>());
-        own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { 3.0 * STRONG_DB }
+        own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { SKIPPING_DB }
     }
 
     /// Whether a batch norm follows in the baseline, which the candidate has folded into its weights.

@@ -7,11 +7,12 @@ use driftscope_reference::{Program, Run};
 
 use crate::Result;
 use crate::align::Pair;
-use crate::hybrid::{Candidate, Hybrid, Members};
+use crate::lab::{Candidate, Hybrid, Members, Probe};
 use crate::lockstep::Row;
 
 pub struct Examination<'a> {
     pub hybrid: &'a Hybrid<'a>,
+    pub probe: &'a Probe,
     pub pair: &'a Pair,
     /// The candidate, unless it is a dump.
     pub program: Option<&'a Program>,
@@ -26,15 +27,14 @@ pub struct Examination<'a> {
 }
 
 impl<'a> Examination<'a> {
-    /// On the first probe.
-    pub fn new(hybrid: &'a Hybrid<'a>, member: usize) -> Result<Self> {
-        let (pair, probe, chosen) = (&hybrid.members[member].pair, &hybrid.probes[0], Members::from([member]));
+    pub fn new(hybrid: &'a Hybrid<'a>, probe: &'a Probe, member: usize) -> Result<Self> {
+        let (pair, chosen) = (&hybrid.members[member].pair, Members::from([member]));
         let (mut program, mut region, mut border, mut right) = (None, Vec::new(), HashMap::new(), HashMap::new());
         let [expected, got] = match hybrid.candidate {
             Candidate::Dump(replay) => replay.tensors[&pair.baseline].clone(),
             Candidate::Graph(candidate, alignment) => {
                 let (inside, sources) = hybrid.region(&chosen);
-                hybrid.mix(probe, &Members::new(), &(&sources | &chosen), &mut |index, reals| {
+                hybrid.mix(&probe.inputs, &Members::new(), &(&sources | &chosen), &mut |index, reals| {
                     _ = right.insert(index, reals.clone())
                 })?;
                 let mut run = Run::new(candidate, &alignment.feed.apply(&probe.inputs));
@@ -56,7 +56,7 @@ impl<'a> Examination<'a> {
         let mut row = Row::new(pair, &hybrid.members[member].candidate_name);
         let stats = row.add(hybrid.baseline, &expected, &got);
         row.note_local(&stats, &expected, &got);
-        Ok(Self { hybrid, pair, program, region, border, expected, got, row })
+        Ok(Self { hybrid, probe, pair, program, region, border, expected, got, row })
     }
 
     pub fn graph(&self) -> &'a Graph {

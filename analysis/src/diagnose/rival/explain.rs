@@ -11,11 +11,31 @@ use crate::align::{Pair, real};
 use crate::diagnose::encodings::{self, Loss};
 use crate::diagnose::map::Map;
 use crate::diagnose::suspect::{Remedy, Suspect, describe};
-use crate::lockstep::Row;
-use crate::metrics::affine_fit;
-use crate::quality::{Quality, compare_output};
+use crate::diagnose::symptoms::OVERFLOWED_DB;
+use crate::diagnose::{CLEAR_GAIN_DB, GRAVE_LOSS_DB};
+use crate::judgement::compare_output;
+use crate::lab::{Experiment, Lab};
+use crate::lockstep::{REORDERED_DB, Row, UNLIKE_DB};
+use crate::metrics::{Affine, affine_fit};
 use crate::report::Kind;
 use crate::{Number, Result, figure};
+
+/// A guess that gives the candidate's result to this explains it, since that may be quantized as well.
+const EXPLAINS_DB: f64 = 15.0;
+/// An error this small is rounding, and no wrong operator or constant.
+const ROUNDED_DB: f64 = 40.0;
+/// The same for codes, with a tie's doubt.
+const ROUNDED_STEPS: f64 = 1.5;
+/// Constants that agree to this differ by float32 arithmetic at most.
+const SAME_CONSTANT_DB: f64 = 90.0;
+/// About the least value that fp16 holds.
+const BELOW_FP16: f64 = 1e-7;
+/// Scales within this share of each other are one, stored in two types.
+const SAME_SCALE: f64 = 1e-3;
+/// A quantizer that clamps in float32 stops this far short of int32's limit.
+const FLOAT32_STEP: u32 = 128;
+/// A batch norm lies no further before its aligned result than an activation and its names.
+const STEPS_TO_NORM: usize = 4;
 
 struct Inquiry<'a> {
     rival: &'a Rival<'a>,
@@ -23,30 +43,30 @@ struct Inquiry<'a> {
     node: &'a Examination<'a>,
     origin: &'a Arc<Origin>,
     what: String,
-    /// The damage that the node does alone, if experiments are run.
-    alone: Option<Quality>,
+    /// The lab, and the margin that the node leaves alone, if experiments are run.
+    trial: Option<(&'a Lab<'a>, f64)>,
 }
 
-fn scaled_by((slope, offset): (f64, f64)) -> String {
-    if (slope - 1.0).abs() < 0.02 {
-        format!("the baseline's plus {}", figure(offset))
+fn scaled_by(fit: Affine) -> String {
+    if fit.is_shift() {
+        format!("the baseline's plus {}", figure(fit.offset))
     } else {
-        format!("{} times the baseline's", figure(slope))
+        format!("{} times the baseline's", figure(fit.slope))
     }
 }
 
 impl Inquiry<'_> {
     fn suspect(&self, kind: Kind, summary: String, advice: &str) -> Suspect {
-        Suspect::new(kind, vec![self.origin.clone()], summary).remedy(Remedy::Advice(advice.to_owned()))
+        Suspect::new(kind, vec![self.origin.clone()], summary).remedy(Remedy::advice(advice))
     }
 
     /// Whether these reals in place of the baseline's do about as much damage as the whole node.
     fn suffices(&self, value: ValueId, expected: &Tensor, reals: &Tensor) -> bool {
-        match self.alone {
-            Some(alone) => {
-                self.node.hybrid.injected(value, reals).db < self.rival.subject.limits.sqnr_db.max(alone.db + 3.0)
-            }
-            None => compare_output(expected, reals).sqnr_db() < self.node.row.local.sqnr_db() + 6.0,
+        match self.trial {
+            Some((lab, alone)) => lab
+                .margin_on_first(&Experiment::patched(value, reals))
+                .is_some_and(|margin| margin < (alone + CLEAR_GAIN_DB).max(0.0)),
+            None => compare_output(expected, reals).sqnr_db() < self.node.row.local.sqnr_db() + GRAVE_LOSS_DB,
         }
     }
 
@@ -64,16 +84,14 @@ impl Inquiry<'_> {
 
     /// An operand that reaches the candidate's operator in another order, by moves that are not aligned.
     fn operand_layout(&self) -> Option<Suspect> {
-        let (baseline, graphs) = (&self.rival.subject.baseline.program, [self.map.graph, self.node.graph()]);
-        let behind = |side: usize, value: ValueId| {
-            std::iter::successors(Some(value), move |&step| graphs[side][step].inputs.first().copied())
-        };
+        let (baseline, graphs) = (&self.rival.measured.baseline.program, [self.map.graph, self.node.graph()]);
+        let behind = |side: usize, value: ValueId| graphs[side].behind(value);
         let passes_on =
             |op: &Op| matches!(op, Op::Identity | Op::Quantize(_) | Op::Dequantize(_) | Op::Cast(_) | Op::RoundTo(_));
         let operator =
             |side: usize, value: ValueId| behind(side, value).find(|&step| !passes_on(&graphs[side][step].op));
         let (own, other) = (operator(0, self.node.pair.baseline)?, operator(1, self.node.pair.candidate)?);
-        let (inputs, mut run) = (&graphs[0][own].inputs, Run::new(baseline, &self.node.hybrid.probes[0].inputs));
+        let (inputs, mut run) = (&graphs[0][own].inputs, Run::new(baseline, &self.node.probe.inputs));
         inputs.iter().for_each(|&input| run.watch(input));
         let operands: Vec<Tensor> = inputs.iter().map(|&input| run.take(input).ok()).collect::<Option<_>>()?;
         let sorted = |tensor: &Tensor| {
@@ -91,9 +109,9 @@ impl Inquiry<'_> {
                 };
                 let mut changed = operands.clone();
                 changed[at] = got.cast(operands[at].dtype());
-                let explains = |(result, _)| compare_output(&self.node.got, &result).sqnr_db() > 15.0;
-                compare_output(&operands[at], &got).sqnr_db() < 10.0
-                    && compare_output(&sorted(&operands[at]), &sorted(&got)).sqnr_db() > 25.0
+                let explains = |(result, _)| compare_output(&self.node.got, &result).sqnr_db() > EXPLAINS_DB;
+                compare_output(&operands[at], &got).sqnr_db() < UNLIKE_DB
+                    && compare_output(&sorted(&operands[at]), &sorted(&got)).sqnr_db() > REORDERED_DB
                     && compute(&graphs[0][own].op, &changed).is_ok_and(explains)
             })?;
         // Where the two sides part is most likely a transposition that only one of them has.
@@ -117,12 +135,12 @@ impl Inquiry<'_> {
         let suspect = self
             .suspect(Kind::Layout, summary, "Give this tensor the baseline's order of axes.")
             .with("reader", &self.origin.name);
-        Some(Suspect { nodes: vec![origin], candidate_node: Some(candidate.name.clone()), ..suspect })
+        Some(suspect.at(&origin, &candidate.name))
     }
 
     fn integer_overflow(&self) -> Option<Suspect> {
         let overflows = self.node.program?.overflows();
-        let is_known = self.rival.subject.baseline.program.overflows().contains_key(&self.node.pair.baseline);
+        let is_known = self.rival.measured.baseline.program.overflows().contains_key(&self.node.pair.baseline);
         let (value, overflow) =
             self.node.region.iter().find_map(|value| Some((*value, overflows.get(value)?))).filter(|_| !is_known)?;
         let summary = format!(
@@ -150,9 +168,9 @@ impl Inquiry<'_> {
         let (largest, is_spoiled) =
             (stats.baseline.magnitude(), stats.candidate.nonfinite() > stats.baseline.nonfinite());
         let advice = "Compute this node, and those that read it, in float32.";
-        let is_rounding = stats.sqnr_db() > 40.0 && self.alone.is_some();
+        let is_rounding = stats.sqnr_db() > ROUNDED_DB && self.trial.is_some();
         let (kind, summary) = match narrow {
-            Some(dtype) if largest > dtype.max_value() && stats.sqnr_db() < 30.0 => (
+            Some(dtype) if largest > dtype.max_value() && stats.sqnr_db() < OVERFLOWED_DB => (
                 Kind::Overflow,
                 format!(
                     "{what} reaches {}, and {dtype} ends at {}. Such values are lost, and what is computed from them is wrong.",
@@ -171,7 +189,7 @@ impl Inquiry<'_> {
             }
             Some(dtype)
                 if stats.zeroed > 0
-                    && (is_rounding || largest < 1e-7)
+                    && (is_rounding || largest < BELOW_FP16)
                     && self.map.must_not_be_zero(self.node.pair.baseline) =>
             {
                 (
@@ -193,7 +211,7 @@ impl Inquiry<'_> {
             _ => return None,
         };
         let mut suspect = self.suspect(kind, summary, advice).with_figure("largest", largest);
-        suspect.tensors.extend(self.map.with_readers(&suspect.tensors));
+        suspect.tensors.extend(self.map.with_readers(&suspect.tensors).iter());
         Some(suspect)
     }
 
@@ -202,12 +220,11 @@ impl Inquiry<'_> {
         let graph = self.node.graph();
         let (reader, read, writer, written) = self.node.nodes().find_map(|(_, node)| {
             let Op::Dequantize(read) = &node.op else { return None };
-            let mut sources =
-                std::iter::successors(Some(node.inputs[0]), |&codes| graph[codes].inputs.first().copied());
+            let mut sources = graph.behind(node.inputs[0]);
             let writer = sources.find(|&codes| !graph[codes].op.only_moves_data())?;
             let Op::Quantize(written) = &graph[writer].op else { return None };
-            let differs =
-                (read.scale() / written.scale() - 1.0).abs() > 1e-3 || read.zero_point(0) != written.zero_point(0);
+            let differs = (read.scale() / written.scale() - 1.0).abs() > SAME_SCALE
+                || read.zero_point(0) != written.zero_point(0);
             differs.then_some((node, read, writer, written))
         })?;
         let hybrid = self.node.hybrid;
@@ -232,7 +249,7 @@ impl Inquiry<'_> {
         let suspect = suspect
             .with("scales", [written.scale(), read.scale()].map(Number))
             .with("zero_points", [written.zero_point(0), read.zero_point(0)]);
-        Some(Suspect { nodes: vec![origin.clone()], candidate_node: Some(reader.origin.name.clone()), ..suspect })
+        Some(suspect.at(origin, &reader.origin.name))
     }
 
     fn clipped_bias(&self) -> Option<Suspect> {
@@ -240,8 +257,11 @@ impl Inquiry<'_> {
         let at_limit = |(value, node): (ValueId, &driftscope_graph::Node)| {
             let codes =
                 (node.dtype == DType::I32 && program.is_fixed(value)).then(|| program.fixed_value(value).ok())??;
-            let count =
-                codes.bits::<i32>().iter().filter(|code| code.unsigned_abs() >= i32::MAX.unsigned_abs() - 128).count();
+            let count = codes
+                .bits::<i32>()
+                .iter()
+                .filter(|code| code.unsigned_abs() >= i32::MAX.unsigned_abs() - FLOAT32_STEP)
+                .count();
             (count > 0).then(|| (node.label().to_owned(), count))
         };
         let layer = self
@@ -249,12 +269,11 @@ impl Inquiry<'_> {
             .nodes()
             .find(|(_, node)| (node.op.has_weights() || matches!(node.op, Op::IntProduct(_))) && node.inputs.len() > 2)?
             .1;
-        let mut steps =
-            std::iter::successors(Some(layer.inputs[2]), |&step| self.node.graph()[step].inputs.first().copied());
+        let mut steps = self.node.graph().behind(layer.inputs[2]);
         let (name, count) = steps.find_map(|step| at_limit((step, &self.node.graph()[step])))?;
         // A bias that has a scale of its own fills the range on purpose, and is right.
         let is_right = |row: &Row| {
-            row.shape.len() == 1 && self.node.region.contains(&row.pair.candidate) && row.local.sqnr_db() > 40.0
+            row.shape.len() == 1 && self.node.region.contains(&row.pair.candidate) && row.local.sqnr_db() > ROUNDED_DB
         };
         (!self.map.rows().any(is_right)).then_some(())?;
         let summary = format!(
@@ -291,41 +310,41 @@ impl Inquiry<'_> {
             })
         };
         let (exact, encoding, source, candidate_node) = own.or_else(inner)?;
-        let suspect = encodings::explain(
+        let mut suspect = encodings::explain(
             self.map,
             vec![self.map.graph[source].origin.clone()],
             &Loss::of_quantizing(exact, encoding)?,
             || true,
         );
+        let is_masked = suspect.remedies.iter().filter_map(Remedy::change).any(|change| change.mask_value.is_some());
         let cheaper = match suspect.kind {
             Kind::Saturation => "Calibrating on data like the inputs",
-            _ if suspect.evidence.contains_key("mask") => "Masking with -20",
+            _ if is_masked => "Masking with -20",
             _ => "Narrowing its range or giving it more bits",
         };
-        let advice = format!(
+        suspect.tensors = self.map.with_readers(&suspect.tensors);
+        suspect.candidate_node = candidate_node
+            .or_else(|| Some(self.map.row(self.map.result(suspect.nodes[0].id)?)?.candidate_name.clone()));
+        Some(suspect.with_only(format!(
             "Leave this tensor, and the nodes that read it, in float. {cheaper} should do too, but was not tried."
-        );
-        let tensors = self.map.with_readers(&suspect.tensors).into_iter().collect();
-        let candidate_node = candidate_node.or_else(|| {
-            self.map.row(*self.map.values(&suspect.nodes[0].name).last()?).map(|row| row.candidate_name.clone())
-        });
-        Some(Suspect { remedies: vec![Remedy::Advice(advice)], tensors, candidate_node, ..suspect })
+        )))
     }
 
     /// An aligned constant that accounts for the damage.
     fn constant(&self) -> Result<Option<Suspect>> {
-        let (Some(program), baseline) = (self.node.program, self.rival.subject.baseline) else { return Ok(None) };
+        let (Some(program), baseline) = (self.node.program, self.rival.measured.baseline) else { return Ok(None) };
         let is_read = |row: &&Row| {
             program.is_fixed(row.pair.candidate)
                 && baseline.program.is_fixed(row.pair.baseline)
                 && self.node.region.binary_search(&row.pair.candidate).is_ok()
         };
-        let mut rows: Vec<&Row> = self.map.rows().filter(is_read).filter(|row| row.local.sqnr_db() < 90.0).collect();
+        let mut rows: Vec<&Row> =
+            self.map.rows().filter(is_read).filter(|row| row.local.sqnr_db() < SAME_CONSTANT_DB).collect();
         rows.sort_by(|a, b| a.local.sqnr_db().total_cmp(&b.local.sqnr_db()));
         for row in rows {
             let expected = real(baseline.graph(), row.pair.baseline, baseline.program.fixed_value(row.pair.baseline)?);
             let got = row.pair.comparable(program.fixed_value(row.pair.candidate)?, expected.shape());
-            if self.alone.is_none() || self.suffices(row.pair.baseline, &expected, &got) {
+            if self.trial.is_none() || self.suffices(row.pair.baseline, &expected, &got) {
                 return Ok(Some(self.wrong_constant(row, expected, &got)));
             }
         }
@@ -334,14 +353,12 @@ impl Inquiry<'_> {
 
     fn wrong_constant(&self, row: &Row, expected: Tensor, got: &Tensor) -> Suspect {
         let (name, sqnr_db, what) = (self.map.graph[row.pair.baseline].label(), row.local.sqnr_db(), &self.what);
-        let mut steps = std::iter::successors(Some(&self.node.graph()[row.pair.candidate]), |step| {
-            Some(&self.node.graph()[*step.inputs.first()?])
-        });
-        let encoding = row.pair.encoding.clone().or_else(|| {
-            steps.find_map(|step| if let Op::Dequantize(own) = &step.op { Some(own.clone()) } else { None })
-        });
+        let graph = self.node.graph();
+        let read_with =
+            |step: ValueId| if let Op::Dequantize(own) = &graph[step].op { Some(own.clone()) } else { None };
+        let encoding = row.pair.encoding.clone().or_else(|| graph.behind(row.pair.candidate).find_map(read_with));
         let is_rounded = |encoding: &&Arc<Encoding>| {
-            row.local.largest_error() <= 1.5 * encoding.scales.iter().copied().fold(0.0, f64::max)
+            row.local.largest_error() <= ROUNDED_STEPS * encoding.scales.iter().copied().fold(0.0, f64::max)
         };
         let suspect = match (&row.misread, encoding.as_ref().filter(is_rounded), affine_fit(&expected, got)) {
             (Some(order), ..) => {
@@ -363,7 +380,7 @@ impl Inquiry<'_> {
                     ),
                 };
                 let advice = "Keep this node in float. More bits or more scales for the constant should do too, but were not tried.";
-                Suspect { remedies: vec![Remedy::Advice(advice.to_owned())], ..suspect }
+                suspect.with_only(advice)
             }
             (_, _, Some(fit)) if encoding.is_some() => {
                 let summary = format!(
@@ -388,10 +405,8 @@ impl Inquiry<'_> {
 
     /// Weights that the candidate has folded a batch norm into, compared once the baseline's are folded too.
     fn folded_weights(&self) -> Option<Suspect> {
-        let (program, baseline, graph) = (self.node.program?, &self.rival.subject.baseline.program, self.map.graph);
-        let mut steps =
-            std::iter::successors(Some(&graph[self.node.pair.baseline]), |node| Some(&graph[*node.inputs.first()?]))
-                .take(4);
+        let (program, baseline, graph) = (self.node.program?, &self.rival.measured.baseline.program, self.map.graph);
+        let mut steps = graph.behind(self.node.pair.baseline).take(STEPS_TO_NORM).map(|step| &graph[step]);
         let (norm, epsilon) = steps
             .find_map(|node| if let Op::BatchNorm { epsilon } = node.op { Some((node, epsilon)) } else { None })?;
         let layer = Some(&graph[graph.skip_identities(norm.inputs[0])]).filter(|layer| layer.op.has_weights())?;
@@ -420,8 +435,7 @@ impl Inquiry<'_> {
         let (node, what, local) = (self.node, &self.what, self.node.row.local.sqnr_db());
         let inherent = self.rival.inherent.get(&node.pair.baseline).map(|own| own.sqnr_db());
         if inherent.is_some() && self.map.row(node.pair.baseline).is_some_and(|row| !self.rival.is_mismatch(row)) {
-            let suspect = encodings::arithmetic(self.map, vec![self.origin.clone()]);
-            return Suspect { remedies: vec![Remedy::Advice("Keep this node in float.".to_owned())], ..suspect };
+            return encodings::arithmetic(self.map, vec![self.origin.clone()]).with_only("Keep this node in float.");
         }
         let steps = node.pair.encoding.as_ref().map(|encoding| node.row.local.largest_error() / encoding.scale());
         let is_rescaled = node.nodes().any(|(_, node)| matches!(node.op, Op::Rescale(_)));
@@ -454,9 +468,9 @@ impl Inquiry<'_> {
     }
 }
 
-pub fn explain(rival: &Rival, map: &Map, node: &Examination, alone: Option<Quality>) -> Result<Suspect> {
+pub fn explain(rival: &Rival, map: &Map, node: &Examination, trial: Option<(&Lab, f64)>) -> Result<Suspect> {
     let origin = &map.graph[node.pair.baseline].origin;
-    let inquiry = Inquiry { rival, map, node, origin, what: describe(origin), alone };
+    let inquiry = Inquiry { rival, map, node, origin, what: describe(origin), trial };
     let plain = [
         Inquiry::layout,
         Inquiry::integer_overflow,

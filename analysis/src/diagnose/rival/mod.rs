@@ -1,190 +1,148 @@
-//! Findings on a second artifact or a dump, by running parts of the model as that side does.
+//! Examines a second artifact or a dump, whose nodes may be wrong in any way.
 
 mod examination;
 mod explain;
 
 use std::collections::HashMap;
 
-use driftscope_graph::{DType, ValueId};
+use driftscope_graph::{DType, NodeSet, ValueId};
+use driftscope_reference::Program;
 
 use self::examination::Examination;
 use super::map::Map;
-use super::suspect::{Remedy, Suspect, Verdict, grouped, role};
-use super::{CLEAR_GAIN_DB, MAX_CAUSES, Ranked, gain, hazards, noise};
+use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
+use super::{Examiner, GRAVE_LOSS_DB, hazards};
 use crate::Result;
-use crate::bisect::descend;
-use crate::diff::{Job, Subject};
-use crate::hybrid::{Candidate, Hybrid, Members};
+use crate::job::Job;
+use crate::judgement::Judgement;
+use crate::lab::{Experiment, Hybrid, Lab, Measured, Probe, Subject};
 use crate::lockstep::Row;
 use crate::metrics::Stats;
-use crate::quality::Quality;
-use crate::report::Fix;
 
 /// The most groups of mismatches that are explained although they do no damage.
-const MAX_WARNINGS: usize = 4;
+const MOST_WARNINGS: usize = 4;
+/// Two right float32 kernels agree to this, whatever the order of their sums.
+const FLOAT32_AGREES_DB: f64 = 60.0;
+/// Two right lowerings differ by a tie's rounding, and by less than this many steps and decibels.
+const LOWERINGS_DIFFER: (f64, f64) = (1.5, 6.0);
+/// A right tensor in a dump is off by its own rounding and its operand's.
+const DUMP_STEPS: f64 = 2.0;
+/// A node of the same role has the same fault only if its local error is within this of the first's.
+const REPEAT_DB: f64 = 20.0;
 
 pub struct Rival<'a> {
     pub job: &'a Job<'a>,
-    pub label: &'a str,
-    pub subject: Subject<'a>,
+    pub measured: Measured<'a>,
+    pub hybrid: Hybrid<'a>,
     /// The narrowest of either side. `None` if one is quantized.
     pub float_type: Option<DType>,
     /// Local errors that a right lowering has too.
     pub inherent: HashMap<ValueId, Stats>,
 }
 
-/// A suspect, and the members that are wrong because of it.
-struct Cause {
-    suspect: Suspect,
-    covered: Members,
-}
-
 impl Rival<'_> {
     /// Whether a row differs by more than a right conversion could, damage or not.
     fn is_mismatch(&self, row: &Row) -> bool {
         let (local, step) = (&row.local, row.pair.encoding.as_ref().map_or(0.0, |encoding| encoding.scale()));
+        let is_poor = local.sqnr_db() < self.measured.limits.sqnr_db;
         match (self.inherent.get(&row.pair.baseline), self.float_type) {
-            _ if self.subject.baseline.program.is_fixed(row.pair.baseline) => false,
+            _ if self.measured.baseline.program.is_fixed(row.pair.baseline) => false,
             (Some(own), _) => {
-                local.largest_error() > own.largest_error() + 1.5 * step && local.sqnr_db() < own.sqnr_db() - 6.0
+                let (steps, decibels) = LOWERINGS_DIFFER;
+                local.largest_error() > own.largest_error() + steps * step && local.sqnr_db() < own.sqnr_db() - decibels
             }
-            (_, Some(DType::F32)) => local.sqnr_db() < 60.0,
-            (_, Some(_)) => local.sqnr_db() < self.subject.limits.sqnr_db,
+            (_, Some(DType::F32)) => local.sqnr_db() < FLOAT32_AGREES_DB,
+            (_, Some(_)) => is_poor,
             // A dump's tensors are recomputed from its own inputs, so only their own rounding is expected.
-            (_, None) => {
-                matches!(self.subject.candidate, Candidate::Dump(_))
-                    && local.sqnr_db() < self.subject.limits.sqnr_db
-                    && local.largest_error() > 2.0 * step
-            }
+            (_, None) => self.measured.program().is_none() && is_poor && local.largest_error() > DUMP_STEPS * step,
         }
     }
 
-    fn cause(&self, hybrid: &Hybrid, map: &Map, member: usize, alone: Option<Quality>) -> Result<Cause> {
-        let examination = Examination::new(hybrid, member)?;
-        let mut suspect = explain::explain(self, map, &examination, alone)?;
-        suspect.candidate_node.get_or_insert_with(|| hybrid.members[member].candidate_name.clone());
-        let is_covered = |&index: &usize| {
-            index == member || suspect.tensors.contains(&map.graph[hybrid.members[index].pair.baseline].origin.name)
-        };
-        Ok(Cause { covered: hybrid.all().into_iter().filter(is_covered).collect(), suspect })
+    /// `trial` is the lab, and the margin that the member leaves alone, if experiments are run.
+    fn cause(&self, map: &Map, probe: &Probe, member: usize, trial: Option<(&Lab, f64)>) -> Result<Suspect> {
+        let examination = Examination::new(&self.hybrid, probe, member)?;
+        let mut suspect = explain::explain(self, map, &examination, trial)?;
+        suspect.candidate_node.get_or_insert_with(|| self.hybrid.members[member].candidate_name.clone());
+        suspect.tensors.insert(self.hybrid.origin(member).id);
+        Ok(suspect)
     }
 
-    /// Takes in the members of the same role that are as wrong, if they do damage too.
-    fn with_repeats(
-        &self,
-        hybrid: &Hybrid,
-        map: &Map,
-        mut cause: Cause,
-        member: usize,
-        active: &Members,
-        limit: f64,
-    ) -> Result<Cause> {
-        let value = |index: usize| hybrid.members[index].pair.baseline;
-        let local_db = |index: usize| map.row(value(index)).map_or(f64::INFINITY, |row| row.local.sqnr_db());
-        let is_like = |&index: &usize| {
-            role(&map.graph[value(index)].origin) == role(&map.graph[value(member)].origin)
-                && local_db(index) <= local_db(member) + 20.0
-        };
-        let alike: Members = active.difference(&cause.covered).copied().filter(is_like).collect();
-        if alike.is_empty() || hybrid.trial(&alike).db >= limit {
-            return Ok(cause);
-        }
-        for index in alike {
-            let alone = hybrid.trial(&Members::from([index]));
-            let repeat = (alone.db < limit + 2.0 * CLEAR_GAIN_DB)
-                .then(|| self.cause(hybrid, map, index, Some(alone)))
-                .transpose()?;
-            for repeat in
-                repeat.into_iter().filter(|repeat| repeat.suspect.kind == cause.suspect.kind).collect::<Vec<_>>()
-            {
-                cause.suspect.absorb(repeat.suspect);
-                cause.covered.extend(repeat.covered);
-            }
-        }
-        Ok(cause)
+    fn local_db(&self, map: &Map, member: usize) -> f64 {
+        map.row(self.hybrid.members[member].pair.baseline).map_or(f64::INFINITY, |row| row.local.sqnr_db())
+    }
+}
+
+impl Examiner for Rival<'_> {
+    fn subject(&self) -> &dyn Subject {
+        &self.hybrid
     }
 
-    /// One cause after another, until what is left does no damage or no node stands out in it.
-    fn causes(&self, hybrid: &Hybrid, map: &Map, whole: Quality) -> Result<Vec<Suspect>> {
-        // The probes may be a little better than all the samples together.
-        let limit =
-            if whole.db < self.subject.limits.sqnr_db { self.subject.limits.sqnr_db } else { whole.db + CLEAR_GAIN_DB };
-        let (mut active, mut rest, mut causes) = (hybrid.all(), whole, Vec::<Cause>::new());
-        while rest.db < limit && whole.db < f64::INFINITY && causes.len() < MAX_CAUSES && !active.is_empty() {
-            let (member, alone) = descend(hybrid, &active, rest, limit);
-            let mut cause =
-                self.with_repeats(hybrid, map, self.cause(hybrid, map, member, Some(alone))?, member, &active, limit)?;
-            let after = hybrid.trial(&(&active - &cause.covered));
-            if alone.db >= limit && gain(rest.db, after.db) < CLEAR_GAIN_DB {
-                break;
-            }
-            cause.suspect.record_alone(alone);
-            (active, rest) = (&active - &cause.covered, after);
-            causes.push(cause);
+    fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>> {
+        let program = self.measured.program();
+        let mut all = hazards::all(map, program, self.float_type.filter(|_| program.is_some()))?;
+        all.extend(hazards::uncalibrated_inputs(map));
+        Ok(all.into_iter().map(Suspect::without_rules).collect())
+    }
+
+    /// Each aligned node by itself: that one is wrong says nothing of its like.
+    fn groups(&self, exact: &NodeSet) -> Vec<Nodes> {
+        let (origins, mut seen) =
+            ((0..self.hybrid.members.len()).map(|member| self.hybrid.origin(member)), exact.clone());
+        origins.filter(|origin| seen.insert(origin.id)).map(|origin| vec![origin.clone()]).collect()
+    }
+
+    fn explain(&self, lab: &Lab, map: &Map, nodes: Nodes, alone: Judgement, exact: &NodeSet) -> Result<Suspect> {
+        let (hybrid, probe) = (&self.hybrid, &lab.probes().each[0]);
+        let own = hybrid.chosen(&Experiment::only(&ids(&nodes))).into_iter();
+        let member = own.min_by(|&a, &b| self.local_db(map, a).total_cmp(&self.local_db(map, b))).unwrap_or(0);
+        let mut suspect = self.cause(map, probe, member, Some((lab, alone.margin)))?;
+
+        // Takes in the members of the same role that are as wrong, if they do damage too.
+        let (wanted, least_db) = (role(&nodes[0]), self.local_db(map, member) + REPEAT_DB);
+        let others = hybrid.chosen(&Experiment::without(&(exact | &suspect.tensors))).into_iter();
+        let mut alike: Vec<usize> = others
+            .filter(|&other| self.local_db(map, other) <= least_db && role(hybrid.origin(other)) == wanted)
+            .collect();
+        let only = |members: &[usize]| Experiment::only(&ids(members.iter().map(|&other| hybrid.origin(other))));
+        if !alike.is_empty() && lab.estimate(&only(&alike)).is_none_or(|margin| margin >= 0.0) {
+            alike.clear();
         }
-        let (count, can_run) = (causes.len(), matches!(hybrid.candidate, Candidate::Graph(..)));
-        let with_fix = |Cause { suspect, covered }: Cause| {
-            let before = if count == 1 { whole } else { hybrid.trial(&(&active | &covered)) };
-            let verified = can_run && gain(before.db, rest.db) >= CLEAR_GAIN_DB;
-            let fix = Some(Fix::tried(suspect.untried_fix(), before, rest)).filter(|_| verified);
-            Suspect { fix, ..suspect.with_figure("sqnr_db_if_exact", rest.sqnr_db).judged(Verdict::Guilty) }
-        };
-        let mut suspects: Vec<Suspect> = causes.into_iter().map(with_fix).collect();
-        if rest.db < self.subject.limits.sqnr_db || suspects.is_empty() {
-            let module = |&index: &usize| map.graph[hybrid.members[index].pair.baseline].origin.module.as_str();
-            let shares = noise::shares(active.iter().map(|index| (module(index), *index)), |part| {
-                Ok(hybrid.trial(&part.into_iter().collect()))
-            })?;
-            let advice = Remedy::Advice(
-                "Give the modules with the largest shares more bits, and look at what is not aligned.".to_owned(),
-            );
-            suspects.push(noise::suspect(map, self.subject.limits, rest, count > 0, shares).remedy(advice));
+        for (&other, margin) in alike.iter().zip(lab.estimate_all(&alike.chunks(1).map(only).collect::<Vec<_>>())) {
+            let Some(margin) = margin.filter(|&margin| margin < GRAVE_LOSS_DB) else { continue };
+            let repeat = self.cause(map, probe, other, Some((lab, margin)))?;
+            if repeat.kind == suspect.kind {
+                suspect.absorb(repeat);
+            }
+        }
+        if let Some(first) = suspect.remedies.first_mut().filter(|_| self.measured.program().is_some()) {
+            first.action = Action::AsBaseline;
+        }
+        Ok(suspect)
+    }
+
+    fn explain_noise(&self, _: &Lab, _: &Map, noise: Suspect, _: &Nodes, _: Judgement) -> Suspect {
+        noise.remedy(Remedy::advice(
+            "Give the modules with the largest shares more bits, and look at what is not aligned.",
+        ))
+    }
+
+    fn truth(&self) -> Option<&Program> {
+        Some(&self.measured.baseline.program)
+    }
+
+    fn mismatches(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
+        let rows = map.rows().filter(|row| self.is_mismatch(row) && !known.contains(map.origin(row).id));
+        let (groups, mut suspects) = (grouped(rows, |row| role(map.origin(row))), Vec::new());
+        if groups.is_empty() {
+            return Ok(suspects);
+        }
+        let probes = self.measured.probes(self.job.inputs, &self.measured.baseline.program)?;
+        for rows in groups.into_iter().take(MOST_WARNINGS) {
+            let Some(member) = self.hybrid.member_at(rows[0].pair.candidate) else { continue };
+            let mut suspect = self.cause(map, &probes.each[0], member, None)?;
+            suspect.nodes.extend(map.origins(&rows[1..]));
+            suspects.push(suspect.ranked_at(rows[0].local.sqnr_db() - self.measured.limits.sqnr_db));
         }
         Ok(suspects)
-    }
-
-    pub fn findings(&self) -> Result<Vec<Ranked>> {
-        let Subject { baseline, candidate, measurement, limits } = self.subject;
-        let (map, mut suspects) = (Map::new(baseline, measurement), Vec::new());
-        let mismatches: Vec<&Row> = map.rows().filter(|row| self.is_mismatch(row)).collect();
-        let mut is_damaged = Quality::of(&measurement.outputs, limits).db < limits.sqnr_db;
-        if is_damaged || !mismatches.is_empty() || measurement.outputs.is_empty() {
-            self.job.progress.start(&format!("diagnosing {}", self.label), None);
-            let hybrid = Hybrid::new(baseline, candidate, measurement, self.job.inputs, limits, self.job.progress)?;
-            // A dump without outputs is judged by what its errors would do to them.
-            let needs_whole = measurement.outputs.is_empty() || (is_damaged && self.job.diagnose);
-            let whole = needs_whole.then(|| hybrid.trial(&hybrid.all()));
-            is_damaged |= measurement.outputs.is_empty() && whole.is_some_and(|whole| whole.db < limits.sqnr_db);
-            if let Some(whole) = whole.filter(|_| is_damaged && self.job.diagnose) {
-                suspects = self.causes(&hybrid, &map, whole)?;
-            }
-            // Without outputs, nothing shows that a wrong node is harmless.
-            let verdict = if (is_damaged && suspects.is_empty()) || measurement.outputs.is_empty() {
-                Verdict::Guilty
-            } else {
-                Verdict::Open
-            };
-            let origin = |row: &Row| map.graph[row.pair.baseline].origin.clone();
-            let is_new = |row: &&Row| suspects.iter().all(|known| !known.tensors.contains(&origin(row).name));
-            let groups = grouped(mismatches.into_iter().filter(is_new), |row| role(&origin(row)));
-            for rows in groups.into_iter().take(MAX_WARNINGS) {
-                let Some(member) = hybrid.member_at(rows[0].pair.candidate) else { continue };
-                let mut suspect = self.cause(&hybrid, &map, member, None)?.suspect.judged(verdict);
-                suspect.nodes.extend(rows[1..].iter().map(|row| origin(row)));
-                suspects.push(suspect.ranked_at(rows[0].local.sqnr_db()));
-            }
-        }
-        if is_damaged && suspects.is_empty() {
-            suspects.push(noise::undiagnosed(&map, limits));
-        }
-        let program = if let Candidate::Graph(program, _) = candidate { Some(program) } else { None };
-        let hazards = hazards::all(&map, program, self.float_type.filter(|_| program.is_some()), true)?;
-        let fresh: Vec<Suspect> =
-            hazards.into_iter().filter(|hazard| !suspects.iter().any(|known| known.overlaps(hazard))).collect();
-        Ok(suspects
-            .into_iter()
-            .chain(fresh.into_iter().map(Suspect::without_rules))
-            .map(|suspect| suspect.into_finding(self.label))
-            .collect())
     }
 }

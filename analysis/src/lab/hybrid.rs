@@ -1,24 +1,17 @@
 //! Runs some of the aligned nodes as the candidate does, and the rest as the baseline does.
 
-use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Compare};
-use driftscope_graph::{DType, Op, Tensor, ValueId};
-use driftscope_reference::{Program, Run, compute};
+use driftscope_graph::{DType, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{Run, compute};
 
-use crate::align::{Alignment, Pair, real};
-use crate::dump::Replay;
-use crate::lockstep::{Baseline, Measurement};
-use crate::quality::{Limits, OutputRow, Quality};
-use crate::{Progress, Result, SampleSource};
-
-#[derive(Clone, Copy)]
-pub enum Candidate<'a> {
-    Graph(&'a Program, &'a Alignment),
-    /// A dump cannot be run, so a node's error in the dump is added to the baseline's result.
-    Dump(&'a Replay),
-}
+use super::experiment::Patch;
+use super::{Arithmetic, Attempt, Candidate, Experiment, Failure, Measured, Runner, Subject};
+use crate::Result;
+use crate::align::{Pair, real};
+use crate::baseline::Baseline;
 
 /// An aligned tensor, which stands for the nodes between it and the aligned tensors before it.
 pub struct Member {
@@ -29,22 +22,14 @@ pub struct Member {
 /// Indices of members.
 pub type Members = BTreeSet<usize>;
 
-pub struct Probe {
-    pub inputs: Vec<Tensor>,
-    expected: Vec<Tensor>,
-}
-
 pub struct Hybrid<'a> {
     pub baseline: &'a Baseline,
     pub candidate: Candidate<'a>,
     /// In the candidate's order.
     pub members: Vec<Member>,
     by_candidate: HashMap<ValueId, usize>,
-    pub probes: Vec<Probe>,
-    outputs: Vec<OutputRow>,
-    pub limits: Limits,
-    pub runs: Cell<usize>,
-    progress: &'a dyn Progress,
+    /// Those that are judged.
+    pub outputs: Vec<ValueId>,
 }
 
 /// `own + (dumped - recomputed)`, or the dumped value itself where that is no number or nothing has changed.
@@ -64,62 +49,35 @@ fn with_error_of(own: &Tensor, [recomputed, dumped]: &[Tensor; 2]) -> Option<Ten
 }
 
 impl<'a> Hybrid<'a> {
-    pub fn new(
-        baseline: &'a Baseline,
-        candidate: Candidate<'a>,
-        measurement: &Measurement,
-        samples: &dyn SampleSource,
-        limits: Limits,
-        progress: &'a dyn Progress,
-    ) -> Result<Self> {
+    pub fn new(measured: Measured<'a>) -> Self {
+        let Measured { baseline, candidate, measurement, .. } = measured;
         let rows = measurement.rows.iter();
         let mut members: Vec<Member> =
             rows.map(|row| Member { pair: row.pair.clone(), candidate_name: row.candidate_name.clone() }).collect();
-        let (probes, mut outputs) = match candidate {
+        match candidate {
             Candidate::Graph(program, alignment) => {
-                for (_, pair) in alignment
-                    .outputs
-                    .iter()
-                    .filter(|(_, pair)| measurement.rows.iter().all(|row| row.pair.candidate != pair.candidate))
-                {
-                    members.push(Member {
-                        pair: pair.clone(),
-                        candidate_name: program.graph()[pair.candidate].label().to_owned(),
-                    });
+                let aligned: HashSet<ValueId> = members.iter().map(|member| member.pair.candidate).collect();
+                for (_, pair) in alignment.outputs.iter().filter(|(_, pair)| !aligned.contains(&pair.candidate)) {
+                    let candidate_name = program.graph()[pair.candidate].label().to_owned();
+                    members.push(Member { pair: pair.clone(), candidate_name });
                 }
                 members.retain(|member| !baseline.is_weight(&member.pair, program));
                 members.sort_by_key(|member| member.pair.candidate);
-                (measurement.probes(), Vec::new())
             }
-            Candidate::Dump(replay) => {
-                members.retain(|member| replay.tensors.contains_key(&member.pair.baseline));
-                let unseen = baseline.graph().outputs.iter().filter(|_| measurement.outputs.is_empty());
-                (
-                    vec![replay.sample],
-                    unseen.map(|output| OutputRow::new(&output.name, baseline, output.value)).collect(),
-                )
-            }
-        };
-        outputs.extend(measurement.outputs.iter().map(OutputRow::blank));
-        let probe = |sample: usize| {
-            let inputs = samples.load(sample)?;
-            let mut run = Run::new(&baseline.program, &inputs);
-            let expected =
-                outputs.iter().map(|output| Ok(real(baseline.graph(), output.value, run.evaluate(output.value)?)));
-            Ok(Probe { expected: expected.collect::<Result<_>>()?, inputs })
-        };
-        let probes = probes.into_iter().map(probe).collect::<Result<_>>()?;
+            Candidate::Dump(replay) => members.retain(|member| replay.tensors.contains_key(&member.pair.baseline)),
+        }
         let by_candidate = members.iter().enumerate().map(|(index, member)| (member.pair.candidate, index)).collect();
-        Ok(Self { baseline, candidate, members, by_candidate, probes, outputs, limits, runs: Cell::new(0), progress })
+        let outputs = measured.outputs().iter().map(|output| output.value).collect();
+        Self { baseline, candidate, members, by_candidate, outputs }
     }
 
-    pub fn all(&self) -> Members {
-        (0..self.members.len()).collect()
+    pub fn origin(&self, member: usize) -> &'a Arc<Origin> {
+        &self.baseline.graph()[self.members[member].pair.baseline].origin
     }
 
-    /// The baseline's value for the output that a trial found worst.
-    pub fn output(&self, quality: Quality) -> ValueId {
-        self.outputs[quality.output].value
+    /// The members that run as the candidate.
+    pub fn chosen(&self, experiment: &Experiment) -> Members {
+        (0..self.members.len()).filter(|&member| !experiment.is_exact(self.origin(member).id)).collect()
     }
 
     pub fn member_at(&self, candidate: ValueId) -> Option<usize> {
@@ -164,15 +122,15 @@ impl<'a> Hybrid<'a> {
     /// Takes the baseline's run up to the last chosen member. `see` gets each watched member's reals as they pass.
     pub fn mix(
         &self,
-        probe: &Probe,
+        inputs: &[Tensor],
         chosen: &Members,
         watched: &Members,
         see: &mut dyn FnMut(usize, &Tensor),
     ) -> Result<Run<'a>> {
-        let (graph, mut own) = (self.baseline.graph(), Run::new(&self.baseline.program, &probe.inputs));
+        let (graph, mut own) = (self.baseline.graph(), Run::new(&self.baseline.program, inputs));
         let (mut other, border) = match self.candidate {
             Candidate::Graph(program, alignment) => {
-                (Some(Run::new(program, &alignment.feed.apply(&probe.inputs))), self.region(chosen).1)
+                (Some(Run::new(program, &alignment.feed.apply(inputs))), self.region(chosen).1)
             }
             Candidate::Dump(_) => (None, Members::new()),
         };
@@ -197,45 +155,39 @@ impl<'a> Hybrid<'a> {
                 }
                 (_, Some(run), _) if border.contains(&index) => {
                     let right = take()?;
-                    self.substitute(index, &right, run)?
-                        .into_iter()
-                        .for_each(|tensor| run.replace(pair.candidate, tensor));
+                    if let Some(held) = self.substitute(index, &right, run)? {
+                        run.replace(pair.candidate, held);
+                    }
                     right
                 }
                 _ => take()?,
             };
-            watched.contains(&index).then(|| see(index, &reals));
-            chosen.contains(&index).then(|| own.replace(pair.baseline, self.baseline.encoded(pair.baseline, reals)));
+            if watched.contains(&index) {
+                see(index, &reals);
+            }
+            if chosen.contains(&index) {
+                own.replace(pair.baseline, self.baseline.encoded(pair.baseline, reals));
+            }
             own.take(pair.baseline)?;
         }
         Ok(own)
     }
+}
 
-    /// A run that cannot go on, as after an index that is out of range, is as bad as can be.
-    fn judged(&self, probes: &[Probe], start: impl Fn(&Probe) -> Result<Run<'a>>) -> Quality {
-        let mut outputs = self.outputs.clone();
-        let mut add = |probe: &Probe| {
-            let mut run = start(probe)?;
-            for (output, expected) in outputs.iter_mut().zip(&probe.expected) {
-                output.add(expected, &real(self.baseline.graph(), output.value, run.evaluate(output.value)?));
+impl Subject for Hybrid<'_> {
+    fn set_up<'a>(&'a self, experiment: &'a Experiment, tokens: Option<usize>) -> Attempt<Runner<'a>> {
+        // Another tool's graph computes in one way, and no recipe changes it.
+        let is_as_written = matches!(experiment.arithmetic, Arithmetic::Own | Arithmetic::Simulated);
+        if !is_as_written || !experiment.edits.is_empty() || tokens.is_some() {
+            return Err(Failure::Inexpressible);
+        }
+        let (chosen, graph) = (self.chosen(experiment), self.baseline.graph());
+        Ok(Box::new(move |inputs| {
+            let mut run = self.mix(inputs, &chosen, &Members::new(), &mut |_, _| {})?;
+            if let Some(Patch(value, reals)) = &experiment.patch {
+                run.replace(*value, self.baseline.encoded(*value, reals.clone()));
             }
-            Result::Ok(())
-        };
-        self.runs.set(self.runs.get() + 1);
-        self.progress.advance();
-        probes.iter().try_for_each(&mut add).map_or(Quality::RUINED, |()| Quality::of(&outputs, self.limits))
-    }
-
-    pub fn trial(&self, chosen: &Members) -> Quality {
-        self.judged(&self.probes, |probe| self.mix(probe, chosen, &Members::new(), &mut |_, _| {}))
-    }
-
-    /// The first probe, with these reals in place of one of the baseline's tensors.
-    pub fn injected(&self, value: ValueId, reals: &Tensor) -> Quality {
-        self.judged(&self.probes[..1], |probe| {
-            let mut run = Run::new(&self.baseline.program, &probe.inputs);
-            run.replace(value, self.baseline.encoded(value, reals.clone()));
-            Ok(run)
-        })
+            self.outputs.iter().map(|&output| Ok(real(graph, output, run.evaluate(output)?))).collect()
+        }))
     }
 }

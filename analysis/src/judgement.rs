@@ -3,12 +3,26 @@
 use driftscope_graph::op::Binary;
 use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
 
-use crate::lockstep::Baseline;
+use crate::baseline::Baseline;
 use crate::logits::Agreement;
 use crate::metrics::{Context, Stats};
 use crate::report::{Output, Slice};
 use crate::slices::Slices;
 use crate::{Number, figure};
+
+/// A right model is well above these: integers give about 25 to 40 dB, bf16 40, and fp16 60.
+const INTEGER_SQNR_DB: f64 = 15.0;
+const BF16_SQNR_DB: f64 = 20.0;
+const FLOAT_SQNR_DB: f64 = 30.0;
+/// A slice is ruined once its error is half its size.
+const SLICE_SQNR_DB: f64 = 6.0;
+/// This many nats raise a perplexity by 5%.
+const MOST_KL: f64 = 0.05;
+/// Logits that rank the same class first this often may diverge so many times more.
+const AGREEING_TOP1: f64 = 0.9;
+const AGREEING_KL_FACTOR: f64 = 4.0;
+/// How far above the SQNR's limit outputs are fine whatever their KL is, since they may be no logits at all.
+const CENTRED_ROOM_DB: f64 = 10.0;
 
 /// Where an output counts as damaged. What is not set has the default that `docs/findings.md` gives.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +41,7 @@ pub struct Limits {
     slice_db: f64,
     kl: f64,
     top1: f64,
-    /// Logits that agree to this, their mean aside, are fine whatever their KL is: they may be no logits at all.
+    /// For logits less their mean.
     centred_db: f64,
 }
 
@@ -35,17 +49,17 @@ impl Thresholds {
     /// For a candidate that computes in this float type, or else in integers.
     pub(crate) fn limits(self, float_type: Option<DType>) -> Limits {
         let sqnr_db = self.min_sqnr_db.unwrap_or(match float_type {
-            Some(DType::BF16) => 20.0,
-            Some(_) => 30.0,
-            None => 15.0,
+            Some(DType::BF16) => BF16_SQNR_DB,
+            Some(_) => FLOAT_SQNR_DB,
+            None => INTEGER_SQNR_DB,
         });
         let is_asked = self.max_kl.is_some();
         Limits {
             sqnr_db,
-            slice_db: self.min_slice_sqnr_db.unwrap_or(sqnr_db.min(6.0)),
-            kl: self.max_kl.unwrap_or(0.05),
-            top1: self.min_top1.unwrap_or(if is_asked { f64::INFINITY } else { 0.9 }),
-            centred_db: if is_asked { f64::INFINITY } else { sqnr_db + 10.0 },
+            slice_db: self.min_slice_sqnr_db.unwrap_or(sqnr_db.min(SLICE_SQNR_DB)),
+            kl: self.max_kl.unwrap_or(MOST_KL),
+            top1: self.min_top1.unwrap_or(if is_asked { f64::INFINITY } else { AGREEING_TOP1 }),
+            centred_db: if is_asked { f64::INFINITY } else { sqnr_db + CENTRED_ROOM_DB },
         }
     }
 }
@@ -57,11 +71,19 @@ impl Limits {
     }
 }
 
-/// The worst output of a run.
+/// A figure that an output is held to.
+#[derive(Clone, Copy)]
+enum Metric {
+    Sqnr,
+    WorstSlice(Slice),
+    Divergence(f64),
+}
+
+/// One output's figures, each in its own unit.
 #[derive(Clone, Copy, Debug)]
-pub struct Quality {
-    /// The SQNR, lowered by as much as any other figure is further beyond its limit. Below the SQNR's limit is damage.
-    pub db: f64,
+pub struct Judgement {
+    /// By how many dB its worst figure is within its limit. Searches order by this.
+    pub margin: f64,
     pub sqnr_db: f64,
     pub kl: Option<f64>,
     pub slice_db: Option<f64>,
@@ -69,22 +91,39 @@ pub struct Quality {
     pub output: usize,
 }
 
-impl Quality {
-    pub fn of(outputs: &[OutputRow], limits: Limits) -> Self {
-        let each = outputs.iter().enumerate().map(|(output, row)| Self {
-            db: row.judged_db(limits),
+impl Judgement {
+    /// With no output that can be computed.
+    pub const RUINED: Self =
+        Self { margin: f64::NEG_INFINITY, sqnr_db: f64::NEG_INFINITY, kl: None, slice_db: None, output: 0 };
+    const PERFECT: Self = Self { margin: f64::INFINITY, sqnr_db: f64::INFINITY, ..Self::RUINED };
+
+    pub fn of_each(outputs: &[OutputRow], limits: Limits) -> Vec<Self> {
+        let judge = |(output, row): (usize, &OutputRow)| Self {
+            margin: row.margins(limits).map(|(_, margin)| margin).fold(f64::INFINITY, f64::min),
             sqnr_db: row.stats.sqnr_db(),
             kl: row.agreement.kl().filter(|_| row.is_logits),
             slice_db: row.worst_slice().map(|slice| slice.sqnr_db.0),
             output,
-        });
-        let perfect = Self { db: f64::INFINITY, sqnr_db: f64::INFINITY, kl: None, slice_db: None, output: 0 };
-        each.min_by(|a, b| a.db.total_cmp(&b.db)).unwrap_or(perfect)
+        };
+        outputs.iter().enumerate().map(judge).collect()
     }
 
-    /// With no output that can be computed.
-    pub const RUINED: Self =
-        Self { db: f64::NEG_INFINITY, sqnr_db: f64::NEG_INFINITY, kl: None, slice_db: None, output: 0 };
+    pub fn worst(each: &[Self]) -> Self {
+        each.iter().copied().min_by(|a, b| a.margin.total_cmp(&b.margin)).unwrap_or(Self::PERFECT)
+    }
+
+    pub fn of(outputs: &[OutputRow], limits: Limits) -> Self {
+        Self::worst(&Self::of_each(outputs, limits))
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.margin < 0.0
+    }
+}
+
+/// How much `after` improves on `before`, where either may be infinite.
+pub fn gain(before: f64, after: f64) -> f64 {
+    if after > before { after - before } else { 0.0 }
 }
 
 #[derive(Clone)]
@@ -104,10 +143,8 @@ pub fn is_logits(graph: &Graph, value: ValueId) -> bool {
     let passes_on = |op: &Op| {
         matches!(op, Op::Identity | Op::Reshape | Op::Slice { .. } | Op::Cast(_) | Op::Quantize(_) | Op::Dequantize(_))
     };
-    let producer = |value: ValueId| {
-        let mut sources = std::iter::successors(Some(&graph[value]), |node| Some(&graph[*node.inputs.first()?]));
-        sources.find(|node| !passes_on(&node.op)).unwrap_or(&graph[value])
-    };
+    let producer =
+        |value: ValueId| &graph[graph.behind(value).find(|&step| !passes_on(&graph[step].op)).unwrap_or(value)];
     let last = producer(value);
     let is_biased = matches!(last.op, Op::Binary(Binary::Add)) && graph[last.inputs[1]].rank() == Some(1);
     matches!(if is_biased { producer(last.inputs[0]) } else { last }.op, Op::Linear | Op::MatMul)
@@ -128,6 +165,10 @@ impl OutputRow {
         let (is_logits, is_channels_first) =
             (is_logits(baseline.graph(), value), baseline.roles.is_channels_first(value));
         Self { is_logits, is_channels_first, ..Self::of_logits(name, value) }
+    }
+
+    pub fn all(baseline: &Baseline) -> Vec<Self> {
+        baseline.graph().outputs.iter().map(|output| Self::new(&output.name, baseline, output.value)).collect()
     }
 
     pub fn of_logits(name: &str, value: ValueId) -> Self {
@@ -173,29 +214,26 @@ impl OutputRow {
         self.slices.worst().filter(|_| self.stats.baseline.magnitude() > 1.0)
     }
 
-    /// By how many dB the KL divergence is within its limit.
-    fn kl_margin(&self, limits: Limits) -> Option<f64> {
-        let (kl, top1) = self.agreement.kl().zip(self.agreement.top1()).filter(|_| self.is_logits)?;
-        let allowed = if top1 >= limits.top1 { 4.0 * limits.kl } else { limits.kl };
-        Some((10.0 * (allowed / kl).log10()).max(self.agreement.centred_sqnr_db() - limits.centred_db))
+    /// The metrics that apply to it, each with the dB by which it is within its limit.
+    fn margins(&self, limits: Limits) -> impl Iterator<Item = (Metric, f64)> {
+        let slice = self.worst_slice().map(|slice| (Metric::WorstSlice(slice), slice.sqnr_db.0 - limits.slice_db));
+        let divergence = self.agreement.kl().zip(self.agreement.top1()).filter(|_| self.is_logits).map(|(kl, top1)| {
+            let allowed = if top1 >= limits.top1 { AGREEING_KL_FACTOR * limits.kl } else { limits.kl };
+            let centred = self.agreement.centred_sqnr_db() - limits.centred_db;
+            (Metric::Divergence(kl), (10.0 * (allowed / kl).log10()).max(centred))
+        });
+        [(Metric::Sqnr, self.stats.sqnr_db() - limits.sqnr_db)].into_iter().chain(slice).chain(divergence)
     }
 
-    fn judged_db(&self, limits: Limits) -> f64 {
-        let margins =
-            self.worst_slice().map(|slice| slice.sqnr_db.0 - limits.slice_db).into_iter().chain(self.kl_margin(limits));
-        margins.map(|margin| limits.sqnr_db + margin).fold(self.stats.sqnr_db(), f64::min)
-    }
-
-    /// Such as "only 4.1 dB": the figure that is furthest beyond its limit.
+    /// Such as "only 4.1 dB": the first figure that is beyond its limit.
     pub fn complaint(&self, limits: Limits) -> String {
-        let (sqnr_db, judged) = (self.stats.sqnr_db(), self.judged_db(limits));
-        match (self.worst_slice(), self.agreement.kl()) {
+        match self.margins(limits).find(|(_, margin)| *margin < 0.0).map_or(Metric::Sqnr, |(metric, _)| metric) {
             _ if self.stats.spoiled > 0 => "NaN or infinite values".to_owned(),
-            _ if sqnr_db < limits.sqnr_db || judged == sqnr_db => format!("only {sqnr_db:.1} dB"),
-            (Some(Slice { axis, first, last, sqnr_db }), _) if sqnr_db.0 < limits.slice_db => {
+            Metric::Sqnr => format!("only {:.1} dB", self.stats.sqnr_db()),
+            Metric::WorstSlice(Slice { axis, first, last, sqnr_db }) => {
                 format!("only {:.1} dB at indices {first} to {last} of axis {axis}", sqnr_db.0)
             }
-            (_, kl) => format!("a KL divergence of {}", figure(kl.unwrap_or(f64::NAN))),
+            Metric::Divergence(kl) => format!("a KL divergence of {}", figure(kl)),
         }
     }
 

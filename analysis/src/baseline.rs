@@ -1,0 +1,51 @@
+//! The side that is taken to be right.
+
+use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use driftscope_reference::{Program, quantize};
+use driftscope_targets::float_baseline;
+
+use crate::align::Pair;
+use crate::report::Found;
+use crate::roles::Roles;
+
+pub struct Baseline {
+    pub label: String,
+    pub program: Program,
+    pub roles: Roles,
+}
+
+impl Baseline {
+    /// An artifact in float32, as its targets are compared with it.
+    pub fn in_float(graph: &Graph) -> Self {
+        Self::new("float:fp32", float_baseline(graph))
+    }
+
+    pub fn new(label: &str, graph: Graph) -> Self {
+        Self { label: label.to_owned(), roles: Roles::new(&graph), program: Program::new(graph) }
+    }
+
+    pub fn graph(&self) -> &Graph {
+        self.program.graph()
+    }
+
+    /// Whether a pair's error counts as that of the nodes that read it.
+    pub fn is_weight(&self, pair: &Pair, candidate: &Program) -> bool {
+        candidate.is_fixed(pair.candidate) && (self.roles.is_weight(pair.baseline) || pair.found != Found::Lowering)
+    }
+
+    /// Reals as the baseline holds them at `value`.
+    pub fn encoded(&self, value: ValueId, reals: Tensor) -> Tensor {
+        let node = &self.graph()[value];
+        node.encoding.as_ref().and_then(|encoding| quantize(&reals, encoding).ok()).unwrap_or(reals).cast(node.dtype)
+    }
+}
+
+/// The narrowest float type of the graphs' activations, or `None` if either has codes.
+pub fn float_type(graphs: &[&Graph]) -> Option<DType> {
+    let nodes = || graphs.iter().flat_map(|graph| graph.nodes()).map(|(_, node)| node);
+    let has =
+        |dtype: DType| nodes().any(|node| node.dtype == dtype || matches!(node.op, Op::RoundTo(own) if own == dtype));
+    let is_quantized =
+        nodes().any(|node| matches!(node.op, Op::Quantize(_) | Op::Dequantize(_) | Op::IntProduct(_) | Op::Rescale(_)));
+    (!is_quantized).then(|| [DType::BF16, DType::F16].into_iter().find(|&dtype| has(dtype)).unwrap_or(DType::F32))
+}

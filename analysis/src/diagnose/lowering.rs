@@ -1,0 +1,176 @@
+//! Examines a target: all its errors come from what our own lowering quantizes, rounds or computes in integers.
+
+use std::sync::Arc;
+
+use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, ValueId};
+use driftscope_reference::{Program, Run, dequantize};
+use driftscope_targets::{Change, Edit};
+
+use super::encodings::{self, Loss};
+use super::map::Map;
+use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
+use super::{CLEAR_GAIN_DB, Examiner, symptoms};
+use crate::Result;
+use crate::baseline::Baseline;
+use crate::job::Job;
+use crate::judgement::Judgement;
+use crate::lab::{Arithmetic, Experiment, Lab, Measured, OnTarget, Subject};
+use crate::lockstep::Measurement;
+use crate::report::Kind;
+
+/// How many of the noisiest groups are tried in float, in turn.
+const LIFTED_GROUPS: [usize; 3] = [1, 3, 6];
+
+pub struct Lowering<'a> {
+    pub job: &'a Job<'a>,
+    pub subject: &'a OnTarget<'a>,
+    pub measured: Measured<'a>,
+    /// As the target runs it.
+    pub program: &'a Program,
+    /// That stage, and its measurement.
+    pub decomposed: Option<(&'a Baseline, &'a Measurement)>,
+}
+
+impl Lowering<'_> {
+    /// The tensor of this node that loses most, with everything else exact.
+    fn greatest_loss(&self, lab: &Lab, origin: &Origin) -> Result<Option<Loss>> {
+        let program = Program::new(OnTarget::graph(&self.subject.lowered, &Experiment::only(&ids([origin]))));
+        let graph = program.graph();
+        let lossy = graph.nodes().filter(|(_, node)| {
+            matches!(node.op, Op::Quantize(_) | Op::RoundTo(_)) && graph[node.inputs[0]].origin.id == origin.id
+        });
+        let steps: Vec<[ValueId; 2]> = lossy.map(|(value, node)| [node.inputs[0], value]).collect();
+        let (mut run, mut worst) = (Run::resumed(&program, &lab.probes().each[0].inputs), None::<Loss>);
+        steps.iter().flatten().for_each(|&value| run.watch(value));
+        for [before, after] in steps {
+            let (exact, kept, encoding) = (run.take(before)?, run.take(after)?, graph[after].encoding.clone());
+            let kept = encoding.as_ref().and_then(|encoding| dequantize(&kept, encoding).ok()).unwrap_or(kept);
+            let loss = Loss::between(exact, &kept, encoding, program.is_fixed(before));
+            if worst.as_ref().is_none_or(|worst| loss.matters_more_than(worst)) {
+                worst = Some(loss);
+            }
+        }
+        Ok(worst)
+    }
+
+    /// Remedies that lift the few kinds of node with the largest local errors. Layers are left alone.
+    fn noisiest_in_float(map: &Map, inexact: &Nodes) -> Vec<Remedy> {
+        let power = |origin: &Arc<Origin>| {
+            let is_plain =
+                |value: &ValueId| !map.graph[*value].op.has_weights() && !map.graph[*value].inputs.is_empty();
+            Some(10f64.powf(-map.row(map.result(origin.id).filter(is_plain)?)?.local.sqnr_db() / 10.0))
+        };
+        let groups = grouped(inexact.iter().cloned(), |origin| role(origin)).into_iter();
+        let mut groups: Vec<(f64, Nodes)> = groups.map(|nodes| (nodes.iter().filter_map(power).sum(), nodes)).collect();
+        groups.retain(|(power, _)| *power > 0.0);
+        groups.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let lift = |groups: &[(f64, Nodes)]| {
+            let ops = grouped(groups.iter().map(|(_, nodes)| nodes[0].short_op()), |op| *op);
+            let ops = ops.iter().map(|same| same[0]).collect::<Vec<_>>().join(", ");
+            let nodes = ids(groups.iter().flat_map(|(_, nodes)| nodes));
+            Remedy::rule(format!("Keep the noisiest nodes in float32: {ops}."), nodes, Change::FLOAT)
+        };
+        LIFTED_GROUPS.into_iter().filter_map(|count| groups.get(..count)).map(lift).collect()
+    }
+}
+
+impl Examiner for Lowering<'_> {
+    fn subject(&self) -> &dyn Subject {
+        self.subject
+    }
+
+    fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>> {
+        symptoms::all(self, map)
+    }
+
+    /// The nodes whose tensors the target quantizes or rounds, by role.
+    fn groups(&self, exact: &NodeSet) -> Vec<Nodes> {
+        let (graph, mut seen) =
+            (self.subject.lowered.variant(&|node| exact.contains(node), &|_| false), NodeSet::default());
+        let lossy = graph.nodes().filter(|(_, node)| matches!(node.op, Op::Quantize(_) | Op::RoundTo(_)));
+        let sources = lossy.map(|(_, node)| &graph[node.inputs[0]].origin);
+        grouped(sources.filter(|origin| seen.insert(origin.id)).cloned(), |origin| role(origin))
+    }
+
+    fn explain(&self, lab: &Lab, map: &Map, nodes: Nodes, _: Judgement, _: &NodeSet) -> Result<Suspect> {
+        let is_layer = |value: ValueId| map.roles.is_weight(value) || map.graph[value].op.has_weights();
+        let Some(loss) = self.greatest_loss(lab, &nodes[0])? else { return Ok(encodings::arithmetic(map, nodes)) };
+        let alone = Experiment::only(&ids(&nodes));
+        let clipping_suffices = || {
+            let both = lab.estimate_all(&[alone.clone().computing(Arithmetic::Clipped), alone]);
+            matches!(both[..], [Some(clipped), Some(alone)] if clipped < alone + CLEAR_GAIN_DB)
+        };
+        let mut suspect = match &loss.encoding {
+            None => encodings::precision(map, nodes, &loss, self.subject.target.float_type().unwrap_or(DType::F16)),
+            Some(encoding) if loss.stored && map.result(nodes[0].id).is_some_and(is_layer) => {
+                encodings::weight_precision(map, nodes, &loss, encoding)
+            }
+            Some(_) => encodings::explain(map, nodes, &loss, clipping_suffices),
+        };
+        // What ruins one step of a norm ruins the next as well, so the whole module is the cause.
+        if matches!(suspect.kind, Kind::RangeCollapse | Kind::Saturation)
+            && let Some(nodes) = map.like_modules(&suspect.nodes[0])
+        {
+            suspect.tensors.extend(nodes.iter());
+            suspect.remedies.retain(|remedy| remedy.change() != Some(Change::FLOAT));
+            suspect.remedies.push(Remedy::rule(
+                "Keep this module, and those like it, in float32.",
+                nodes,
+                Change::FLOAT,
+            ));
+        }
+        Ok(suspect)
+    }
+
+    /// If the weights are most of it, they are the cause all the same.
+    fn explain_noise(&self, lab: &Lab, map: &Map, mut noise: Suspect, inexact: &Nodes, rest: Judgement) -> Suspect {
+        let (graph, all) = (self.subject.lowered.fake_quant(), ids(inexact));
+        noise.remedies = Self::noisiest_in_float(map, inexact);
+        let layers = graph.nodes().filter(|(_, node)| node.op.has_weights());
+        let stored = layers.filter_map(|(_, node)| match &graph[node.inputs[1]].op {
+            Op::Dequantize(encoding) => Some(encoding),
+            _ => None,
+        });
+        if let Some(coarsest) = stored.min_by_key(|encoding| (encoding.bits(), !encoding.is_per_tensor())) {
+            let weights = map.rows().map(|row| row.pair.baseline).filter(|&value| map.roles.is_weight(value));
+            let weights = &ids(weights.map(|value| &map.graph[value].origin)) & &all;
+            let is_most = |alone: &Judgement| alone.margin < rest.margin + CLEAR_GAIN_DB / 2.0;
+            if let Some(alone) = lab.measure(&Experiment::only(&weights)).filter(is_most) {
+                noise.kind = Kind::WeightPrecision;
+                noise.summary += &format!(
+                    " They come from the {}-bit weights, which alone leave {:.1} dB.",
+                    coarsest.bits(),
+                    alone.sqnr_db
+                );
+                noise.remedies.clear();
+            }
+            noise.remedies.extend(encodings::finer_weights(&map.layers_of(&all), coarsest));
+        }
+        let is_narrow = |encoding: &Arc<Encoding>| encoding.bits() <= 8;
+        let mut activations = graph.nodes().zip(graph.fixed_values()).filter(|(_, is_fixed)| !is_fixed);
+        if activations.any(|((_, node), _)| node.encoding.as_ref().is_some_and(is_narrow)) {
+            noise.remedies.push(Remedy::new("Use 16-bit activations.", Action::Everywhere(Change::WIDE_ACTIVATIONS)));
+        }
+        noise.remedy(Remedy::advice("Use a scheme with more bits, or train the model for this one."))
+    }
+
+    /// Damage that the decomposition has done already would hide all the rest, so that is judged against it.
+    fn truth(&self) -> Option<&Program> {
+        let is_damaged = |stage: &Measurement| Judgement::of(&stage.outputs, self.measured.limits).is_damaged();
+        match self.decomposed.filter(|(_, stage)| is_damaged(stage)) {
+            _ if self.measured.measurement.outputs.iter().any(|output| output.stats.baseline.nan > 0) => None,
+            Some((_, stage)) if stage.outputs.iter().any(|output| output.stats.candidate.nan > 0) => None,
+            Some((decomposed, _)) => Some(&decomposed.program),
+            None => Some(&self.measured.baseline.program),
+        }
+    }
+
+    fn has_integer_stage(&self) -> bool {
+        self.subject.lowered.has_integer_stage()
+    }
+
+    fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {
+        let can_take = edits.iter().all(|edit| self.subject.can_take(edit));
+        Some(can_take.then(|| self.subject.lowered_with(edits))?.ok()?.refused_nodes())
+    }
+}

@@ -1,0 +1,58 @@
+//! What the user asks for.
+
+use driftscope_graph::Graph;
+use driftscope_targets::{Flow, Recipe, Target};
+
+use crate::judgement::Thresholds;
+use crate::{Progress, Result, SampleSource};
+
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    /// What to call the artifact.
+    pub name: &'a str,
+    pub graph: &'a Graph,
+    pub targets: &'a [Target],
+    pub recipe: &'a Recipe,
+    pub inputs: &'a dyn SampleSource,
+    /// Without these, the inputs calibrate.
+    pub calibration: Option<&'a dyn SampleSource>,
+    pub thresholds: Thresholds,
+    /// Whether to run experiments that weigh the findings and try their fixes.
+    pub diagnose: bool,
+    pub purpose: Purpose,
+    pub progress: &'a dyn Progress,
+}
+
+impl<'a> Job<'a> {
+    pub(crate) fn calibration_samples(&self) -> &'a dyn SampleSource {
+        self.calibration.unwrap_or(self.inputs)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Diff,
+    /// Also finds the fewest nodes that explain each failure.
+    Bisect,
+    /// Also takes each layer's fingerprint.
+    Gate,
+}
+
+/// The flow to a target, calibrated if it needs to be.
+pub fn calibrated(
+    graph: &Graph,
+    target: Target,
+    recipe: &Recipe,
+    samples: &dyn SampleSource,
+    progress: &dyn Progress,
+) -> Result<Flow> {
+    let mut flow = Flow::new(graph, target, recipe)?;
+    if flow.needs_calibration() {
+        progress.start(&format!("calibrating {target}"), Some(samples.count()));
+        for sample in 0..samples.count() {
+            flow.observe(&samples.load(sample)?)?;
+            progress.advance();
+        }
+    }
+    Ok(flow)
+}

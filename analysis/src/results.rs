@@ -1,0 +1,77 @@
+//! A report as it grows, and what goes with it.
+
+use crate::bisect::{Repro, bisect};
+use crate::diagnose::{Diagnosis, Ranked};
+use crate::job::{Job, Purpose};
+use crate::lab::Measured;
+use crate::report::{Bisection, Comparison, JointFix, Report, SCHEMA};
+use crate::{Result, gate};
+
+#[derive(Default)]
+pub struct Results {
+    pub(crate) comparisons: Vec<Comparison>,
+    pub(crate) ranked: Vec<Ranked>,
+    fixes: Vec<JointFix>,
+    bisections: Vec<Bisection>,
+    pub notes: Vec<String>,
+    /// One for each bisection that found nodes.
+    pub repros: Vec<Repro>,
+}
+
+impl Results {
+    /// Errors first, and the worst first.
+    pub(crate) fn sorted(&self) -> Vec<Ranked> {
+        let mut ranked = self.ranked.clone();
+        ranked.sort_by(|a, b| a.finding.severity.cmp(&b.finding.severity).then(a.margin.total_cmp(&b.margin)));
+        ranked
+    }
+
+    pub fn report(&self, job: &Job) -> Report {
+        let mut notes = Vec::new();
+        for note in self.notes.iter().chain(&job.recipe.note()) {
+            if !notes.contains(note) {
+                notes.push(note.clone());
+            }
+        }
+        Report {
+            schema: SCHEMA,
+            artifact: job.name.to_owned(),
+            samples: job.inputs.count(),
+            notes,
+            comparisons: self.comparisons.clone(),
+            findings: self.sorted().into_iter().map(|own| own.finding).collect(),
+            fixes: self.fixes.clone(),
+            bisections: self.bisections.clone(),
+            gate: None,
+            decode: None,
+            tune: None,
+            mean_weight_bits: None,
+            provenance: None,
+        }
+    }
+
+    /// Adds a candidate's last comparison and its diagnosis, and does for it what the job's purpose asks.
+    pub(crate) fn conclude(
+        &mut self,
+        job: &Job,
+        mut comparison: Comparison,
+        measured: Measured,
+        diagnosis: Diagnosis,
+    ) -> Result<()> {
+        match job.purpose {
+            Purpose::Diff => {}
+            Purpose::Gate => gate::take_fingerprints(&mut comparison, measured),
+            Purpose::Bisect => {
+                job.progress.start(&format!("bisecting {}", comparison.candidate), None);
+                let (bisection, repro) = bisect(job, measured, &comparison.candidate, &mut self.notes)?;
+                self.bisections.push(bisection);
+                self.repros.extend(repro);
+            }
+        }
+        self.comparisons.push(comparison);
+        self.ranked.extend(diagnosis.findings);
+        self.fixes.extend(diagnosis.joint);
+        self.notes.extend(diagnosis.notes);
+        Ok(())
+    }
+}

@@ -26,6 +26,15 @@ impl Index<ValueId> for Builder {
 }
 
 impl Builder {
+    pub(crate) fn with_capacity(nodes: usize) -> Self {
+        Self { graph: Graph { nodes: Vec::with_capacity(nodes), ..Graph::default() }, ..Self::default() }
+    }
+
+    /// For a rewrite, whose origins have their numbers.
+    pub(crate) fn into_graph(self) -> Graph {
+        self.graph
+    }
+
     /// The graph so far.
     pub fn graph(&self) -> &Graph {
         &self.graph
@@ -36,8 +45,17 @@ impl Builder {
     }
 
     pub fn add(&mut self, op: Op, inputs: &[ValueId]) -> ValueId {
+        self.add_with_dims(op, inputs, infer::dims)
+    }
+
+    pub(crate) fn add_with_dims(
+        &mut self,
+        op: Op,
+        inputs: &[ValueId],
+        dims: impl FnOnce(&Op, &[&Node]) -> Option<Dims>,
+    ) -> ValueId {
         let operands: Vec<&Node> = inputs.iter().map(|&input| &self.graph[input]).collect();
-        let (dtype, dims) = (infer::dtype(&op, &operands), infer::dims(&op, &operands));
+        let (dtype, dims) = (infer::dtype(&op, &operands), dims(&op, &operands));
         let encoding = if let Op::Quantize(encoding) = &op { Some(encoding.clone()) } else { None };
         let origin = self.origin.clone();
         self.graph.nodes.push(Node {

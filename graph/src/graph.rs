@@ -222,14 +222,15 @@ impl Graph {
                 node.inputs.iter().for_each(|input| live[input.index()] = true);
             }
         }
-        let mut moved = Vec::with_capacity(self.len());
-        for (mut node, live) in std::mem::take(&mut self.nodes).into_iter().zip(live) {
-            moved.push(ValueId(self.nodes.len() as u32));
-            if live {
-                node.inputs.iter_mut().for_each(|input| *input = moved[input.index()]);
-                self.nodes.push(node);
-            }
-        }
+        let (mut moved, mut count) = (Vec::with_capacity(self.len()), 0);
+        self.nodes.retain_mut(|node| {
+            let is_live = live[moved.len()];
+            node.inputs.iter_mut().for_each(|input| *input = moved[input.index()]);
+            moved.push(ValueId(count));
+            count += u32::from(is_live);
+            is_live
+        });
+        self.nodes.shrink_to_fit();
         let inputs = self.inputs.iter_mut().map(|input| &mut input.value);
         let outputs = self.outputs.iter_mut().map(|output| &mut output.value);
         let states = self.states.iter_mut().flat_map(|state| [&mut state.read, &mut state.write]);

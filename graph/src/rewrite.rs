@@ -39,8 +39,11 @@ impl Graph {
         &self,
         mut visit: impl FnMut(&mut Rewriter, ValueId) -> Result<ValueId, E>,
     ) -> Result<Graph, E> {
-        let mut rewriter =
-            Rewriter { source: self, builder: Builder::default(), moved: Vec::with_capacity(self.len()) };
+        let mut rewriter = Rewriter {
+            source: self,
+            builder: Builder::with_capacity(self.len()),
+            moved: Vec::with_capacity(self.len()),
+        };
         for (value, node) in self.nodes() {
             rewriter.origin = node.origin.clone();
             let replacement = visit(&mut rewriter, value)?;
@@ -58,7 +61,7 @@ impl Graph {
         for state in &self.states {
             builder.state(new[old.partition_point(|&read| read < state.read)], moved[state.write.index()]);
         }
-        Ok(builder.finish())
+        Ok(builder.into_graph().pruned())
     }
 }
 
@@ -101,13 +104,12 @@ impl Rewriter<'_> {
     /// Copies a node onto other operands, without its name.
     pub fn copy_with(&mut self, old: ValueId, inputs: &[ValueId]) -> ValueId {
         let node = &self.source[old];
-        let new = match self.source.inputs.iter().find(|input| matches!(node.op, Op::Input) && input.value == old) {
-            Some(input) => self.input(&input.name, node.dtype, None, input.symbols.clone()),
-            None => self.add(node.op.clone(), inputs),
+        let declared = matches!(node.op, Op::Input).then(|| self.source.inputs.iter().find(|input| input.value == old));
+        let new = match declared.flatten() {
+            Some(input) => self.input(&input.name, node.dtype, node.dims.clone(), input.symbols.clone()),
+            None => self.add_with_dims(node.op.clone(), inputs, |_, _| node.dims.clone()),
         };
-        let copy = self.node_mut(new);
-        copy.dims.clone_from(&node.dims);
-        copy.encoding.clone_from(&node.encoding);
+        self.node_mut(new).encoding.clone_from(&node.encoding);
         new
     }
 

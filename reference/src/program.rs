@@ -57,6 +57,7 @@ impl Program {
         fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
         Self {
             keys: keys(&graph),
+            store: Store::open(&graph),
             graph,
             fixed,
             uses,
@@ -64,7 +65,6 @@ impl Program {
             worth_keeping,
             in_place,
             checkpoints: OnceLock::new(),
-            store: Store::open(),
             overflows: Mutex::default(),
         }
     }

@@ -9,9 +9,12 @@ use driftscope_graph::op::ConstantKind;
 use driftscope_graph::{Graph, Op, Tensor};
 use xxhash_rust::xxh3::xxh3_128;
 
-static BUDGET: AtomicUsize = AtomicUsize::new(640 << 20);
-/// Activations get this part of the budget at most. Weights serve every experiment, and they only a few.
+static BUDGET: AtomicUsize = AtomicUsize::new(320 << 20);
+/// Activations get this part of the budget and of the model's own size at most, and one of them this part of that.
+/// Weights serve every experiment, and they only a few.
 const ACTIVATION_PARTS: usize = 8;
+/// So much is worth keeping of the smallest model.
+const LEAST_ACTIVATION_BYTES: usize = 1 << 20;
 /// What an entry takes besides its elements.
 const ENTRY_BYTES: usize = 256;
 
@@ -138,17 +141,19 @@ struct Shelves {
 pub(crate) struct Store {
     shelves: Arc<Mutex<Shelves>>,
     opened: u64,
+    model_bytes: usize,
 }
 
 impl Store {
-    pub fn open() -> Self {
+    pub fn open(graph: &Graph) -> Self {
         static SHARED: Mutex<Weak<Mutex<Shelves>>> = Mutex::new(Weak::new());
         let mut shared = locked(&SHARED);
         let shelves = shared.upgrade().unwrap_or_default();
         *shared = Arc::downgrade(&shelves);
         locked(&shelves).time += 1;
         let opened = locked(&shelves).time;
-        Self { shelves, opened }
+        let model_bytes = graph.nodes().filter_map(|(_, node)| Some(node.constant()?.bytes().len())).sum();
+        Self { shelves, opened, model_bytes }
     }
 
     pub fn get(&self, kind: Kind, key: Key) -> Option<Tensor> {
@@ -163,9 +168,11 @@ impl Store {
     pub fn put(&self, kind: Kind, key: Key, tensor: &Tensor) {
         let Shelves { by_kind: [fixed, activations], time } = &mut *locked(&self.shelves);
         let (budget, needed) = (BUDGET.load(Ordering::Relaxed), size(tensor));
+        let share = (budget.min(self.model_bytes) / ACTIVATION_PARTS).max(LEAST_ACTIVATION_BYTES);
         let (room, shelf) = match kind {
             Kind::Fixed => (budget.saturating_sub(activations.bytes), fixed),
-            Kind::Activation => ((budget / ACTIVATION_PARTS).min(budget.saturating_sub(fixed.bytes)), activations),
+            Kind::Activation if needed > share / ACTIVATION_PARTS => return,
+            Kind::Activation => (share.min(budget.saturating_sub(fixed.bytes)), activations),
         };
         if needed <= room && shelf.bytes + needed > room {
             // More than is needed, so that the next values fit without another search.

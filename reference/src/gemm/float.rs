@@ -39,6 +39,10 @@ impl Arithmetic for Float<'_> {
         elements
     }
 
+    fn row(&self, row: usize) -> Option<Vec<f32>> {
+        Some(self.left.part(row * self.depth..(row + 1) * self.depth).into_owned())
+    }
+
     fn multiply(&self, rows: Range<usize>, panel: &Scratch<f32>, width: usize) -> Vec<f32> {
         let mut sums = vec![0.0; rows.len() * width];
         let left = self.left.part::<f32>(rows.start * self.depth..rows.end * self.depth);

@@ -181,6 +181,11 @@ impl Arithmetic for Short<'_> {
         self.0.panel(elements, width)
     }
 
+    fn row(&self, row: usize) -> Option<Vec<i32>> {
+        let Integer { left, depth, centrings: [centring, _], .. } = *self.0;
+        Some(left.part::<i32>(row * depth..(row + 1) * depth).iter().map(|code| code - centring.centre).collect())
+    }
+
     fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i32> {
         let (mut sums, pairs) = (vec![0; rows.len() * width], self.0.pairs(rows));
         self.0.blocks(&pairs, panel, BAND).for_each(|block| micro::add_pairs(self.0.isa, &block, &mut sums));

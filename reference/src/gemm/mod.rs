@@ -6,17 +6,19 @@
 #[cfg(target_arch = "x86_64")]
 mod bytes;
 mod columns;
+mod depthwise;
 mod float;
 mod integer;
 mod micro;
 mod scratch;
 mod winograd;
 
-use std::ops::Range;
+use std::ops::{Add, Mul, Range};
 
 #[cfg(target_arch = "x86_64")]
 pub use bytes::Bytes;
 pub use columns::{Columns, Patches, RowMajor, Transposed};
+pub use depthwise::filtered;
 pub use float::{Float, dot_rows};
 pub use integer::Integer;
 use rayon::prelude::*;
@@ -32,7 +34,7 @@ pub trait Arithmetic: Sync {
     /// An element of the right operand.
     type Element: bytemuck::Pod + Send + Sync;
     type Panel: Sync;
-    type Sum: Copy + Default + Send + Sync;
+    type Sum: Copy + Default + Send + Sync + From<Self::Element> + Add<Output = Self::Sum> + Mul<Output = Self::Sum>;
 
     /// The columns in one vector, and the most vectors in a panel.
     fn panel_shape(&self) -> (usize, usize);
@@ -40,6 +42,10 @@ pub trait Arithmetic: Sync {
     fn panel(&self, elements: Scratch<Self::Element>, width: usize) -> Self::Panel;
     /// The product of some rows of the left operand with a panel, `width` sums a row.
     fn multiply(&self, rows: Range<usize>, panel: &Self::Panel, width: usize) -> Vec<Self::Sum>;
+    /// A row of the left operand, if its plain products with the elements add up to the sums.
+    fn row(&self, _: usize) -> Option<Vec<Self::Sum>> {
+        None
+    }
 }
 
 /// Writes the product of `rows` of the left operand and `columns` to `out`, row-major or else transposed.
@@ -56,7 +62,7 @@ pub fn gemm<A: Arithmetic>(
     let (lanes, vectors) = arithmetic.panel_shape();
     let (full_width, count) = (lanes * vectors, out.len() / rows.len());
     // Narrow panels are handed out several at a time where there are many, since dividing `out` is serial work.
-    let span = if count >= 8 * WIDE_SPAN && !transposed { WIDE_SPAN.max(full_width) } else { full_width };
+    let span = if count >= 8 * WIDE_SPAN || transposed { WIDE_SPAN.max(full_width) } else { full_width };
     // Each tile gets its own pieces of `out`, so that tiles are written in parallel.
     let (line_length, piece_length, lines) =
         if transposed { (rows.len(), BLOCK_ROWS, span) } else { (count, span, BLOCK_ROWS) };
@@ -70,20 +76,35 @@ pub fn gemm<A: Arithmetic>(
             spans[index][block].push(piece);
         }
     }
+    // A linear layer's weights are larger than any cache, so each block of them meets all of a span's panels in turn.
+    let together = if transposed { span } else { full_width };
     spans.into_par_iter().enumerate().for_each(|(index, mut tiles)| {
-        for start in (index * span..count.min((index + 1) * span)).step_by(full_width) {
-            let (length, offset) = (full_width.min(count - start), start - index * span);
-            let width = length.next_multiple_of(lanes);
-            let panel = arithmetic.panel(columns.pack(start..start + length, width), width);
-            tiles.par_iter_mut().enumerate().with_min_len(if span > full_width { 4 } else { 1 }).for_each(
+        let end = count.min((index + 1) * span);
+        for group in (index * span..end).step_by(together) {
+            let pack = |start: usize| {
+                let length = full_width.min(count - start);
+                let width = length.next_multiple_of(lanes);
+                (
+                    start - index * span,
+                    length,
+                    width,
+                    arithmetic.panel(columns.pack(start..start + length, width), width),
+                )
+            };
+            let panels: Vec<_> = (group..end.min(group + together)).step_by(full_width).map(pack).collect();
+            tiles.par_iter_mut().enumerate().with_min_len(if span > together { 4 } else { 1 }).for_each(
                 |(block, pieces)| {
                     let first = rows.start + block * BLOCK_ROWS;
-                    let sums = arithmetic.multiply(first..rows.end.min(first + BLOCK_ROWS), &panel, width);
-                    for (line, piece) in pieces.iter_mut().enumerate() {
+                    for &(offset, length, width, ref panel) in &panels {
+                        let sums = arithmetic.multiply(first..rows.end.min(first + BLOCK_ROWS), panel, width);
                         if transposed {
-                            piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);
+                            for (line, piece) in pieces[offset..offset + length].iter_mut().enumerate() {
+                                piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);
+                            }
                         } else {
-                            piece[offset..offset + length].copy_from_slice(&sums[line * width..][..length]);
+                            for (line, piece) in pieces.iter_mut().enumerate() {
+                                piece[offset..offset + length].copy_from_slice(&sums[line * width..][..length]);
+                            }
                         }
                     }
                 },

@@ -8,7 +8,7 @@ use super::axes::fill_rows;
 use super::layout::flip;
 use super::product::Sums;
 use crate::error::Result;
-use crate::gemm::{Arithmetic, Geometry, Patches, gemm};
+use crate::gemm::{Arithmetic, Geometry, Patches, filtered, gemm};
 use crate::simd::Isa;
 
 /// One spatial axis.
@@ -108,6 +108,11 @@ impl Convolution {
         Ok(Self { channels_last: true, ..Self::new(conv, input, &weight.reshaped(shape)?)? })
     }
 
+    /// Whether each filter has a group to itself.
+    pub fn is_depthwise(&self) -> bool {
+        self.groups > 1 && self.weight.shape()[0] == self.groups
+    }
+
     /// The number of terms in each sum.
     pub fn depth(&self) -> usize {
         self.weight.shape()[1..].iter().product()
@@ -166,7 +171,10 @@ impl Convolution {
                 positions: &positions,
             };
             let first = index % self.groups * rows;
-            gemm(left, first..first + rows, &patches, out, false);
+            match self.is_depthwise().then(|| left.row(first)).flatten() {
+                Some(filter) => filtered(&filter, &patches, last.output, out),
+                None => gemm(left, first..first + rows, &patches, out, false),
+            }
         });
         Ok((out, shape))
     }

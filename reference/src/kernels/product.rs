@@ -211,7 +211,9 @@ pub fn integer(
     // Only a 32-bit accumulator's sums are given as i32.
     let added = if op.accumulator_bits == 32 { bias.map_or(0.0, overflow::bound) } else { f64::INFINITY };
     #[cfg(target_arch = "x86_64")]
-    if let Some((bytes, right, zero)) = crate::gemm::Bytes::new(isa, left, right, depth, added) {
+    if !matches!(&pairing, Pairing::Patches(conv) if conv.is_depthwise())
+        && let Some((bytes, right, zero)) = crate::gemm::Bytes::new(isa, left, right, depth, added)
+    {
         let (sums, shape) = pairing.sums(&bytes, (&right, zero), bias)?;
         return Ok((Tensor::new(shape, sums), None));
     }

@@ -33,7 +33,7 @@ fn inputs(artifact: &Artifact) -> Option<Vec<Tensor>> {
 
 fn lower(artifact: &Artifact, target: &str, recipe: &Recipe) -> Option<()> {
     let (inputs, mut flow) = (inputs(artifact)?, Flow::new(&artifact.graph, target.parse().ok()?, recipe).ok()?);
-    flow.observe(&inputs).ok()?;
+    flow.observe(std::slice::from_ref(&inputs)).ok()?;
     Program::new(flow.lower().ok()?.graph()).run(&inputs).ok().map(drop)
 }
 

@@ -7,6 +7,7 @@ use driftscope_graph::{Graph, Tensor};
 use driftscope_reference::{Program, RunError};
 
 use crate::calibrate::Calibration;
+use crate::change::ObserverKind;
 use crate::lowered::Lowered;
 use crate::prepare::{Prepared, Replacement, prepare, widened};
 use crate::quantize::{Memo, Plan, pairs};
@@ -37,7 +38,7 @@ enum Source {
 
 #[derive(Clone)]
 pub struct Flow {
-    target: Target,
+    pub target: Target,
     settings: Arc<SettingsTable>,
     source: Source,
     /// The constants that the vendor's flow replaces by finite ones.
@@ -101,12 +102,20 @@ impl Flow {
         matches!(self.source, Source::Quantized(_))
     }
 
-    /// Folds one sample into the calibration.
-    pub fn observe(&mut self, inputs: &[Tensor]) -> std::result::Result<(), RunError> {
+    /// Before the first sample: spares recipes with these observers a calibration of their own.
+    pub fn prepared_for(mut self, observers: &[ObserverKind]) -> Self {
+        if let Source::Calibrated { calibration, .. } = &mut self.source {
+            observers.iter().for_each(|&observer| Arc::make_mut(calibration).prepare_for(observer));
+        }
+        self
+    }
+
+    /// Folds a few samples into the calibration.
+    pub fn observe(&mut self, samples: &[Vec<Tensor>]) -> std::result::Result<(), RunError> {
         match &mut self.source {
             Source::Calibrated { program, calibration, memo, .. } => {
                 *memo = Arc::default();
-                Arc::make_mut(calibration).observe(program, inputs)
+                Arc::make_mut(calibration).observe(program, samples)
             }
             _ => Ok(()),
         }

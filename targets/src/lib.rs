@@ -18,7 +18,7 @@ mod target;
 mod toml_file;
 mod vendors;
 
-pub use calibrate::Trail;
+pub use calibrate::{Extent, Trail};
 pub use change::{Change, Grouping, ObserverKind};
 pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use edit::{Cure, Edit};

@@ -14,7 +14,8 @@ const STEP: f64 = 1e-5;
 #[derive(Clone)]
 pub struct Histogram {
     extent: Extent,
-    counts: Vec<f64>,
+    /// In float32, as PyTorch's are. A deep model has tens of thousands of histograms.
+    counts: Vec<f32>,
 }
 
 impl Default for Histogram {
@@ -39,15 +40,17 @@ impl Histogram {
             let start = (self.extent.min - extent.min) / width + bin as f64 * share;
             let first = (start as usize).min(BINS - 1);
             let spill = if share > 0.0 { ((start + share - (first + 1) as f64) / share).clamp(0.0, 1.0) } else { 0.0 };
-            new.counts[first] += count * (1.0 - spill);
-            new.counts[(first + 1).min(BINS - 1)] += count * spill;
+            new.counts[first] += count * (1.0 - spill) as f32;
+            new.counts[(first + 1).min(BINS - 1)] += count * spill as f32;
         }
         new
     }
 
     /// `extent` covers the finite values and those seen before.
     pub fn add(&mut self, values: &[f32], extent: Extent) {
-        *self = self.rebinned(extent);
+        if extent != self.extent || self.counts.is_empty() {
+            *self = self.rebinned(extent);
+        }
         let (min, inverse) = (extent.min, if self.width() > 0.0 { 1.0 / self.width() } else { 0.0 });
         let count = |chunk: &[f32]| {
             // Four sets of counters, so that a run of equal values does not wait on one. The last bin takes the rest.
@@ -62,10 +65,7 @@ impl Histogram {
             counts
         };
         for counts in values.par_chunks(4 * CHUNK).map(count).collect::<Vec<_>>() {
-            self.counts
-                .iter_mut()
-                .zip(counts)
-                .for_each(|(total, counts)| *total += f64::from(counts.iter().sum::<u32>()));
+            self.counts.iter_mut().zip(counts).for_each(|(total, counts)| *total += counts.iter().sum::<u32>() as f32);
         }
     }
 
@@ -89,14 +89,15 @@ impl Histogram {
                 .iter()
                 .enumerate()
                 .filter(|(_, count)| **count > 0.0)
-                .map(|(bin, count)| count * (integral(bin + 1) - integral(bin)))
+                .map(|(bin, &count)| f64::from(count) * (integral(bin + 1) - integral(bin)))
                 .sum()
         )
     }
 
     /// Trims the longer tail a step at a time, until the error grows.
     pub fn least_error_range(&self, bits: u32) -> Option<Extent> {
-        let below: Vec<f64> = self.counts.iter().scan(0.0, |total, count| Some((*total += count, *total).1)).collect();
+        let below: Vec<f64> =
+            self.counts.iter().scan(0.0, |total, &count| Some((*total += f64::from(count), *total).1)).collect();
         let total = below.last().copied().filter(|_| self.width() > 0.0)?;
         let (mut first, mut last, mut shares, mut least) = (0, BINS - 1, (0.0, 1.0), f64::INFINITY);
         while shares.0 < shares.1 {

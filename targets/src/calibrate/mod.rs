@@ -2,6 +2,7 @@
 
 mod histogram;
 mod observer;
+mod ranks;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use driftscope_graph::{DType, Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{Program, Run, RunError};
 pub use observer::{Extent, Observer};
+use rayon::prelude::*;
 
 use crate::change::ObserverKind;
 use crate::settings::SettingsTable;
@@ -65,26 +67,39 @@ impl Calibration {
         Self { observers, observed_as, weight_only, has_dear, samples: 0 }
     }
 
+    /// Before the first sample: observes for this too, whatever the settings.
+    pub fn prepare_for(&mut self, observer: ObserverKind) {
+        for (kind, has) in DEAR_OBSERVERS.into_iter().zip(&mut self.has_dear) {
+            *has |= kind == observer;
+        }
+        let [histogram, percentiles] = self.has_dear;
+        self.observers.fill(Observer::new(histogram, percentiles));
+    }
+
     /// Whether it has observed all that these settings need.
     pub fn serves(&self, settings: &SettingsTable) -> bool {
         DEAR_OBSERVERS.into_iter().zip(self.has_dear).all(|(kind, has)| has || !settings.uses(kind))
     }
 
-    pub fn observe(&mut self, program: &Program, inputs: &[Tensor]) -> Result<(), RunError> {
-        let wanted = |&(value, node): &(ValueId, &driftscope_graph::Node)| {
-            let is_new = self.samples == 0 || !program.is_fixed(value);
-            node.dtype == DType::F32
-                && is_new
-                && self.observed_as[value.index()] == value
-                && !self.weight_only[value.index()]
+    /// The samples run side by side, and are observed in their order.
+    pub fn observe(&mut self, program: &Program, samples: &[Vec<Tensor>]) -> Result<(), RunError> {
+        let is_observed = |&(value, node): &(ValueId, &driftscope_graph::Node)| {
+            node.dtype == DType::F32 && self.observed_as[value.index()] == value && !self.weight_only[value.index()]
         };
-        let watched: Vec<ValueId> = program.graph().nodes().filter(wanted).map(|(value, _)| value).collect();
-        let mut run = Run::new(program, inputs);
-        watched.iter().for_each(|&value| run.watch(value));
-        for value in watched {
-            self.observers[value.index()].observe(run.take(value)?.bits(), self.samples);
+        let is_new = |value: ValueId, sample: usize| sample == 0 || !program.is_fixed(value);
+        let watched: Vec<ValueId> = program.graph().nodes().filter(is_observed).map(|(value, _)| value).collect();
+        let mut runs: Vec<(usize, Run)> =
+            (self.samples..).zip(samples.iter().map(|inputs| Run::new(program, inputs))).collect();
+        for (sample, run) in &mut runs {
+            watched.iter().filter(|&&value| is_new(value, *sample)).for_each(|&value| run.watch(value));
         }
-        self.samples += 1;
+        for value in watched {
+            let due = runs.par_iter_mut().filter(|(sample, _)| is_new(value, *sample));
+            for (sample, tensor) in due.map(|(sample, run)| (*sample, run.take(value))).collect::<Vec<_>>() {
+                self.observers[value.index()].observe(tensor?.bits(), sample);
+            }
+        }
+        self.samples += samples.len();
         Ok(())
     }
 

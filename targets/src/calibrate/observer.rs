@@ -1,18 +1,15 @@
 //! What is remembered of one tensor's values.
 
-use std::collections::BTreeMap;
-
 use driftscope_graph::CHUNK;
 use driftscope_reference::simd;
 use rayon::prelude::*;
 
 use super::histogram::Histogram;
+use super::ranks::Ranks;
 use crate::change::{ObserverKind, Settings};
 
 /// How far each sample moves a moving average.
 const AVERAGING: f64 = 0.01;
-/// Percentiles are counted by the top bits of a float, so that an outlier costs no resolution.
-const DROPPED_BITS: u32 = 18;
 
 /// The least and greatest finite value. Empty when `min > max`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,11 +20,11 @@ pub struct Extent {
 
 /// An integer that orders floats as their values do. It is its own inverse.
 #[inline(always)]
-fn ordered(bits: i32) -> i32 {
+pub fn ordered(bits: i32) -> i32 {
     bits ^ ((bits >> 31) as u32 >> 1) as i32
 }
 
-fn from_ordered(key: i32) -> f64 {
+pub fn from_ordered(key: i32) -> f64 {
     f32::from_bits(ordered(key) as u32).into()
 }
 
@@ -58,14 +55,14 @@ pub struct Observer {
     extent: Extent,
     moving: Extent,
     histogram: Option<Histogram>,
-    ranks: Option<BTreeMap<i32, u64>>,
+    ranks: Option<Ranks>,
     /// The worst value that was not finite, and the first sample that had it.
     pub nonfinite: Option<(f64, usize)>,
 }
 
 impl Observer {
     pub fn new(histogram: bool, percentiles: bool) -> Self {
-        let (histogram, ranks) = (histogram.then(Histogram::default), percentiles.then(BTreeMap::new));
+        let (histogram, ranks) = (histogram.then(Histogram::default), percentiles.then(Ranks::default));
         Self { extent: Extent::EMPTY, moving: Extent::EMPTY, histogram, ranks, nonfinite: None }
     }
 
@@ -86,19 +83,11 @@ impl Observer {
         let moved = |old: f64, new: f64| if old.is_finite() { old + AVERAGING * (new - old) } else { new };
         self.moving = Extent { min: moved(self.moving.min, extent.min), max: moved(self.moving.max, extent.max) };
         self.extent = self.extent.union(extent);
-        if let Some(histogram) = &mut self.histogram {
-            histogram.add(values, self.extent);
-        }
-        if let Some(ranks) = &mut self.ranks {
-            let mut counts = vec![0u64; 1 << (32 - DROPPED_BITS)];
-            values
-                .iter()
-                .filter(|value| value.is_finite())
-                .for_each(|value| counts[(value.to_bits() >> DROPPED_BITS) as usize] += 1);
-            for (top, count) in counts.into_iter().enumerate().filter(|(_, count)| *count > 0) {
-                *ranks.entry(ordered((top as i32) << DROPPED_BITS) >> DROPPED_BITS).or_default() += count;
-            }
-        }
+        let Self { histogram, ranks, extent, .. } = self;
+        rayon::join(
+            || ranks.as_mut().map(|ranks| ranks.add(values)),
+            || histogram.as_mut().map(|histogram| histogram.add(values, *extent)),
+        );
     }
 
     /// Takes in the observer of a tensor that shares this one's encoding.
@@ -108,7 +97,7 @@ impl Observer {
             own.merge(other, self.extent);
         }
         if let (Some(own), Some(other)) = (&mut self.ranks, &other.ranks) {
-            other.iter().for_each(|(&key, count)| *own.entry(key).or_default() += count);
+            own.merge(other);
         }
     }
 
@@ -117,17 +106,7 @@ impl Observer {
         match (settings.observer, &self.histogram, &self.ranks) {
             (ObserverKind::MovingAverage, ..) => self.moving,
             (ObserverKind::Histogram, Some(histogram), _) => histogram.least_error_range(bits).unwrap_or(self.extent),
-            (ObserverKind::Percentile, _, Some(ranks)) => {
-                let spare = ranks.values().sum::<u64>() as f64 * (1.0 - settings.percentile / 100.0);
-                let bucket = |ranks: &mut dyn Iterator<Item = (&i32, &u64)>| {
-                    let mut passed = ranks.scan(0, |passed, (&key, count)| Some((key, *passed += count, *passed)));
-                    passed.find(|&(.., passed)| passed as f64 > spare).map(|(key, ..)| key << DROPPED_BITS)
-                };
-                let min = bucket(&mut ranks.iter()).map_or(self.extent.min, from_ordered);
-                let max = bucket(&mut ranks.iter().rev())
-                    .map_or(self.extent.max, |key| from_ordered(key | ((1 << DROPPED_BITS) - 1)));
-                Extent { min: min.max(self.extent.min), max: max.min(self.extent.max) }
-            }
+            (ObserverKind::Percentile, _, Some(ranks)) => ranks.range(settings.percentile, self.extent),
             _ => self.extent,
         }
     }

@@ -179,3 +179,15 @@ fn the_user_sets_the_thresholds() {
     }
     assert_mentions(&scratch.refusal("diff models/cnn.pt2 --target tosa:8a8w --max-kl 0"), &["above 0"]);
 }
+
+#[test]
+fn what_is_kept_between_experiments_changes_no_result() {
+    let report = |options: &str| {
+        let mut report = Scratch::new().diff(&format!("models/cnn.pt2 --target tosa:8a8w --min-sqnr 60 {options}"));
+        report["provenance"].take();
+        report
+    };
+    let plain = report("--memory 1K --threads 1");
+    assert!(errors(&plain).len() > 3);
+    assert_eq!(plain, report("--threads 3"));
+}

@@ -1,13 +1,13 @@
 //! One artifact through its targets, stage by stage.
 
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Target};
+use driftscope_targets::{Flow, ObserverKind, Scheme};
 
 use crate::Result;
 use crate::align::Alignment;
 use crate::baseline::Baseline;
 use crate::diagnose::{Lowering, diagnose};
-use crate::job::{Job, calibrated};
+use crate::job::{Job, calibrate};
 use crate::lab::{Candidate, Measured, OnTarget};
 use crate::lockstep::{Stage, measure};
 use crate::report::{Comparison, Role};
@@ -21,15 +21,18 @@ const OWN_ENCODINGS: &str =
 pub fn diff(job: &Job, results: &mut Results) -> Result<()> {
     let baseline = Baseline::in_float(job.graph);
     for &target in job.targets {
-        let flow = calibrated(job.graph, target, job.recipe, job.calibration_samples(), job.progress)?;
-        diff_flow(job, &baseline, target, flow, results)?;
+        // At 8 bits a diagnosis is likely to try clipping.
+        let may_clip = job.diagnose && matches!(target.scheme, Some(Scheme::Integer { activation_bits: 8, .. }));
+        let flow = Flow::new(job.graph, target, job.recipe)?
+            .prepared_for(may_clip.then_some(ObserverKind::Percentile).as_slice());
+        diff_flow(job, &baseline, calibrate(flow, job.calibration_samples(), job.progress)?, results)?;
     }
     Ok(())
 }
 
 /// For a flow that is calibrated for the job's recipe.
-pub fn diff_flow(job: &Job, baseline: &Baseline, target: Target, flow: Flow, results: &mut Results) -> Result<()> {
-    let subject = &OnTarget::new(job, target, flow)?;
+pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Results) -> Result<()> {
+    let (target, subject) = (flow.target, &OnTarget::new(job, flow)?);
     let OnTarget { flow, lowered, .. } = subject;
     if flow.needs_calibration() && job.calibration.is_none() {
         results.notes.push(FLATTERED.to_owned());

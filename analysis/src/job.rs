@@ -6,6 +6,9 @@ use driftscope_targets::{Flow, Recipe, Target};
 use crate::judgement::Thresholds;
 use crate::{Progress, Result, SampleSource};
 
+/// Many kernels are too short to share between cores, and each sample takes its own memory.
+const CALIBRATED_TOGETHER: usize = 2;
+
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     /// What to call the artifact.
@@ -46,12 +49,15 @@ pub fn calibrated(
     samples: &dyn SampleSource,
     progress: &dyn Progress,
 ) -> Result<Flow> {
-    let mut flow = Flow::new(graph, target, recipe)?;
+    calibrate(Flow::new(graph, target, recipe)?, samples, progress)
+}
+
+pub fn calibrate(mut flow: Flow, samples: &dyn SampleSource, progress: &dyn Progress) -> Result<Flow> {
     if flow.needs_calibration() {
-        progress.start(&format!("calibrating {target}"), Some(samples.count()));
-        for sample in 0..samples.count() {
-            flow.observe(&samples.load(sample)?)?;
-            progress.advance();
+        progress.start(&format!("calibrating {}", flow.target), Some(samples.count()));
+        for batch in Vec::from_iter(0..samples.count()).chunks(CALIBRATED_TOGETHER) {
+            flow.observe(&batch.iter().map(|&sample| samples.load(sample)).collect::<Result<Vec<_>>>()?)?;
+            batch.iter().for_each(|_| progress.advance());
         }
     }
     Ok(flow)

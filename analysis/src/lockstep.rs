@@ -173,11 +173,11 @@ impl Row {
         let pair = self.pair.clone();
         let got = pair.comparable(runs.free.take(pair.candidate)?, expected.shape());
         let alone = if manner.is_weight { None } else { Some(runs.steered.take(pair.candidate)?) };
-        let right = alone
-            .as_ref()
-            .filter(|_| manner.steers)
-            .and_then(|alone| pair.substitute(expected, alone.shape(), alone.dtype()));
-        right.into_iter().for_each(|tensor| runs.steered.replace(pair.candidate, tensor));
+        if let Some(own) = alone.as_ref().filter(|_| manner.steers)
+            && let Some(right) = pair.substitute(expected, own.shape(), own.dtype())
+        {
+            runs.steered.replace(pair.candidate, right);
+        }
         let alone = alone.map(|alone| pair.comparable(alone, expected.shape()));
         self.misshapen |=
             [Some(&got), alone.as_ref()].into_iter().flatten().any(|tensor| tensor.shape() != expected.shape());
@@ -185,11 +185,15 @@ impl Row {
             return Ok(got);
         }
         let context = Context { feeds_softmax: baseline.roles.feeds_softmax(pair.baseline), ..Context::default() };
-        let accumulated = self.add(baseline, expected, &got);
-        let local = alone.as_ref().map_or(accumulated, |alone| Stats::of(expected, alone, context));
-        self.note_local(&local, expected, alone.as_ref().unwrap_or(&got));
-        if let Some(before) = manner.before.filter(|before| before.shape() == got.shape()) {
-            self.from_previous.get_or_insert_default().merge(&Stats::of(before, &got, context));
+        let before = manner.before.filter(|before| before.shape() == got.shape());
+        let others = || {
+            let local = alone.as_ref().map(|alone| Stats::of(expected, alone, context));
+            (local, before.map(|before| Stats::of(before, &got, context)))
+        };
+        let (accumulated, (local, from_previous)) = rayon::join(|| self.add(baseline, expected, &got), others);
+        self.note_local(&local.unwrap_or(accumulated), expected, alone.as_ref().unwrap_or(&got));
+        if let Some(stats) = from_previous {
+            self.from_previous.get_or_insert_default().merge(&stats);
         }
         Ok(got)
     }
@@ -235,7 +239,9 @@ impl Lockstep<'_> {
                 let (is_weight, pair) =
                     (is_weight(&all, moment, (stage, at)), &all[stage].row(moment.is_step, at).pair);
                 runs[stage].free.watch(pair.candidate);
-                (!is_weight).then(|| runs[stage].steered.watch(pair.candidate));
+                if !is_weight {
+                    runs[stage].steered.watch(pair.candidate);
+                }
                 match (stage == moment.rows[0].0, moment.is_step) {
                     (false, _) => {}
                     (_, true) => runs[0].free.watch(pair.baseline),

@@ -3,9 +3,10 @@
 use driftscope_graph::Tensor;
 use driftscope_graph::op::Unary;
 use driftscope_reference::{apply_in_place, simd};
+use driftscope_targets::Extent;
 use rayon::prelude::*;
 
-use crate::metrics::decibels;
+use crate::metrics::{decibels, sum};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Agreement {
@@ -18,21 +19,20 @@ pub struct Agreement {
 }
 
 /// The index of the first greatest score, and each score's exponential relative to that.
+#[inline(always)]
 fn first_and_powers(scores: &[f32]) -> (usize, Vec<f32>) {
-    let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let peak = match Extent::of(scores) {
+        (extent, true) => extent.max as f32,
+        _ => scores.iter().copied().fold(f32::NEG_INFINITY, f32::max),
+    };
     let mut powers: Vec<f32> = scores.iter().map(|score| score - peak).collect();
     apply_in_place(Unary::Exp, &mut powers);
     (scores.iter().position(|&score| score == peak).unwrap_or(0), powers)
 }
 
-/// Sums in lanes, so that it vectorizes.
 #[inline(always)]
-fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
-    let mut lanes = [0f64; 16];
-    for (left, right) in left.chunks(16).zip(right.chunks(16)) {
-        lanes.iter_mut().zip(left.iter().zip(right)).for_each(|(lane, (&a, &b))| *lane += term(a.into(), b.into()));
-    }
-    lanes.iter().sum()
+fn centred_energy(values: &[f32]) -> f64 {
+    sum(values, values, |a, _| a * a) - sum(values, values, |a, _| a).powi(2) / values.len() as f64
 }
 
 impl Agreement {
@@ -40,12 +40,10 @@ impl Agreement {
     fn of_position(left: &[f32], right: &[f32]) -> Self {
         let ((first, powers), (other_first, other_powers)) = (first_and_powers(left), first_and_powers(right));
         let gaps: Vec<f32> = left.iter().zip(right).map(|(a, b)| a - b).collect();
-        let [total, other_total] = [&powers, &other_powers].map(|powers| sum(powers, powers, |power, _| power));
+        let (total, other_total) = (sum(&powers, left, |power, _| power), sum(&other_powers, left, |power, _| power));
         let mean_gap = sum(&powers, &gaps, |power, gap| if power == 0.0 { 0.0 } else { power * gap }) / total;
         let shift = f64::from(left[first]) - f64::from(right[other_first]) + (total / other_total).ln();
-        let [signal, noise] = [left, &gaps].map(|values| {
-            sum(values, values, |a, b| a * b) - sum(values, values, |a, _| a).powi(2) / values.len() as f64
-        });
+        let (signal, noise) = (centred_energy(left), centred_energy(&gaps));
         let divergence = mean_gap - shift;
         Self {
             positions: 1,

@@ -2,14 +2,14 @@
 
 use driftscope_graph::{CHUNK, Encoding, Tensor};
 use driftscope_reference::simd;
+use driftscope_targets::Extent;
 use rayon::prelude::*;
 
 /// A baseline value at or below this, on its way to a softmax, is a mask.
 pub const MASK_LEVEL: f32 = -200.0;
 /// A candidate value at or below this still hides its position.
 pub const HIDDEN_LEVEL: f32 = -10.0;
-/// Few enough that the sums of one pass stay in AVX2's registers.
-const LANES: usize = 8;
+const LANES: usize = 16;
 
 pub fn decibels(signal: f64, noise: f64) -> f64 {
     if noise == 0.0 { f64::INFINITY } else { 10.0 * (signal / noise).log10() }
@@ -154,16 +154,19 @@ impl Stats {
     /// The sums are not finite if any value is not.
     #[inline(always)]
     fn sums(left: &[f32], right: &[f32]) -> Self {
-        let ([left_energy, right_energy, noise], zeroed) = (
-            energies(left, right),
-            left.iter().zip(right).map(|(&a, &b)| u32::from((a != 0.0) & (b == 0.0))).sum::<u32>().into(),
-        );
-        let (lows, highs) = extremes(left, right);
-        let sums = [left_energy, right_energy];
+        let ([signal, noise], pairs) = (signal_and_noise(left, right), || left.iter().zip(right));
         let spread =
-            |side: usize| Spread { min: lows[side], max: highs[side], energy: sums[side], ..Spread::default() };
-        let (count, max_abs) = (left.len() as u64, highs[2].into());
-        Self { count, baseline: spread(0), candidate: spread(1), noise, max_abs, zeroed, ..Self::default() }
+            |Extent { min, max }, energy| Spread { min: min as f32, max: max as f32, energy, ..Spread::default() };
+        Self {
+            count: left.len() as u64,
+            baseline: spread(Extent::of(left).0, signal),
+            candidate: spread(Extent::of(right).0, sum(right, right, |b, _| b * b)),
+            noise,
+            // Magnitudes order as their bits do, and integer comparisons vectorize.
+            max_abs: f32::from_bits(pairs().fold(0, |most, (a, b)| most.max((a - b).abs().to_bits()))).into(),
+            zeroed: pairs().map(|(&a, &b)| u32::from((a != 0.0) & (b == 0.0))).sum::<u32>().into(),
+            ..Self::default()
+        }
     }
 
     /// Counts masks and values that are not finite, and sets them to zero so that the sums leave them out.
@@ -255,56 +258,26 @@ impl Stats {
     }
 }
 
-/// Calls `add` with the lane of each pair of elements, in a way that vectorizes.
+/// Sums in lanes, so that it vectorizes. It does so reliably only with one sum in the loop.
 #[inline(always)]
-fn in_lanes(left: &[f32], right: &[f32], mut add: impl FnMut(usize, f32, f32)) {
+pub fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut lanes = [0f64; LANES];
     for (a, b) in left.iter().zip(right) {
         for lane in 0..LANES {
-            add(lane, a[lane], b[lane]);
+            lanes[lane] += term(a[lane].into(), b[lane].into());
         }
     }
-    for (&a, &b) in left_rest.iter().zip(right_rest) {
-        add(0, a, b);
+    // Pairwise, which keeps the compiler from taking the lanes apart.
+    for half in [8, 4, 2, 1] {
+        (0..half).for_each(|lane| lanes[lane] += lanes[lane + half]);
     }
+    left_rest.iter().zip(right_rest).fold(lanes[0], |total, (&a, &b)| total + term(a.into(), b.into()))
 }
 
-/// Of each side, and of their difference.
 #[inline(always)]
-fn energies(left: &[f32], right: &[f32]) -> [f64; 3] {
-    let mut sums = [[0f64; LANES]; 3];
-    in_lanes(
-        left,
-        right,
-        #[inline(always)]
-        |lane, a, b| {
-            let (a, b) = (f64::from(a), f64::from(b));
-            sums[0][lane] += a * a;
-            sums[1][lane] += b * b;
-            sums[2][lane] += (a - b) * (a - b);
-        },
-    );
-    sums.map(|lanes| lanes.iter().sum())
-}
-
-/// The least of each side, and the greatest of each side and of their distance.
-#[inline(always)]
-fn extremes(left: &[f32], right: &[f32]) -> ([f32; 2], [f32; 3]) {
-    let (mut lows, mut highs) = ([[f32::INFINITY; LANES]; 2], [[f32::NEG_INFINITY; LANES]; 3]);
-    in_lanes(
-        left,
-        right,
-        #[inline(always)]
-        |lane, a, b| {
-            for (at, value) in [a, b, (a - b).abs()].into_iter().enumerate() {
-                highs[at][lane] = if value > highs[at][lane] { value } else { highs[at][lane] };
-            }
-            lows[0][lane] = if a < lows[0][lane] { a } else { lows[0][lane] };
-            lows[1][lane] = if b < lows[1][lane] { b } else { lows[1][lane] };
-        },
-    );
-    let least = lows.map(|lanes| lanes.into_iter().fold(f32::INFINITY, f32::min));
-    (least, highs.map(|lanes| lanes.into_iter().fold(f32::NEG_INFINITY, f32::max)))
+fn signal_and_noise(left: &[f32], right: &[f32]) -> [f64; 2] {
+    [sum(left, left, |a, _| a * a), sum(left, right, |a, b| (a - b) * (a - b))]
 }
 
 /// Signal and noise of each run of `run` elements, or of each channel if the runs are single elements.
@@ -322,8 +295,7 @@ fn channel_sums(left: &[f32], right: &[f32], run: usize, channels: usize) -> Vec
     }
     let mut sums = Vec::with_capacity(left.len() / run);
     for (left, right) in left.chunks(run).zip(right.chunks(run)) {
-        let [signal, _, noise] = energies(left, right);
-        sums.push([signal, noise]);
+        sums.push(signal_and_noise(left, right));
     }
     sums
 }

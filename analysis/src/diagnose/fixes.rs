@@ -24,6 +24,8 @@ struct Setting<'a> {
     exact: NodeSet,
     /// No dearer remedy is tried once one reaches this margin.
     enough: f64,
+    /// About the most that a remedy can reach.
+    ceiling: f64,
 }
 
 impl Setting<'_> {
@@ -39,6 +41,19 @@ impl Setting<'_> {
     }
 }
 
+struct Choice {
+    fix: Fix,
+    edit: Option<Edit>,
+    margin: f64,
+}
+
+impl Choice {
+    /// Whether a dearer remedy is worth its price.
+    fn yields_to(&self, own: f64, dearer: f64) -> bool {
+        gain(own, dearer) >= if self.margin.abs() < NEAR_LIMIT_DB { SLIGHT_GAIN_DB } else { CLEAR_GAIN_DB / 2.0 }
+    }
+}
+
 impl Inquest<'_> {
     /// `None` if the remedy cannot be tried, or the chip would refuse more nodes with it.
     fn with_remedy(&self, suspect: &Suspect, remedy: &Remedy, setting: &Setting) -> Option<Experiment> {
@@ -50,48 +65,37 @@ impl Inquest<'_> {
         (self.examiner.refused_nodes(&after.edits)? + lifted <= self.examiner.refused_nodes(&[])?).then_some(after)
     }
 
-    /// By estimates: the first remedy that does enough, or else the best that clearly helps.
-    fn choose(
-        &self,
-        lab: &Lab,
-        suspect: &Suspect,
-        remedies: &[&Remedy],
-        setting: &Setting,
-    ) -> Option<(usize, Experiment)> {
-        let mut best = None::<(usize, Experiment, f64)>;
-        for (at, remedy) in remedies.iter().enumerate() {
-            let Some(experiment) = self.with_remedy(suspect, remedy, setting) else { continue };
-            let [Some(before), Some(after)] = lab.estimate_all(&[setting.before(), experiment.clone()])[..] else {
-                continue;
-            };
-            if !setting.helps(suspect, before, after) {
-                continue;
-            }
-            if after >= setting.enough {
-                return Some((at, experiment));
-            }
-            let is_better = |&(.., earlier): &(usize, Experiment, f64)| {
-                gain(earlier, after) >= if earlier.abs() < NEAR_LIMIT_DB { SLIGHT_GAIN_DB } else { CLEAR_GAIN_DB / 2.0 }
-            };
-            if best.as_ref().is_none_or(is_better) {
-                best = Some((at, experiment, after));
-            }
-        }
-        best.map(|(at, experiment, _)| (at, experiment))
-    }
-
-    /// The fix that whole runs bear out, with its edit if it has one.
+    /// The first remedy that does enough, or else the best that clearly helps, with its edit if it has one. Estimates
+    /// only say which are worth whole runs.
     fn verified(&self, lab: &Lab, suspect: &Suspect, setting: &Setting) -> Option<(Fix, Option<Edit>)> {
-        let mut remedies = Vec::from_iter(&suspect.remedies);
-        loop {
-            let (at, experiment) = self.choose(lab, suspect, &remedies, setting)?;
-            let (remedy, edit) = (remedies.remove(at), experiment.edits.get(setting.edits.len()).cloned());
-            if let [Some(before), Some(after)] = lab.measure_all(&[setting.before(), experiment])[..]
-                && setting.helps(suspect, before.margin, after.margin)
+        let (mut best, mut best_estimate) = (None::<Choice>, f64::NEG_INFINITY);
+        if !setting.helps(suspect, lab.estimate(&setting.before())?, setting.ceiling) {
+            return None;
+        }
+        for remedy in &suspect.remedies {
+            let Some(experiment) = self.with_remedy(suspect, remedy, setting) else { continue };
+            let (edit, both) = (experiment.edits.get(setting.edits.len()).cloned(), [setting.before(), experiment]);
+            let [Some(before), Some(estimate)] = lab.estimate_all(&both)[..] else { continue };
+            let outdoes_cheaper =
+                best.as_ref().map_or(estimate > best_estimate, |best| best.yields_to(best_estimate, estimate));
+            if !setting.helps(suspect, before, estimate + lab.doubt())
+                || !(outdoes_cheaper || estimate >= setting.enough)
             {
-                return Some((Fix::tried(remedy.as_fix(edit.as_ref()), before, after), edit));
+                continue;
+            }
+            best_estimate = estimate;
+            let [Some(before), Some(after)] = lab.measure_all(&both)[..] else { continue };
+            let is_enough = after.margin >= setting.enough;
+            let is_better = is_enough || best.as_ref().is_none_or(|best| best.yields_to(best.margin, after.margin));
+            if is_better && setting.helps(suspect, before.margin, after.margin) {
+                let fix = Fix::tried(remedy.as_fix(edit.as_ref()), before, after);
+                best = Some(Choice { fix, edit, margin: after.margin });
+                if is_enough {
+                    break;
+                }
             }
         }
+        best.map(|best| (best.fix, best.edit))
     }
 
     /// Gives a suspect its fix, and says whether that is verified.
@@ -108,10 +112,12 @@ impl Inquest<'_> {
     pub(super) fn try_fixes(&mut self, lab: &Lab, may_be_noise: bool) -> Option<JointFix> {
         let ceiling = lab.measure(&Experiment::without(&self.guilty()))?;
         let enough = (ceiling.margin - CLEAR_GAIN_DB).max(ceiling.margin.min(0.0) - NEAR_LIMIT_DB).min(SAFE_MARGIN_DB);
+        // A remedy takes in the tensors' readers too, and so may do better than making them exact.
+        let reach = if may_be_noise { ceiling.margin + CLEAR_GAIN_DB / 2.0 } else { f64::INFINITY };
         let (mut edits, mut mended) = (Vec::new(), NodeSet::default());
         for index in Vec::from_iter((0..self.suspects.len()).filter(|&index| self.suspects[index].is_error())) {
             let exact = &(&self.guilty() - &self.suspects[index].tensors) - &mended;
-            let is_verified = self.settle(lab, index, &Setting { edits: &edits, exact, enough });
+            let is_verified = self.settle(lab, index, &Setting { edits: &edits, exact, enough, ceiling: reach });
             let suspect = &mut self.suspects[index];
             if let Some(edit) = &suspect.edit {
                 mended.extend(suspect.tensors.iter());
@@ -124,7 +130,12 @@ impl Inquest<'_> {
                 suspect.verdict = Verdict::Open;
             }
         }
-        let setting = Setting { edits: &edits, exact: &self.guilty() - &mended, enough: ENOUGH_FOR_NOISE_DB };
+        let setting = Setting {
+            edits: &edits,
+            exact: &self.guilty() - &mended,
+            enough: ENOUGH_FOR_NOISE_DB,
+            ceiling: f64::INFINITY,
+        };
         let is_noise = |rest: &Judgement| rest.is_damaged() || !self.has_cause();
         // That no node stands out is known only if the search could run all that it wanted to.
         if may_be_noise

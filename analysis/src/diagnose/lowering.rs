@@ -9,7 +9,7 @@ use driftscope_targets::{Change, Edit};
 use super::encodings::{self, Loss};
 use super::map::Map;
 use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
-use super::{CLEAR_GAIN_DB, Examiner, symptoms};
+use super::{CLEAR_GAIN_DB, Examiner, GRAVE_LOSS_DB, symptoms};
 use crate::Result;
 use crate::baseline::Baseline;
 use crate::job::Job;
@@ -101,7 +101,9 @@ impl Examiner for Lowering<'_> {
             matches!(both[..], [Some(clipped), Some(alone)] if clipped < alone + CLEAR_GAIN_DB)
         };
         let mut suspect = match &loss.encoding {
-            None => encodings::precision(map, nodes, &loss, self.subject.target.float_type().unwrap_or(DType::F16)),
+            None => {
+                encodings::precision(map, nodes, &loss, self.subject.flow.target.float_type().unwrap_or(DType::F16))
+            }
             Some(encoding) if loss.stored && map.result(nodes[0].id).is_some_and(is_layer) => {
                 encodings::weight_precision(map, nodes, &loss, encoding)
             }
@@ -135,7 +137,9 @@ impl Examiner for Lowering<'_> {
             let weights = map.rows().map(|row| row.pair.baseline).filter(|&value| map.roles.is_weight(value));
             let weights = &ids(weights.map(|value| &map.graph[value].origin)) & &all;
             let is_most = |alone: &Judgement| alone.margin < rest.margin + CLEAR_GAIN_DB / 2.0;
-            if let Some(alone) = lab.measure(&Experiment::only(&weights)).filter(is_most) {
+            let weights = Experiment::only(&weights);
+            let may_be_most = lab.estimate(&weights).is_some_and(|margin| margin < rest.margin + GRAVE_LOSS_DB);
+            if let Some(alone) = may_be_most.then(|| lab.measure(&weights)).flatten().filter(is_most) {
                 noise.kind = Kind::WeightPrecision;
                 noise.summary += &format!(
                     " They come from the {}-bit weights, which alone leave {:.1} dB.",
@@ -163,6 +167,11 @@ impl Examiner for Lowering<'_> {
             Some((decomposed, _)) => Some(&decomposed.program),
             None => Some(&self.measured.baseline.program),
         }
+    }
+
+    /// A role with a third of the error is worth a finding, since a recipe can mend it.
+    fn least_gain(&self) -> f64 {
+        CLEAR_GAIN_DB / 2.0
     }
 
     fn has_integer_stage(&self) -> bool {

@@ -48,6 +48,10 @@ pub trait Examiner {
 
     /// What the causes are searched against. `None` where a NaN hides every other fault.
     fn truth(&self) -> Option<&Program>;
+    /// What a group that does no damage alone must cost the rest, to be a cause.
+    fn least_gain(&self) -> f64 {
+        CLEAR_GAIN_DB
+    }
     /// Whether its nodes compute in integers that a simulation in float can stand in for.
     fn has_integer_stage(&self) -> bool {
         false
@@ -129,7 +133,7 @@ impl<'a> Inquest<'a> {
         let probes = self.measured.probes(self.job.inputs, truth)?;
         let is_measured = probes.each.len() == self.job.inputs.count() && std::ptr::eq(truth, &baseline.program);
         let mut lab = Lab::new(self.examiner.subject(), probes, limits, self.job.progress);
-        if is_measured && self.measured.program().is_some() {
+        if is_measured && self.examiner.subject().reproduces_candidate() {
             lab.remember(Experiment::whole(), Judgement::of_each(&measurement.outputs, limits));
         }
         if self.is_damaged && self.measured.is_dear(lab.probes()) {
@@ -143,8 +147,10 @@ impl<'a> Inquest<'a> {
         let (mut lab, mut may_be_noise) = (self.lab(baseline)?, false);
         match self.examiner.truth() {
             Some(truth) if std::ptr::eq(truth, baseline) => {
-                self.find_causes(&mut lab, self.is_damaged)?;
-                may_be_noise = self.is_damaged;
+                // Damage that the experiments do not have, such as two outputs swapped, is beyond them.
+                let is_shown = lab.measure(&Experiment::whole()).is_some_and(|whole| whole.margin < SAFE_MARGIN_DB);
+                may_be_noise = self.is_damaged && is_shown;
+                self.find_causes(&mut lab, may_be_noise)?;
             }
             Some(truth) => {
                 let mut inner = self.lab(truth)?;

@@ -18,6 +18,8 @@ const MOST_MODULES: usize = 12;
 const DEEPEST_PATH: usize = 7;
 /// How many modules the summary names. Where runs are dear, only so many are measured.
 const NAMED_MODULES: usize = 3;
+/// Nor is one measured then that has less than an eighth of the largest one's share.
+const SLIGHT_SHARE_DB: f64 = 9.0;
 /// Keeps the power of a ruined output finite.
 const LEAST_MARGIN_DB: f64 = -100.0;
 
@@ -49,7 +51,9 @@ fn shares(lab: &Lab, inexact: &Nodes, exact: &NodeSet) -> Vec<(String, Number)> 
     ranked.sort_by(|a, b| a.1.total_cmp(&b.1));
     let mut least_total = f64::MIN_POSITIVE;
     if lab.is_glancing() && ranked.len() > NAMED_MODULES {
+        let worst = ranked[0].1;
         ranked.truncate(NAMED_MODULES);
+        ranked.retain(|(_, margin)| *margin < worst + SLIGHT_SHARE_DB);
         least_total = lab.measure(&Experiment::without(exact)).map_or(least_total, |all| power(all.margin));
     }
     let measured = lab.measure_all(&ranked.iter().map(|&(at, _)| trials[at].clone()).collect::<Vec<_>>());

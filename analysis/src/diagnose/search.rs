@@ -72,7 +72,24 @@ impl Inquest<'_> {
                 break;
             }
         }
+        self.acquit(lab, limit);
         Ok(())
+    }
+
+    /// Drops a cause if all is well once the others are exact. A cut between two artifacts' nodes may do damage that
+    /// neither artifact has.
+    fn acquit(&mut self, lab: &Lab, limit: f64) {
+        for index in (0..self.suspects.len()).rev() {
+            let own = &self.suspects[index];
+            if !own.is_error() || own.candidate_node.is_none() {
+                continue;
+            }
+            let others = self.suspects.iter().filter(|other| other.is_error() && !std::ptr::eq(*other, own));
+            let others: NodeSet = others.flat_map(|other| other.tensors.iter()).collect();
+            if lab.measure(&Experiment::without(&others)).is_some_and(|rest| rest.margin >= limit) {
+                self.suspects.remove(index);
+            }
+        }
     }
 
     /// `None` once there is nothing more to look for.
@@ -119,16 +136,28 @@ impl Inquest<'_> {
     fn prosecute(&mut self, lab: &Lab, charge: Charge, limit: f64) -> Result<()> {
         let Some(mut rest) = self.rest(lab, limit) else { return Ok(()) };
         let mut pending = self.opening(lab, charge, &rest);
+        // What a run left that was just halved, while its earlier half is next.
+        let mut halved = None::<f64>;
         while let Some(mut groups) = pending.pop() {
-            let nodes = ids(groups.iter().flatten());
-            let is_suspect = match charge {
-                _ if nodes.is_empty() => false,
-                Charge::Abets => rest.gains(lab, &Experiment::without(&(&rest.exact | &nodes))),
-                _ => lab.estimate(&rest.trial(charge, nodes)).is_some_and(|margin| margin < rest.bar(charge)),
+            let (nodes, bar) = (ids(groups.iter().flatten()), rest.bar(charge));
+            let margin = match charge {
+                _ if nodes.is_empty() => None,
+                Charge::Abets => rest.gains(lab, &Experiment::without(&(&rest.exact | &nodes))).then_some(rest.margin),
+                _ => lab.estimate(&rest.trial(charge, nodes)),
             };
-            if is_suspect && groups.len() > 1 {
+            let (whole, guilt) = (halved.take(), margin.filter(|&margin| margin < bar));
+            if guilt.is_none() {
+                // Errors add up, so the later half is known to be below the bar.
+                let later =
+                    pending.pop_if(|later| later.len() > 1 && whole.is_some_and(|whole| whole + CLEAR_GAIN_DB < bar));
+                if let Some(later) = later {
+                    pending.extend(self.halves(later));
+                    halved = whole;
+                }
+            } else if groups.len() > 1 {
                 pending.extend(self.halves(groups));
-            } else if is_suspect && let Some(suspect) = self.convicted(lab, charge, &rest, groups.remove(0))? {
+                halved = guilt;
+            } else if let Some(suspect) = self.convicted(lab, charge, &rest, groups.remove(0))? {
                 self.add(suspect);
                 let Some(next) = self.rest(lab, limit) else { break };
                 rest = next;
@@ -144,11 +173,12 @@ impl Inquest<'_> {
 
     /// Estimates have led to these nodes. Whole runs decide.
     fn convicted(&self, lab: &Lab, charge: Charge, rest: &Rest, nodes: Nodes) -> Result<Option<Suspect>> {
-        let Some(alone) = lab.measure(&rest.trial(charge, ids(&nodes))) else { return Ok(None) };
-        if alone.margin >= rest.bar(charge) && charge != Charge::Abets {
+        let is_guilty = |alone: &Judgement| alone.margin < rest.bar(charge) || charge == Charge::Abets;
+        let tried = |nodes: Nodes| Some((lab.measure(&rest.trial(charge, ids(&nodes))).filter(is_guilty)?, nodes));
+        let Some((alone, nodes)) = tried(self.narrowed(lab, charge, rest, nodes.clone())).or_else(|| tried(nodes))
+        else {
             return Ok(None);
-        }
-        let nodes = self.narrowed(lab, charge, rest, nodes);
+        };
         let mut suspect = match charge {
             Charge::Miscomputes => encodings::arithmetic(self.map, nodes),
             _ => self.examiner.explain(lab, self.map, nodes, alone, &rest.exact)?,
@@ -157,7 +187,7 @@ impl Inquest<'_> {
         let mends = || {
             let both = [rest.exact.clone(), &rest.exact | &suspect.tensors].map(|exact| Experiment::without(&exact));
             let [Some(before), Some(after)] = lab.measure_all(&both)[..] else { return false };
-            gain(before.margin, after.margin) >= CLEAR_GAIN_DB / 2.0
+            gain(before.margin, after.margin) >= self.examiner.least_gain()
         };
         Ok((alone.margin < rest.limit || mends()).then(|| suspect.judged(Verdict::Guilty)))
     }
@@ -171,12 +201,13 @@ impl Inquest<'_> {
             else {
                 break;
             };
-            let (margins, worse) = ([earlier, later], usize::from(gain(later, earlier) > SAME_DB));
-            if margins[1 - worse] >= rest.bar(charge) + CLEAR_GAIN_DB && gain(whole, margins[worse]) < CLEAR_GAIN_DB {
+            let (margins, worse) = ([earlier, later], usize::from(gain(later, earlier) > SAME_DB + lab.doubt()));
+            let is_enough = margins[worse] < rest.bar(charge) && gain(whole, margins[worse]) < CLEAR_GAIN_DB;
+            if is_enough && margins[1 - worse] >= rest.bar(charge) + CLEAR_GAIN_DB {
                 nodes = halves[worse].to_vec();
                 continue;
             }
-            // Both halves do damage, so the measurements pick the example.
+            // Both halves have a part in it, so the measurements pick the example.
             let start = worse * halves[0].len();
             let local_db = |at: &usize| self.map.local_db(nodes[*at].id);
             let worst = (start..start + halves[worse].len()).min_by(|a, b| local_db(a).total_cmp(&local_db(b)));

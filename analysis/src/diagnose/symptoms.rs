@@ -32,21 +32,21 @@ pub fn all(lowering: &Lowering, map: &Map) -> Result<Vec<Suspect>> {
     let mut suspects = Vec::from_iter(broken_baseline(map));
     suspects.extend(broken_decomposition(lowering, map));
     let mut later = unobservable(lowering, map);
-    if let Some(dtype) = lowering.subject.target.float_type().filter(|&dtype| dtype != DType::F32) {
+    if let Some(dtype) = lowering.subject.flow.target.float_type().filter(|&dtype| dtype != DType::F32) {
         later.extend(float_overflows(map, dtype));
         later.extend(underflows(map, dtype));
     }
     later.extend(replaced(lowering, map));
     later.extend(integer_overflows(lowering));
     later.extend(clipping(map));
-    later.extend(hazards::all(map, Some(lowering.program), lowering.subject.target.float_type())?);
+    later.extend(hazards::all(map, Some(lowering.program), lowering.subject.flow.target.float_type())?);
     if lowering.job.calibration.is_some() || lowering.subject.flow.keeps_own_encodings() {
         later.extend(hazards::uncalibrated_inputs(map));
     }
     if let Some((stage, _)) = lowering.decomposed {
         later.extend(hazards::lost_epsilons(
             &Map::of_rows(stage, &lowering.measured.measurement.steps, &[]),
-            lowering.subject.target.float_type(),
+            lowering.subject.flow.target.float_type(),
         ));
     }
     for suspect in later {

@@ -20,6 +20,8 @@ use crate::{AnalysisError, Progress};
 
 /// A glance that is this much too kind does not show what damages the probes.
 const BLIND_DB: f64 = 6.0;
+/// The difference of two estimates may be off by this much.
+const DOUBT_DB: f64 = 1.5;
 
 /// Why an experiment gave no outputs.
 pub enum Failure {
@@ -42,6 +44,10 @@ pub type Runner<'a> = Box<dyn Fn(&[Tensor]) -> Attempt<Vec<Tensor>> + Sync + 'a>
 pub trait Subject<E = Experiment>: Sync {
     /// With `tokens`, it runs on so many of the first alone.
     fn set_up<'a>(&'a self, experiment: &'a E, tokens: Option<usize>) -> Attempt<Runner<'a>>;
+    /// Whether the experiment that changes nothing gives just what the comparison measured.
+    fn reproduces_candidate(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone)]
@@ -179,6 +185,11 @@ impl<'a, E: Clone + PartialEq + Send + Sync> Lab<'a, E> {
 
     pub fn is_glancing(&self) -> bool {
         self.glance.is_some()
+    }
+
+    /// How far a difference of estimates may be from that of whole runs.
+    pub fn doubt(&self) -> f64 {
+        if self.is_glancing() { DOUBT_DB } else { 0.0 }
     }
 
     /// Holds the estimates to a whole run of this experiment, or gives them up if they miss its damage. Gives by how

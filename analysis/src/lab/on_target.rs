@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use driftscope_graph::Graph;
 use driftscope_reference::Program;
-use driftscope_targets::{Edit, Flow, Lowered, Target};
+use driftscope_targets::{Edit, Flow, Lowered};
 
 use super::{Arithmetic, Attempt, Experiment, Failure, Runner, Subject, reals};
 use crate::Result;
@@ -15,7 +15,6 @@ const KEPT: usize = 3;
 
 pub struct OnTarget<'a> {
     job: &'a Job<'a>,
-    pub target: Target,
     /// With the job's own recipe.
     pub flow: Flow,
     pub lowered: Arc<Lowered>,
@@ -35,15 +34,15 @@ fn keep<T>(all: &Mutex<Vec<T>>, newest: T) {
 }
 
 impl<'a> OnTarget<'a> {
-    pub fn new(job: &'a Job<'a>, target: Target, flow: Flow) -> Result<Self> {
+    pub fn new(job: &'a Job<'a>, flow: Flow) -> Result<Self> {
         let lowered = Arc::new(flow.lower()?);
-        Ok(Self { job, target, flow, lowered, recalibrated: Mutex::default(), recent: Mutex::default() })
+        Ok(Self { job, flow, lowered, recalibrated: Mutex::default(), recent: Mutex::default() })
     }
 
     pub fn can_take(&self, edit: &Edit) -> bool {
         match edit {
             Edit::Recalibrate => self.job.calibration.is_some() && self.flow.needs_calibration(),
-            _ => self.target.can_express(edit),
+            _ => self.flow.target.can_express(edit),
         }
     }
 
@@ -57,7 +56,7 @@ impl<'a> OnTarget<'a> {
             return Ok(flow);
         }
         let samples = if on_inputs { job.inputs } else { job.calibration_samples() };
-        let flow = calibrated(job.graph, self.target, &recipe, samples, &())?;
+        let flow = calibrated(job.graph, self.flow.target, &recipe, samples, &())?;
         keep(&self.recalibrated, (flow.clone(), on_inputs));
         Ok(flow)
     }
@@ -86,6 +85,10 @@ impl<'a> OnTarget<'a> {
 }
 
 impl Subject for OnTarget<'_> {
+    fn reproduces_candidate(&self) -> bool {
+        true
+    }
+
     fn set_up<'a>(&'a self, experiment: &'a Experiment, tokens: Option<usize>) -> Attempt<Runner<'a>> {
         if experiment.patch.is_some() || !experiment.edits.iter().all(|edit| self.can_take(edit)) {
             return Err(Failure::Inexpressible);

@@ -93,7 +93,7 @@ impl Climb<'_, '_> {
         let (recipe, inputs, mut results) =
             (&job.recipe.edited(&edits), &self.lab.probes().inputs(), Results::default());
         let job = Job { recipe, inputs, diagnose: true, ..**job };
-        diff_flow(&job, baseline, subject.target, subject.flow_with(&edits)?, &mut results)?;
+        diff_flow(&job, baseline, subject.flow_with(&edits)?, &mut results)?;
         let (mut verified, mut lifting, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
         for Ranked { finding, edit, .. } in results.sorted() {
             let is_of_activations = !matches!(finding.kind, Kind::WeightPrecision | Kind::Unsupported | Kind::Noise);
@@ -220,7 +220,7 @@ impl<'s> Search<'s> {
         let mut climb = Climb { search: self, lab, fine_weights, draft, score };
         let lifting = climb.apply_fixes()?;
         self.job.progress.start("choosing observers and bit widths", None);
-        if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.target.scheme {
+        if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.flow.target.scheme {
             climb.choose_observers(blocks)?;
             if activation_bits == 8 && !climb.is_enough() {
                 climb.widen("Ranges that clip rare values", Change::CLIPPED)?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use driftscope_graph::{Encoding, Granularity, NodeSet, Op, Tensor};
 use driftscope_reference::Program;
-use driftscope_targets::{Change, Edit, Scales, Scheme, Target, scales_key};
+use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Target, scales_key};
 
 use self::layers::Layer;
 pub use self::trial::{Draft, Entry};
@@ -18,7 +18,7 @@ use self::trial::{Loss, Score, weight_bits};
 use crate::baseline::Baseline;
 use crate::diagnose::suspect::{grouped, ids};
 use crate::diff::diff;
-use crate::job::{Job, calibrated};
+use crate::job::{Job, calibrate};
 use crate::judgement::{Judgement, Limits, is_logits};
 use crate::lab::{Experiment, Lab, OnTarget, Probes};
 use crate::report::{Kind, Report, Tried, Tuning};
@@ -177,12 +177,15 @@ impl Search<'_> {
 
     /// The bits that weights start with, and those that the sensitive ones may get.
     fn weight_widths(&self) -> Option<(u32, Option<u32>)> {
-        let Scheme::Integer { activation_bits, weight_bits, .. } = self.subject.target.scheme? else { return None };
+        let Scheme::Integer { activation_bits, weight_bits, .. } = self.subject.flow.target.scheme? else {
+            return None;
+        };
         let coarse = [weight_bits, 8, 4]
             .into_iter()
             .find(|&bits| bits <= weight_bits && f64::from(bits) <= self.budget)
             .unwrap_or(4);
-        let has_wide = activation_bits == 16 && self.subject.target.can_express(&Edit::everywhere(Change::weights(16)));
+        let has_wide =
+            activation_bits == 16 && self.subject.flow.target.can_express(&Edit::everywhere(Change::weights(16)));
         Some((coarse, Some(2 * coarse).filter(|&bits| bits == 8 || (bits == 16 && has_wide))))
     }
 
@@ -289,7 +292,8 @@ impl Search<'_> {
     /// Gives the layers that it measured.
     fn run(&mut self) -> Result<Vec<Layer>> {
         let (job, widths, mut draft) = (self.job, self.weight_widths(), Draft::default());
-        if let Some((Scheme::Integer { weight_bits, blocks, .. }, (coarse, _))) = self.subject.target.scheme.zip(widths)
+        if let Some((Scheme::Integer { weight_bits, blocks, .. }, (coarse, _))) =
+            self.subject.flow.target.scheme.zip(widths)
         {
             if coarse != weight_bits {
                 draft =
@@ -360,7 +364,8 @@ pub fn tune(
     let (kept, recipe) = (&Subset(samples, kept), &job.recipe.clone().with_scales(Scales::new()));
     let (job, limits) = (&Job { recipe, calibration: Some(kept), ..*job }, job.thresholds.limits(target.float_type()));
     job.progress.start("trying the recipe as it is", None);
-    let subject = OnTarget::new(job, target, calibrated(job.graph, target, recipe, kept, &())?)?;
+    let flow = Flow::new(job.graph, target, recipe)?.prepared_for(&[ObserverKind::Histogram, ObserverKind::Percentile]);
+    let subject = OnTarget::new(job, calibrate(flow, kept, &())?)?;
     let is_unbounded = goal.is_of_accuracy() || target.float_type().is_some();
     let own_bits = || if is_unbounded { f64::INFINITY } else { weight_bits(&subject.lowered.fake_quant()).1 };
     let mut search = Search {

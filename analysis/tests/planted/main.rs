@@ -6,7 +6,7 @@ use driftscope_analysis::report::{Kind, Report};
 use driftscope_analysis::{Job, Purpose, Results, SampleSource, Thresholds, diff, diff_artifacts};
 use driftscope_graph::Tensor;
 use driftscope_targets::{Chip, Recipe, Target};
-use network::{Block, Random, network};
+use network::{Block, Input, Random, VOCABULARY, network};
 use rayon::prelude::*;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,27 +54,29 @@ const CASES: [(Fault, Block, Kind, &[&str]); 16] = [
 const ROUNDS: usize = 22;
 
 /// The report, and the nodes that may be blamed.
-fn report(seed: usize, is_planted: bool) -> (Report, Vec<String>) {
+fn report(seed: usize, is_planted: bool, input: Input) -> (Report, Vec<String>) {
     let ((fault, host, _, targets), mut random) = (CASES[seed % CASES.len()], Random(seed as u64));
     let twin = match fault {
         Fault::OtherScale => Some(Fault::SameScale),
         Fault::EmptyRow => Some(Fault::EmptyRowGuarded),
         _ => None,
     };
-    let make = |fault| network(random.0 * 31, host, fault);
+    let make = |fault| network(random.0 * 31, host, fault, input);
     let (own, baseline) =
         (make(if is_planted { Some(fault) } else { twin }), make(twin.filter(|_| fault == Fault::EmptyRow)));
     let mut samples = |deviation: f32| -> Vec<Vec<Tensor>> {
-        (0..3).map(|_| vec![Tensor::new(own.shape, random.values(own.shape[0] * own.shape[1], deviation))]).collect()
+        let sample = |_| match input {
+            Input::Rows => vec![Tensor::new(own.shape, random.values(own.shape[0] * own.shape[1], deviation))],
+            Input::Text => vec![Tensor::vector((0..own.shape[0]).map(|_| random.below(VOCABULARY) as i64).collect())],
+        };
+        (0..if input == Input::Text { 8 } else { 3 }).map(sample).collect()
     };
     let (inputs, faint) = (samples(1.0), samples(0.05));
     let named_chip = Chip::named("SA8295").ok().filter(|_| is_planted && fault == Fault::OldChip);
     let target = targets
         .get(seed / CASES.len() % targets.len().max(1))
         .map(|name| Target { named_chip, ..name.parse().unwrap() });
-    // Qualcomm's moving average all but keeps the first of three small samples, which would damage the twins too.
-    let mut rules = "[[rule]]\ntarget = 'htp'\nobserver = 'min-max'\n".to_owned();
-    rules.extend((fault == Fault::TinyWeights).then_some("granularity = 'channel'"));
+    let rules = if fault == Fault::TinyWeights { "[[rule]]\ngranularity = 'channel'" } else { "" };
     let job = Job {
         name: "model",
         graph: if target.is_some() { &own.graph } else { &baseline.graph },
@@ -107,27 +109,46 @@ fn describe(seed: usize, report: &Report) -> String {
     )
 }
 
+fn miss(seed: usize, (report, culprits): (Report, Vec<String>)) -> Option<String> {
+    let kind = CASES[seed % CASES.len()].2;
+    // Noise has no node, and every matmul is refused alike.
+    let is_right = report
+        .findings
+        .first()
+        .is_some_and(|first| first.kind == kind && (culprits.is_empty() || culprits.contains(&first.node)));
+    (!is_right || !report.has_errors()).then(|| format!("{}; expected {culprits:?}", describe(seed, &report)))
+}
+
+#[test]
+fn faults_in_long_texts_are_found_by_way_of_estimates() {
+    let has_tokens =
+        |seed: &usize| !matches!(CASES[seed % CASES.len()].0, Fault::FaintCalibration | Fault::DriftedWeights);
+    let reports =
+        (0..2 * CASES.len()).into_par_iter().filter(has_tokens).map(|seed| (seed, report(seed, true, Input::Text)));
+    // Among so many tokens a few of the faults leave the output sound, and only damage is searched by estimates.
+    let damaged: Vec<_> = reports.filter(|(_, (report, _))| report.has_errors()).collect();
+    assert!(damaged.len() >= 24);
+    assert_eq!(Vec::from_iter(damaged.into_iter().filter_map(|(seed, own)| miss(seed, own))), Vec::<String>::new());
+}
+
 #[test]
 fn at_least_95_percent_of_planted_faults_are_blamed_rightly() {
-    let miss = |seed: usize| {
-        let ((report, culprits), kind) = (report(seed, true), CASES[seed % CASES.len()].2);
-        // Noise has no node, and every matmul is refused alike.
-        let is_right = report
-            .findings
-            .first()
-            .is_some_and(|first| first.kind == kind && (culprits.is_empty() || culprits.contains(&first.node)));
-        (!is_right || !report.has_errors()).then(|| format!("{}; expected {culprits:?}", describe(seed, &report)))
-    };
-    let (count, misses): (_, Vec<String>) =
-        (ROUNDS * CASES.len(), (0..ROUNDS * CASES.len()).into_par_iter().filter_map(miss).collect());
+    let (count, misses): (_, Vec<String>) = (
+        ROUNDS * CASES.len(),
+        (0..ROUNDS * CASES.len())
+            .into_par_iter()
+            .filter_map(|seed| miss(seed, report(seed, true, Input::Rows)))
+            .collect(),
+    );
     println!("{} of {count} were missed:\n{}", misses.len(), misses.join("\n"));
     assert!(count >= 300 && 20 * misses.len() <= count);
 }
 
 #[test]
 fn at_most_1_percent_of_healthy_twins_raise_an_error() {
-    let alarm =
-        |seed: usize| Some(report(seed, false).0).filter(Report::has_errors).map(|report| describe(seed, &report));
+    let alarm = |seed: usize| {
+        Some(report(seed, false, Input::Rows).0).filter(Report::has_errors).map(|report| describe(seed, &report))
+    };
     let (count, alarms): (_, Vec<String>) =
         (ROUNDS * CASES.len(), (0..ROUNDS * CASES.len()).into_par_iter().filter_map(alarm).collect());
     println!("{} of {count} raised an error:\n{}", alarms.len(), alarms.join("\n"));

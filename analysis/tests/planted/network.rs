@@ -36,6 +36,17 @@ pub enum Block {
     UnitRows,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Input {
+    /// A few rows of reals.
+    Rows,
+    /// So many tokens that a diagnosis searches on the first few.
+    Text,
+}
+
+pub const VOCABULARY: usize = 50;
+const TEXT_LENGTH: usize = 192;
+
 pub struct Network {
     pub graph: Graph,
     pub shape: [usize; 2],
@@ -186,7 +197,9 @@ impl Maker {
 
     fn rotation(&mut self, x: ValueId) -> ValueId {
         let first = if self.has(Fault::FarPositions) { 9000.0 } else { 0.0 };
-        let positions = Tensor::new([self.rows, 1], (0..self.rows).map(|row| first + row as f32).collect());
+        // In a text the fault spares the first tokens, which is where a search looks first.
+        let position = |row: usize| (row % 16) as f32 + if self.rows == TEXT_LENGTH && row < 64 { 0.0 } else { first };
+        let positions = Tensor::new([self.rows, 1], (0..self.rows).map(position).collect());
         let positions = self.stored("positions", positions, ConstantKind::Stored);
         let rates = Tensor::vector((0..self.width).map(|at| 0.9f32.powi(at as i32)).collect());
         let rates = self.stored("rates", rates, ConstantKind::Stored);
@@ -212,13 +225,22 @@ impl Maker {
 }
 
 /// The seed alone decides the blocks and the weights. One block is of the kind `host`, and has the fault.
-pub fn network(seed: u64, host: Block, fault: Option<Fault>) -> Network {
+pub fn network(seed: u64, host: Block, fault: Option<Fault>, input: Input) -> Network {
     let mut random = Random(seed);
     let (rows, width, depth) = (8 + random.below(6), 16 + 4 * random.below(3), 2 + random.below(3));
+    let rows = if input == Input::Text { TEXT_LENGTH } else { rows };
     let place = random.below(depth);
     let mut m =
         Maker { b: Builder::default(), random, rows, width, module: String::new(), fault, culprits: Vec::new() };
-    let input = m.node("input", |b| b.input("n0", DType::F32, Some(vec![Some(rows), Some(width)]), Vec::new()));
+    let input = match input {
+        Input::Rows => m.node("input", |b| b.input("n0", DType::F32, Some(vec![Some(rows), Some(width)]), Vec::new())),
+        Input::Text => {
+            let tokens = m.node("input", |b| b.input("n0", DType::I64, Some(vec![Some(rows)]), Vec::new()));
+            let table = Tensor::new([VOCABULARY, width], m.random.values(VOCABULARY * width, 1.0));
+            let table = m.stored("table", table, ConstantKind::Parameter);
+            m.node("embedding", |b| b.add(Op::Gather { axis: 0 }, &[table, tokens]))
+        }
+    };
     m.blame(&[Fault::FaintCalibration], &[input]);
     let mut x = m.linear("embed", input, [width, width], |_, _| {})[0];
     for index in 0..depth {

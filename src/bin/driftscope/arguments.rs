@@ -29,7 +29,7 @@ pub struct Arguments {
     /// How many threads to use [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
-    /// How much to keep of converted and quantized weights between samples, such as 2G [default: 640M]
+    /// How much to keep of computed weights and activations between runs, such as 2G [default: 320M]
     #[arg(long, global = true, value_name = "SIZE", value_parser = byte_count)]
     pub memory: Option<usize>,
 }

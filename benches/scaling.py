@@ -1,48 +1,48 @@
-"""How time and memory grow with weights, samples and nodes: python -m benches.scaling DRIFTSCOPE DATA_DIR
+"""How time and memory grow with weights, samples and nodes: python -m benches.scaling DRIFTSCOPE DATA_DIR [WORD]
 
-Exits 1 if a Llama of 1.3 billion weights needs 3 GB of anonymous memory, or if time or memory grow faster than allowed.
+With WORD, only the rows that have it are run. Exits 1 if time or memory grow faster than a row allows.
 """
 
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
 
 from benches.workloads import exported
-from benches.workloads.smollm2 import WholeSequence
+from benches.workloads.synthetic import heads, llama
 
 # What the noise of one measurement may add to a ratio.
 SLACK = 1.25
+# How many times as long ten times the nodes may take.
+TENFOLD_NODES = 15
+DEFAULT_MEMORY_MB = 320 * 1.048576
 # A shared machine's speed drifts, so the two sizes take turns, and each figure is the median of its rounds.
 ROUNDS = 3
 
-
-def llama(data: Path, layers: int, width: int, dtype: torch.dtype) -> Path:
-    """With random weights, on 32 tokens."""
-    if not (path := data / f"llama-{layers}x{width}.pt2").exists():
-        sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": 16 * width}
-        config = LlamaConfig(num_hidden_layers=layers, num_attention_heads=width // 32, **sizes)
-        with torch.device("meta"):
-            model = LlamaForCausalLM(config).to(dtype)
-        model.to_empty(device="cpu")
-        torch.manual_seed(0)
-        noise = (torch.randn(1 << 20) * width**-0.5).to(dtype)
-        for tensor in (*model.parameters(), *model.buffers()):
-            values = noise.roll(int(torch.randint(len(noise), ()))).repeat(tensor.numel() // len(noise) + 1)
-            tensor.data = values[: tensor.numel()].view(tensor.shape) + (tensor.ndim == 1)
-        torch.export.save(torch.export.export(WholeSequence(model).eval(), (torch.arange(32)[None],)), path)
-    return path
+Command = list[str | Path]
 
 
-def cost(driftscope: str, *arguments: str | Path) -> tuple[float, float]:
+@dataclass
+class Row:
+    name: str
+    command: Callable[[int], Command]
+    sizes: tuple[int, int]
+    most_times_as_long: float
+    # From the smaller size's megabytes and the larger one's command.
+    most_megabytes: Callable[[float, Command], float] | None = None
+
+
+def cost(driftscope: str, arguments: Command) -> tuple[float, float]:
     """Seconds, and the peak megabytes that are not mapped from a file."""
     start, peak = time.perf_counter(), 0
-    with subprocess.Popen([driftscope, "diff", *arguments], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([driftscope, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(
                 [peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()))]
@@ -52,42 +52,59 @@ def cost(driftscope: str, *arguments: str | Path) -> tuple[float, float]:
     return time.perf_counter() - start, peak / 1000
 
 
-def main() -> int:
-    if len(sys.argv) != 3:
-        sys.exit(__doc__)
-    driftscope, data, met = sys.argv[1], Path(sys.argv[2]), []
-    resnet = exported("resnet18", data)
-    quick: list[str | Path] = ["--target=htp:16a8w", "--no-diagnose"]
-    photos: list[str | Path] = [resnet / "exported.pt2", "--target=tosa:8a8w", "--no-diagnose"]
-    # Four layers have one cause of damage and need no search, so diagnosis is timed on models that both need it.
-    shallow, deep, deepest = (llama(data, layers, 64, torch.float32) for layers in (4, 40, 400))
-    cases: list[tuple[str, float, list[str | Path], list[str | Path]]] = [
-        (
-            "0.34 to 1.31 billion bf16 weights, `htp:16a8w`",
-            3.87,
-            [llama(data, 4, 2048, torch.bfloat16), *quick],
-            [llama(data, 23, 2048, torch.bfloat16), *quick],
-        ),
-        (
-            "8 to 80 samples, ResNet-18",
-            10,
-            [*photos, f"--inputs={resnet}/samples"],
-            [*photos, *[f"--inputs={resnet}/samples"] * 10],
-        ),
-        ("4 to 40 layers, alignment", 10, [shallow, shallow], [deep, deep]),
-        ("40 to 400 layers, diagnosis", 10, [deep, "--target=tosa:8a8w"], [deepest, "--target=tosa:8a8w"]),
+def rows(driftscope: str, data: Path, out: Path) -> list[Row]:
+    def large(layers: int) -> Command:
+        return ["diff", llama(data, layers, 2048, torch.bfloat16), "--target=htp:16a8w", "--no-diagnose"]
+
+    def photos(copies: int) -> Command:
+        resnet = exported("resnet18", data)
+        samples = [f"--inputs={resnet}/samples"] * copies
+        return ["diff", resnet / "exported.pt2", "--target=tosa:8a8w", "--no-diagnose", *samples]
+
+    def two_files(layers: int) -> Command:
+        return ["diff", *[llama(data, layers, 64, tokens=512)] * 2]
+
+    def diagnosis(layers: int) -> Command:
+        return ["diff", llama(data, layers, 64), "--target=tosa:8a8w"]
+
+    def comparison_and_budget(_: float, command: Command) -> float:
+        return cost(driftscope, [*command, "--no-diagnose"])[1] + DEFAULT_MEMORY_MB
+
+    def two_heads(verb: str) -> Callable[[int], Command]:
+        return lambda count: [verb, heads(data, count) / "right.pt2", heads(data, count) / "wrong.pt2"]
+
+    def tuned_heads(count: int) -> Command:
+        folder, goal = heads(data, count), ["--target=htp:16a4w", "--max-weight-bits=6", f"--out={out}/r.toml"]
+        return ["tune", folder / "right.pt2", f"--calibrate={folder}/samples", *goal]
+
+    return [
+        Row("0.34 to 1.31 billion bf16 weights, `htp:16a8w`", large, (4, 23), SLACK * 3.87, lambda *_: 3000),
+        Row("8 to 80 samples, ResNet-18", photos, (1, 10), SLACK * 10, lambda least, _: SLACK * least),
+        # Ten times the tensors are never alive together, so only the graphs and the report may grow.
+        Row("4 to 40 layers on 512 tokens, two files", two_files, (4, 40), TENFOLD_NODES, lambda least, _: 2 * least),
+        # Four layers have one cause of damage and need no search, so diagnosis is timed on models that both need it.
+        Row("40 to 400 layers, diagnosis", diagnosis, (40, 400), TENFOLD_NODES, comparison_and_budget),
+        Row("100 to 1,000 heads, `diff A B`", two_heads("diff"), (100, 1000), TENFOLD_NODES),
+        Row("100 to 1,000 heads, `bisect`", two_heads("bisect"), (100, 1000), TENFOLD_NODES),
+        Row("100 to 1,000 heads, `tune`", tuned_heads, (100, 1000), TENFOLD_NODES),
     ]
-    print("| growth | times as large | seconds | times as long | anonymous MB |\n|---|---|---|---|---|")
-    for name, factor, small, large in cases:
-        rounds = [(*cost(driftscope, *small), *cost(driftscope, *large)) for _ in range(ROUNDS)]
-        short, least, long, most = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"| {name} | {factor} | {short:.2g} to {long:.3g} | {long / short:.1f} | {least:.0f} to {most:.0f} |",
-            flush=True,
-        )
-        # For layers the bound is half way to quadratic, as the exponent goes.
-        met.append(long / short <= (factor**1.5 if "layers" in name else SLACK * factor))
-        met.append(most < (SLACK * least if "samples" in name else 3000))
+
+
+def main() -> int:
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    driftscope, data, word, met = sys.argv[1], Path(sys.argv[2]), "".join(sys.argv[3:]), []
+    print("| growth | seconds | times as long | bound | anonymous MB | bound |\n|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as out:
+        for row in (row for row in rows(driftscope, data, Path(out)) if word in row.name):
+            small, large = map(row.command, row.sizes)
+            rounds = [(*cost(driftscope, small), *cost(driftscope, large)) for _ in range(ROUNDS)]
+            short, least, long, most = map(statistics.median, zip(*rounds, strict=True))
+            allowed = row.most_megabytes(least, large) if row.most_megabytes else None
+            times = f"{short:.2g} to {long:.3g} | {long / short:.1f} | {row.most_times_as_long:.3g}"
+            bound = f"{allowed:.0f}" if allowed else ""
+            print(f"| {row.name} | {times} | {least:.0f} to {most:.0f} | {bound} |", flush=True)
+            met += [long / short <= row.most_times_as_long, most <= (allowed or most)]
     return 0 if all(met) else 1
 
 

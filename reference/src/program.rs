@@ -24,7 +24,7 @@ pub struct Program {
     pub(crate) uses: Vec<u32>,
     pub(crate) fixed_readers: Vec<Vec<ValueId>>,
     worth_keeping: Vec<bool>,
-    /// Layers whose weight is stored in another order of axes, with operands that have it as it is stored.
+    /// Layers whose weight is stored in codes or in another order of axes, with operands that have it as it is stored.
     in_place: HashMap<ValueId, Vec<ValueId>>,
     keys: Vec<Key>,
     checkpoints: OnceLock<Vec<bool>>,
@@ -159,8 +159,11 @@ impl Program {
     ) -> Result<(Tensor, Option<Overflow>), RunError> {
         let node = &self.graph[value];
         let fail = |cause| RunError::new(node, operands, cause);
-        let kernel = if self.in_place.contains_key(&value) { compute_in_place } else { compute };
-        let (tensor, overflow) = kernel(&node.op, operands).map_err(fail)?;
+        let result = match self.in_place.contains_key(&value) {
+            true => compute_in_place(&node.op, &self.graph[node.inputs[1]].op, operands),
+            false => compute(&node.op, operands),
+        };
+        let (tensor, overflow) = result.map_err(fail)?;
         let fits = node.dims.as_ref().is_none_or(|dims| {
             dims.len() == tensor.rank()
                 && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))

@@ -1,5 +1,6 @@
 //! Products in f32.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use driftscope_graph::Tensor;
@@ -13,15 +14,26 @@ use crate::simd::Isa;
 /// This many rows of a panel stay in the second-level cache.
 const BAND: usize = 768;
 
+/// Elements that are made f32 a few rows at a time, while those are in the cache.
+pub trait Reals: Sync {
+    fn reals(&self, positions: Range<usize>) -> Cow<'_, [f32]>;
+}
+
+impl Reals for Tensor {
+    fn reals(&self, positions: Range<usize>) -> Cow<'_, [f32]> {
+        self.part(positions)
+    }
+}
+
 pub struct Float<'a> {
     isa: Isa,
-    /// Rows of `depth` elements, of any float type.
-    left: &'a Tensor,
+    /// Rows of `depth` elements.
+    left: &'a dyn Reals,
     depth: usize,
 }
 
 impl<'a> Float<'a> {
-    pub fn new(isa: Isa, left: &'a Tensor, depth: usize) -> Self {
+    pub fn new(isa: Isa, left: &'a dyn Reals, depth: usize) -> Self {
         Self { isa, left, depth }
     }
 }
@@ -40,30 +52,34 @@ impl Arithmetic for Float<'_> {
     }
 
     fn row(&self, row: usize) -> Option<Vec<f32>> {
-        Some(self.left.part(row * self.depth..(row + 1) * self.depth).into_owned())
+        Some(self.left.reals(row * self.depth..(row + 1) * self.depth).into_owned())
     }
 
     fn multiply(&self, rows: Range<usize>, panel: &Scratch<f32>, width: usize) -> Vec<f32> {
-        let mut sums = vec![0.0; rows.len() * width];
-        let left = self.left.part::<f32>(rows.start * self.depth..rows.end * self.depth);
-        for (band, panel) in panel.chunks(BAND * width).enumerate() {
-            micro::add_floats(
-                self.isa,
-                &Block { left: &left[band * BAND..], stride: self.depth, panel, width },
-                &mut sums,
-            );
-        }
-        sums
+        self.multiply_each(rows, &[(panel, width)]).remove(0)
+    }
+
+    fn multiply_each(&self, rows: Range<usize>, panels: &[(&Scratch<f32>, usize)]) -> Vec<Vec<f32>> {
+        let left = self.left.reals(rows.start * self.depth..rows.end * self.depth);
+        let product = |&(panel, width): &(&Scratch<f32>, usize)| {
+            let mut sums = vec![0.0; rows.len() * width];
+            for (band, panel) in panel.chunks(BAND * width).enumerate() {
+                let block = Block { left: &left[band * BAND..], stride: self.depth, panel, width };
+                micro::add_floats(self.isa, &block, &mut sums);
+            }
+            sums
+        };
+        panels.iter().map(product).collect()
     }
 }
 
 /// `[weight rows, x rows]`, for so few rows of `x` that a panel would be mostly empty.
-pub fn dot_rows(weight: &Tensor, x: &[f32], depth: usize) -> Vec<f32> {
+pub fn dot_rows(weight: &dyn Reals, weight_rows: usize, x: &[f32], depth: usize) -> Vec<f32> {
     let count = x.len() / depth;
-    let mut out = vec![0.0; weight.len() / depth * count];
+    let mut out = vec![0.0; weight_rows * count];
     out.par_chunks_mut(BLOCK_ROWS * count).enumerate().for_each(|(block, out)| {
         let first = block * BLOCK_ROWS * depth;
-        let rows = weight.part::<f32>(first..first + out.len() / count * depth);
+        let rows = weight.reals(first..first + out.len() / count * depth);
         simd!(for (row, out) in rows.chunks_exact(depth).zip(out.chunks_exact_mut(count)) {
             for (x, out) in x.chunks_exact(depth).zip(out) {
                 *out = dot(row, x);

@@ -19,7 +19,7 @@ use std::ops::{Add, Mul, Range};
 pub use bytes::Bytes;
 pub use columns::{Columns, Patches, RowMajor, Transposed};
 pub use depthwise::filtered;
-pub use float::{Float, dot_rows};
+pub use float::{Float, Reals, dot_rows};
 pub use integer::Integer;
 use rayon::prelude::*;
 use scratch::Scratch;
@@ -42,6 +42,10 @@ pub trait Arithmetic: Sync {
     fn panel(&self, elements: Scratch<Self::Element>, width: usize) -> Self::Panel;
     /// The product of some rows of the left operand with a panel, `width` sums a row.
     fn multiply(&self, rows: Range<usize>, panel: &Self::Panel, width: usize) -> Vec<Self::Sum>;
+    /// The same for several panels, each with its width.
+    fn multiply_each(&self, rows: Range<usize>, panels: &[(&Self::Panel, usize)]) -> Vec<Vec<Self::Sum>> {
+        panels.iter().map(|&(panel, width)| self.multiply(rows.clone(), panel, width)).collect()
+    }
     /// A row of the left operand, if its plain products with the elements add up to the sums.
     fn row(&self, _: usize) -> Option<Vec<Self::Sum>> {
         None
@@ -92,11 +96,12 @@ pub fn gemm<A: Arithmetic>(
                 )
             };
             let panels: Vec<_> = (group..end.min(group + together)).step_by(full_width).map(pack).collect();
+            let packed: Vec<_> = panels.iter().map(|(.., width, panel)| (panel, *width)).collect();
             tiles.par_iter_mut().enumerate().with_min_len(if span > together { 4 } else { 1 }).for_each(
                 |(block, pieces)| {
                     let first = rows.start + block * BLOCK_ROWS;
-                    for &(offset, length, width, ref panel) in &panels {
-                        let sums = arithmetic.multiply(first..rows.end.min(first + BLOCK_ROWS), panel, width);
+                    let products = arithmetic.multiply_each(first..rows.end.min(first + BLOCK_ROWS), &packed);
+                    for (&(offset, length, width, _), sums) in panels.iter().zip(products) {
                         if transposed {
                             for (line, piece) in pieces[offset..offset + length].iter_mut().enumerate() {
                                 piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);

@@ -20,7 +20,7 @@ mod sequence;
 pub mod unary;
 
 use driftscope_graph::op::{IntProduct, Product};
-use driftscope_graph::{Graph, Node, Op, Tensor};
+use driftscope_graph::{DType, Graph, Node, Op, Tensor};
 
 pub use self::overflow::Overflow;
 use crate::error::Result;
@@ -34,28 +34,33 @@ pub fn compute(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>
     })
 }
 
-/// Whether a layer's weight is a permuted tensor that it can read as it is stored: a linear layer's as ONNX has it, or
-/// an integer convolution's as TOSA has it.
+/// Whether a layer can read its weight as it is stored: a linear layer's in codes or permuted as ONNX has it, or an
+/// integer convolution's as TOSA has it.
 pub fn reads_in_place(graph: &Graph, layer: &Node) -> bool {
     let [x, weight, ref bias @ ..] = layer.inputs[..] else { return false };
+    // A named weight may be replaced during a run.
+    let is_unnamed = graph[weight].name.is_none();
+    if let (Op::Linear, Op::Dequantize(_)) = (&layer.op, &graph[weight].op) {
+        return is_unnamed && graph[weight].dtype == DType::F32 && graph[graph[weight].inputs[0]].dtype == DType::I8;
+    }
     let Op::Permute(order) = &graph[weight].op else { return false };
     match &layer.op {
         Op::Linear => order == &[1, 0] && bias.is_empty() && graph[x].rank() >= Some(2),
         Op::IntProduct(IntProduct { product: Product::Conv(conv), .. }) => {
             let last = conv.slides.len() + 1;
-            // A named weight may be replaced during a run.
-            !conv.transposed
-                && graph[weight].name.is_none()
-                && order.iter().copied().eq([0, last].into_iter().chain(1..last))
+            !conv.transposed && is_unnamed && order.iter().copied().eq([0, last].into_iter().chain(1..last))
         }
         _ => false,
     }
 }
 
-/// As [`compute`], for a layer that [`reads_in_place`] and its weight before it is permuted.
-pub fn compute_in_place(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
-    match (op, operands) {
-        (Op::IntProduct(product), [a, b, bias @ ..]) => product::integer(product, [a, b], bias.first(), true),
+/// As [`compute`], for a layer that [`reads_in_place`] and its weight before the step that is `skipped`.
+pub fn compute_in_place(op: &Op, skipped: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
+    match (op, skipped, operands) {
+        (Op::IntProduct(product), _, [a, b, bias @ ..]) => product::integer(product, [a, b], bias.first(), true),
+        (_, Op::Dequantize(encoding), [x, codes, bias @ ..]) => {
+            Ok((product::linear(x, codes, &quantize::Coded::new(codes, encoding)?, bias.first())?, None))
+        }
         _ => compute(&Op::MatMul, operands),
     }
 }
@@ -72,7 +77,7 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
         (Op::Cast(dtype), [x]) => Ok(x.cast(*dtype)),
         (Op::RoundTo(dtype), [x]) => Ok(unary::round_to(*dtype, x)),
 
-        (Op::Linear, [x, weight, bias @ ..]) => product::linear(x, weight, bias.first()),
+        (Op::Linear, [x, weight, bias @ ..]) => product::linear(x, weight, weight, bias.first()),
         (Op::MatMul, [a, b]) => product::matmul(a, b),
         (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, weight, bias.first()),
         (Op::Attention { scale }, [query, key, value, mask @ ..]) => {

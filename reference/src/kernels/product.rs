@@ -10,7 +10,7 @@ use super::axes::{Around, fill_rows};
 use super::conv::Convolution;
 use super::overflow::{self, Overflow};
 use crate::error::Result;
-use crate::gemm::{Arithmetic, Float, Integer, RowMajor, Transposed, dot_rows, gemm};
+use crate::gemm::{Arithmetic, Float, Integer, Reals, RowMajor, Transposed, dot_rows, gemm};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -103,14 +103,16 @@ fn finish(mut sums: Sums<f32>, bias: Option<&Tensor>, axis: usize, dtype: DType)
     Ok(Tensor::new(sums.1, sums.0).cast(dtype))
 }
 
-pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+/// `reals` are the weight's own elements, or what its codes stand for.
+pub fn linear(x: &Tensor, weight: &Tensor, reals: &dyn Reals, bias: Option<&Tensor>) -> Result<Tensor> {
     const FEW_ROWS: usize = 4;
     let ((depth, shape), values) = (linear_shape(x, weight)?, x.values::<f32>());
     let sums = if !x.is_empty() && x.len() <= FEW_ROWS * depth {
-        let by_weight_row = Tensor::new([weight.shape()[0], x.len() / depth], dot_rows(weight, &values, depth));
+        let rows = weight.shape()[0];
+        let by_weight_row = Tensor::new([rows, x.len() / depth], dot_rows(reals, rows, &values, depth));
         (by_weight_row.permuted(&[1, 0])?.bits().to_vec(), shape)
     } else {
-        linear_sums(&Float::new(Isa::current(), weight, depth), &values, depth, shape)?
+        linear_sums(&Float::new(Isa::current(), reals, depth), &values, depth, shape)?
     };
     finish(sums, bias, x.rank() - 1, x.dtype())
 }

@@ -1,11 +1,13 @@
 //! Between real numbers and codes.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use driftscope_graph::{CHUNK, DType, Element, Encoding, Granularity, Tensor, fill_chunks};
 
 use super::Overflow;
 use crate::error::Result;
+use crate::gemm::Reals;
 use crate::simd;
 
 /// Which group of a granularity each element of a tensor belongs to.
@@ -150,6 +152,36 @@ pub fn dequantize(codes: &Tensor, encoding: &Encoding) -> Result<Tensor> {
     })
 }
 
+/// 8-bit signed codes that are dequantized as a product reads them, which spares it four bytes a weight in memory.
+pub struct Coded<'a> {
+    codes: &'a [i8],
+    encoding: &'a Encoding,
+    groups: Groups,
+}
+
+impl<'a> Coded<'a> {
+    pub fn new(codes: &'a Tensor, encoding: &'a Encoding) -> Result<Self> {
+        Ok(Self { codes: codes.bits(), encoding, groups: Groups::of(encoding, codes.shape())? })
+    }
+}
+
+impl Reals for Coded<'_> {
+    fn reals(&self, positions: Range<usize>) -> Cow<'_, [f32]> {
+        let (start, mut reals) = (positions.start, vec![0.0; positions.len()]);
+        simd!(self.groups.runs(
+            positions,
+            #[inline(always)]
+            |group, run| {
+                let (scale, zero) = (self.encoding.scales[group] as f32, self.encoding.zero_point(group));
+                for (real, &code) in reals[run.start - start..].iter_mut().zip(&self.codes[run]) {
+                    *real = i32::from(code).wrapping_sub(zero) as f32 * scale;
+                }
+            }
+        ));
+        reals.into()
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -159,6 +191,16 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::with_cases(128) })]
+
+        #[test]
+        fn a_layer_gives_the_same_from_codes_as_from_their_reals(rows in 1usize..9, shape in [1usize..70, 1..70], block in 1usize..40) {
+            let scales = (0..shape[0] * shape[1].div_ceil(block)).map(|group| 0.01 * (1 + group % 7) as f64).collect();
+            let encoding = Encoding { granularity: Granularity::Blocks(vec![1, block]), scales, ..Encoding::per_tensor(DType::I8, (-128, 127), 1.0, 3) };
+            let waves = |shape: [usize; 2]| Tensor::new(shape, (0..shape[0] * shape[1]).map(|at| (at as f32).sin()).collect());
+            let (x, codes) = (waves([rows, shape[1]]), quantize(&waves(shape), &encoding).unwrap());
+            let layer = |reals: &dyn Reals| crate::kernels::product::linear(&x, &codes, reals, None).unwrap().bits::<f32>().to_vec();
+            prop_assert_eq!(layer(&Coded::new(&codes, &encoding).unwrap()), layer(&dequantize(&codes, &encoding).unwrap()));
+        }
 
         #[test]
         fn each_element_comes_back_within_half_its_own_blocks_step(shape in [1usize..9, 1..9, 1..9], block in [1usize..9, 1..9, 1..9]) {

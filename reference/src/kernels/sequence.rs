@@ -47,7 +47,7 @@ pub fn recurrent(cell: Cell, x: &Tensor, weight: &Tensor, bias: &Tensor, initial
     let sigmoid = |x: f32| apply(Unary::Sigmoid, x.into()) as f32;
     for step in 0..steps {
         let hidden: Vec<f32> = state.chunks(parts * size).flat_map(|row| &row[..size]).copied().collect();
-        let projected = linear(&Tensor::new([batch, size], hidden), weight, Some(bias))?;
+        let projected = linear(&Tensor::new([batch, size], hidden), weight, weight, Some(bias))?;
         let rows = inputs[step * batch * gates..].chunks(gates).zip(projected.bits::<f32>().chunks(gates));
         for (state, (input, projected)) in state.chunks_mut(parts * size).zip(rows) {
             for unit in 0..size {

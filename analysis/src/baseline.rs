@@ -1,12 +1,13 @@
 //! The side that is taken to be right.
 
 use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use driftscope_measures::Roles;
+use driftscope_measures::judgement::OutputRow;
 use driftscope_reference::{Program, quantize};
 use driftscope_targets::float_baseline;
 
 use crate::align::Pair;
 use crate::report::Found;
-use crate::roles::Roles;
 
 pub struct Baseline {
     pub label: String,
@@ -26,6 +27,15 @@ impl Baseline {
 
     pub fn graph(&self) -> &Graph {
         self.program.graph()
+    }
+
+    /// One of its outputs, with no sample yet.
+    pub fn output(&self, name: &str, value: ValueId) -> OutputRow {
+        OutputRow::new(name, self.graph(), &self.roles, value)
+    }
+
+    pub fn outputs(&self) -> Vec<OutputRow> {
+        self.graph().outputs.iter().map(|output| self.output(&output.name, output.value)).collect()
     }
 
     /// Whether a pair's error counts as that of the nodes that read it.

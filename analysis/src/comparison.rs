@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use driftscope_graph::{Encoding, Graph, ValueId};
+use driftscope_measures::judgement::OutputRow;
+use driftscope_measures::metrics::Spread;
 
 use crate::Number;
 use crate::baseline::Baseline;
-use crate::judgement::OutputRow;
 use crate::lockstep::{Measurement, Row};
-use crate::metrics::Spread;
 use crate::report::{Channel, Comparison, Detail, EncodingSummary, Role, Scale, TensorRow, Values};
 
 fn values(spread: &Spread) -> Values {

@@ -1,11 +1,11 @@
 //! A closer look at one pair of tensors: their histograms and worst elements.
 
 use driftscope_graph::{CHUNK, Tensor};
+use driftscope_measures::metrics::MASK_LEVEL;
 use driftscope_reference::simd;
 use rayon::prelude::*;
 
 use crate::Number;
-use crate::metrics::MASK_LEVEL;
 use crate::report::{Detail, Element};
 
 const BINS: usize = 32;

@@ -1,5 +1,6 @@
 //! One artifact through its targets, stage by stage.
 
+use driftscope_measures::judgement::Limits;
 use driftscope_reference::Program;
 use driftscope_targets::{Flow, ObserverKind, Scheme};
 
@@ -69,7 +70,7 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
         row.rules = job.recipe.rules_of(&baseline.graph()[measured.pair.baseline].origin, target);
     }
     drop(fake_quant);
-    let (candidate, limits) = (Candidate::Graph(program, &alignment), job.thresholds.limits(target.float_type()));
+    let (candidate, limits) = (Candidate::Graph(program, &alignment), Limits::new(job.thresholds, target.float_type()));
     let measured = Measured { baseline, candidate, measurement: &measurements[last], limits };
     let examiner =
         Lowering { job, subject, measured, program, decomposed: decomposed.as_ref().zip(measurements.first()) };

@@ -7,13 +7,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
+use driftscope_measures::metrics::{Context, Stats};
 use driftscope_reference::Run;
 
 use crate::align::{BETTER_DB, Layout, Likeness, Pair, Scale, real};
 use crate::baseline::Baseline;
-use crate::judgement::OutputRow;
 use crate::lockstep::{Measurement, Row};
-use crate::metrics::{Context, Stats};
 use crate::report::{Found, Side, Unaligned};
 use crate::{AnalysisError, Progress, Result, SampleSource};
 
@@ -179,9 +178,9 @@ pub fn measure_dump(
                     .iter()
                     .position(|own| own.name == output.name)
                     .unwrap_or(measurement.outputs.len());
-                measurement.outputs.resize_with(measurement.outputs.len().max(at + 1), || {
-                    OutputRow::new(&output.name, baseline, value)
-                });
+                measurement
+                    .outputs
+                    .resize_with(measurement.outputs.len().max(at + 1), || baseline.output(&output.name, value));
                 worst_db = worst_db.min(measurement.outputs[at].add(&expected, &got));
             }
             steered.replace(value, baseline.encoded(value, got.clone()));

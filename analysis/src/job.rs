@@ -1,9 +1,9 @@
 //! What the user asks for.
 
 use driftscope_graph::Graph;
+use driftscope_measures::judgement::Thresholds;
 use driftscope_targets::{Flow, Recipe, Target};
 
-use crate::judgement::Thresholds;
 use crate::{Progress, Result, SampleSource};
 
 /// Many kernels are too short to share between cores, and each sample takes its own memory.

@@ -6,13 +6,13 @@
 use std::collections::HashMap;
 
 use driftscope_graph::{Graph, Op, Tensor};
+use driftscope_measures::judgement::OutputRow;
+use driftscope_measures::metrics::{Context, Stats};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
 use crate::align::{Alignment, Layout, Likeness, Pair, real};
 use crate::baseline::Baseline;
-use crate::judgement::OutputRow;
-use crate::metrics::{Context, Stats};
 use crate::report::{Detail, Found, Side, Unaligned};
 use crate::{Progress, Result, SampleSource};
 
@@ -308,11 +308,7 @@ pub fn measure(
         Measurement {
             rows: alignment.pairs.iter().map(|pair| Row::new(pair, graph[pair.candidate].label())).collect(),
             steps: steps.into_iter().flatten().map(|(pair, label)| Row::new(&pair, &label)).collect(),
-            outputs: alignment
-                .outputs
-                .iter()
-                .map(|(name, pair)| OutputRow::new(name, baseline, pair.baseline))
-                .collect(),
+            outputs: alignment.outputs.iter().map(|(name, pair)| baseline.output(name, pair.baseline)).collect(),
             samples: Vec::new(),
             unaligned: alignment.unaligned.clone(),
         }

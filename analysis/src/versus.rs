@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use driftscope_graph::{Class, DType, Graph, Tensor, ValueId};
+use driftscope_measures::judgement::Limits;
+use driftscope_measures::metrics::Stats;
 use driftscope_reference::Program;
 use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, named_by_producer};
 
@@ -13,7 +15,6 @@ use crate::dump::{DumpSource, measure_dump};
 use crate::job::{Job, calibrated};
 use crate::lab::{Candidate, Hybrid, Measured};
 use crate::lockstep::{Stage, measure};
-use crate::metrics::Stats;
 use crate::report::{Comparison, Role};
 use crate::results::Results;
 use crate::{Result, SampleSource};
@@ -71,7 +72,7 @@ pub fn diff_artifacts(
             return Ok(alignment.feed.clone());
         }
         let float_type = float_type(&[baseline.graph(), program.graph()]);
-        let (candidate, limits) = (Candidate::Graph(&program, alignment), job.thresholds.limits(float_type));
+        let (candidate, limits) = (Candidate::Graph(&program, alignment), Limits::new(job.thresholds, float_type));
         let measured = Measured { baseline: &baseline, candidate, measurement, limits };
         let inherent = inherent_errors(job, &baseline, &stage[0])?;
         let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent };
@@ -113,7 +114,7 @@ pub fn diff_dump(
     let float_type = float_type(&[job.graph])
         .filter(|_| !has_codes)
         .map(|dtype| if dtype == DType::F32 { DType::F16 } else { dtype });
-    let (candidate, limits) = (Candidate::Dump(replay), job.thresholds.limits(float_type));
+    let (candidate, limits) = (Candidate::Dump(replay), Limits::new(job.thresholds, float_type));
     let measured = Measured { baseline: &baseline, candidate, measurement, limits };
     let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent: HashMap::new() };
     let comparison = measurement.comparison(&baseline, None, name, role);

@@ -26,6 +26,7 @@ pub use flow::{Flow, float_baseline};
 pub use lowered::Lowered;
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
+pub use quantize::searched_scales;
 pub use recipe::{Options, Recipe, Scales, scales_key};
 pub use settings::settings_by_node;
 pub use target::{Scheme, Target};

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Element, Encoding, Tensor, with_element};
+use driftscope_measures::metrics::{HIDDEN_LEVEL, MASK_LEVEL, decibels};
 
 use super::Layout;
-use crate::metrics::{HIDDEN_LEVEL, MASK_LEVEL, decibels};
 pub use crate::report::Scale;
 
 /// Elements that choose the layout, and elements that give the score.

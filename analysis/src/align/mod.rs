@@ -1,7 +1,6 @@
 //! Which tensors of two graphs correspond.
 
 mod feed;
-mod layout;
 mod likeness;
 mod search;
 
@@ -9,9 +8,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
+pub use driftscope_measures::Layout;
 use driftscope_reference::{dequantize, quantize};
 pub use feed::Feed;
-pub use layout::Layout;
 pub use likeness::{BETTER_DB, Likeness, Scale};
 pub use search::by_value;
 

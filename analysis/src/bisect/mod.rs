@@ -3,10 +3,10 @@
 mod repro;
 
 use driftscope_graph::{NodeSet, OriginId};
+use driftscope_measures::judgement::Judgement;
 
 pub use self::repro::{Repro, ReproSide};
 use crate::job::Job;
-use crate::judgement::Judgement;
 use crate::lab::{Experiment, Hybrid, Lab, Measured};
 use crate::report::{BisectedNode, Bisection};
 use crate::{AnalysisError, Number, Result};

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
 use driftscope_graph::{Builder, DType, Encoding, Graph, Op, Origin, Size, Tensor, ValueId};
+use driftscope_measures::judgement::{Judgement, compare_output};
 use driftscope_reference::Run;
 
 use crate::Result;
 use crate::align::Layout;
-use crate::judgement::{Judgement, compare_output};
 use crate::lab::{Candidate, Experiment, Hybrid, Members, Probe};
 
 pub struct Repro {
@@ -120,7 +120,7 @@ fn extent(hybrid: &Hybrid, probe: &Probe, chosen: &Members, alone: Judgement, mi
         let Some(expected) = end.is_none().then(|| right.take(value).ok()).flatten() else { return };
         let expected = crate::align::real(hybrid.baseline.graph(), value, expected);
         let is_mask = hybrid.baseline.roles.feeds_softmax(value)
-            && expected.values::<f32>().iter().any(|&score| score <= crate::metrics::MASK_LEVEL);
+            && expected.values::<f32>().iter().any(|&score| score <= driftscope_measures::metrics::MASK_LEVEL);
         end = (!is_mask && compare_output(&expected, got).sqnr_db() < min_sqnr_db).then_some(index);
     });
     let output =

@@ -1,13 +1,13 @@
 //! Names the fault of one attention whose result is wrong, from what it sees.
 
 use driftscope_graph::{DType, Tensor};
+use driftscope_measures::metrics::{affine_fit, decibels};
 
 use super::driver::Call;
 use super::io::Role;
 use super::sites::{View, picked};
 use super::truth::Layer;
 use crate::figure;
-use crate::metrics::{affine_fit, decibels};
 use crate::report::Kind;
 
 /// Entries are rotated if their pairs' lengths agree this much better than their values.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use driftscope_graph::{Class, DType, Tensor};
+use driftscope_measures::judgement::{Limits, compare_output};
 
 use super::driver::Call;
 use super::truth::Logits;
@@ -10,7 +11,6 @@ use super::twists::Explanation;
 use super::{FLOAT32_MIN_SQNR_DB, Recording, Session, is_inexact};
 use crate::diagnose::suspect::Verdict;
 use crate::dump::{DumpedTensor, plain_name};
-use crate::judgement::compare_output;
 use crate::report::{DecodeRun, Role};
 use crate::results::Results;
 use crate::{AnalysisError, Result};
@@ -135,7 +135,7 @@ impl Session<'_> {
 
     pub(super) fn examine_dump(&self, label: &str, folders: &[StepFolder], results: &mut Results) -> Result<DecodeRun> {
         // A device computes in fp16 or in integers, whatever the graphs say.
-        let session = Self { float_type: None, limits: self.job.thresholds.limits(None), ..*self };
+        let session = Self { float_type: None, limits: Limits::new(self.job.thresholds, None), ..*self };
         let recording = Recording { label: label.to_owned(), saved: session.matched(folders)? };
         let (run, pass) = session.measure(&recording, Role::Artifact, results)?;
         let (judgement, mut dumped) = (session.judgement(&pass.logits), pass.logits.clone());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use driftscope_graph::{DType, Op, Tensor};
+use driftscope_measures::judgement::compare_output;
 use driftscope_reference::{Run, compute};
 
 use super::classify::{Fault, Repair, Scene};
@@ -13,7 +14,6 @@ use super::{Recording, Session};
 use crate::Result;
 use crate::diagnose::Ranked;
 use crate::diagnose::suspect::{Remedy, Suspect, Verdict, grouped};
-use crate::judgement::compare_output;
 use crate::lab::{Attempt, Lab, Probe, Probes, Runner, Subject};
 use crate::report::{Fix, Kind};
 

@@ -1,6 +1,8 @@
 //! The figures of one candidate: its logits by step, and its caches by layer, head and position.
 
 use driftscope_graph::{Tensor, ValueId};
+use driftscope_measures::judgement::{Judgement, OutputRow, compare_output};
+use driftscope_measures::logits::Agreement;
 use driftscope_reference::Run;
 
 use super::Session;
@@ -11,9 +13,7 @@ use super::truth::{Logits, stacked};
 use crate::Number;
 use crate::align::Pair;
 use crate::comparison::tensor_row;
-use crate::judgement::{Judgement, OutputRow, compare_output};
 use crate::lockstep::Row;
-use crate::logits::Agreement;
 use crate::report::{CacheError, Comparison, DecodeRun, Found, Role, Scale, Step};
 
 /// A cache, with what it should hold and what it does, both as `[heads, positions, width]`.

@@ -16,6 +16,7 @@ mod twists;
 use std::collections::BTreeMap;
 
 use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
+use driftscope_measures::judgement::{Judgement, Limits};
 
 pub use self::driver::whole_sequence_inputs;
 use self::driver::{Call, Driver, Memory, Phase};
@@ -28,7 +29,6 @@ use crate::baseline::{Baseline, float_type};
 use crate::diagnose::Ranked;
 use crate::diagnose::suspect::{Remedy, Suspect, Verdict};
 use crate::job::Job;
-use crate::judgement::{Judgement, Limits};
 use crate::report::{Decode, DecodeRun, Kind, Report, Role, Severity};
 use crate::results::Results;
 use crate::{AnalysisError, Result};
@@ -286,7 +286,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         truth: &truth,
         names: &names,
         float_type,
-        limits: thresholds.limits(float_type),
+        limits: Limits::new(thresholds, float_type),
     };
     let continued = |driver: Driver| {
         let Feeding::Prompt { tokens, steps, vocabulary } = given.feeding else { return Ok(None) };

@@ -258,7 +258,7 @@ impl Ports {
         let named = |is_it: &dyn Fn(&str) -> bool| graph.outputs.iter().position(|output| is_it(&output.name));
         let from_layer = || {
             graph.outputs.iter().position(|output| {
-                crate::judgement::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
+                driftscope_measures::judgement::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
             })
         };
         let logits = named(&|name| io.logits.as_deref() == Some(name))

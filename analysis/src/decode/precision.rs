@@ -1,6 +1,7 @@
 //! Decoding on a target, calibrated on real steps.
 
 use driftscope_graph::Tensor;
+use driftscope_measures::judgement::Limits;
 use driftscope_targets::{Flow, Target};
 
 use super::driver::{Driver, Phase};
@@ -69,7 +70,7 @@ impl Session<'_> {
             own_prefill.as_ref().map(|phase| lower(phase, &calibration[0])).transpose()?,
         );
         let driver = Driver { prefill: low_prefill.as_ref().unwrap_or(&low_decode), decode: &low_decode, io };
-        let session = Self { float_type: None, limits: job.thresholds.limits(target.float_type()), ..*self };
+        let session = Self { float_type: None, limits: Limits::new(job.thresholds, target.float_type()), ..*self };
         let pass = session.pass(driver, &Recording { label: label.clone(), ..Recording::default() })?;
         let (comparison, run) =
             session.figures(&label, Role::Target, &pass.logits, &self.caches_as_held(&float.memory, &pass.memory));

@@ -2,6 +2,7 @@
 //! device's logits.
 
 use driftscope_graph::{Op, Tensor};
+use driftscope_measures::judgement::compare_output;
 use driftscope_reference::{Run, compute};
 
 use super::Session;
@@ -11,7 +12,6 @@ use super::io::Role;
 use super::ports::Style;
 use super::sites::{View, joined, picked};
 use super::truth::{Logits, stacked};
-use crate::judgement::compare_output;
 use crate::lab::{Attempt, Failure, Lab, Probe, Probes, Runner, Subject};
 use crate::report::Kind;
 use crate::{Result, figure};

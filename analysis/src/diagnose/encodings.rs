@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, Tensor, ValueId};
+use driftscope_measures::judgement::gain;
+use driftscope_measures::metrics::{Context, Stats};
 use driftscope_reference::{dequantize, quantize};
 use driftscope_targets::{Change, Grouping, ObserverKind};
 
 use super::CLEAR_GAIN_DB;
 use super::map::Map;
 use super::suspect::{Nodes, Remedy, Suspect, describe, ids};
-use crate::judgement::gain;
 use crate::lockstep::Row;
-use crate::metrics::{Context, Stats};
 use crate::report::Kind;
 use crate::{Number, figure};
 

@@ -1,12 +1,12 @@
 //! Tries each error's remedies, and then all the chosen ones together.
 
 use driftscope_graph::NodeSet;
+use driftscope_measures::judgement::{Judgement, gain};
 use driftscope_targets::Edit;
 
 use super::suspect::{Action, Remedy, Suspect, Verdict};
 use super::{CLEAR_GAIN_DB, Inquest, SAFE_MARGIN_DB};
 use crate::Number;
-use crate::judgement::{Judgement, gain};
 use crate::lab::{Experiment, Lab};
 use crate::report::{Fix, JointFix, Kind};
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, ValueId};
+use driftscope_measures::judgement::Judgement;
 use driftscope_reference::{Program, Run, dequantize};
 use driftscope_targets::{Change, Edit};
 
@@ -13,7 +14,6 @@ use super::{CLEAR_GAIN_DB, Examiner, GRAVE_LOSS_DB, symptoms};
 use crate::Result;
 use crate::baseline::Baseline;
 use crate::job::Job;
-use crate::judgement::Judgement;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, OnTarget, Subject};
 use crate::lockstep::Measurement;
 use crate::report::Kind;

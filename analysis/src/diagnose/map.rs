@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Graph, NodeSet, Op, Origin, OriginId, ValueId};
+use driftscope_measures::Roles;
+use driftscope_measures::judgement::OutputRow;
+use driftscope_measures::metrics::MASK_LEVEL;
 
 use super::suspect::{Nodes, ids, role};
 use crate::baseline::Baseline;
-use crate::judgement::OutputRow;
 use crate::lockstep::{Measurement, Row};
-use crate::metrics::MASK_LEVEL;
-use crate::roles::Roles;
 
 pub struct Map<'a> {
     pub graph: &'a Graph,

@@ -13,6 +13,7 @@ pub mod suspect;
 mod symptoms;
 
 use driftscope_graph::NodeSet;
+use driftscope_measures::judgement::{Judgement, gain};
 use driftscope_reference::Program;
 use driftscope_targets::{Edit, Lowered, Target};
 
@@ -23,7 +24,6 @@ pub use self::suspect::Ranked;
 use self::suspect::{Nodes, Suspect, Verdict};
 use crate::Result;
 use crate::job::Job;
-use crate::judgement::{Judgement, gain};
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, Subject};
 use crate::report::{JointFix, Kind};
 

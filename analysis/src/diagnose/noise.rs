@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use driftscope_graph::NodeSet;
+use driftscope_measures::judgement::{Judgement, Limits};
 
 use super::Inquest;
 use super::map::Map;
 use super::suspect::{Nodes, Remedy, Suspect, Verdict};
 use crate::Number;
 use crate::job::Job;
-use crate::judgement::{Judgement, Limits};
 use crate::lab::{Experiment, Lab};
 use crate::report::Kind;
 

@@ -1,11 +1,11 @@
 //! Looks for the nodes that do damage which no symptom accounts for, by halving the set that is left inexact.
 
 use driftscope_graph::NodeSet;
+use driftscope_measures::judgement::{Judgement, gain};
 
 use super::suspect::{Nodes, Suspect, Verdict, ids, role};
 use super::{CLEAR_GAIN_DB, Inquest, encodings};
 use crate::Result;
-use crate::judgement::{Judgement, gain};
 use crate::lab::{Arithmetic, Experiment, Lab};
 
 /// More independent causes than this are noise.

@@ -6,11 +6,11 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use driftscope_graph::{Class, Graph, NodeSet, Origin};
+use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Change, Cure, Edit};
 use serde::Serialize;
 
 use crate::Number;
-use crate::judgement::Judgement;
 use crate::report::{Finding, Fix, Kind, Severity};
 
 /// A slice that is this much worse than its whole output is where the damage is, so a fix gives its figures.

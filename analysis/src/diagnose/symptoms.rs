@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
+use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Change, Lowered};
 
 use super::encodings::{MILD_MASK, keep_in_float, mask_remedy, one_scale, saturation};
 use super::map::Map;
 use super::suspect::{Action, Remedy, Suspect, Verdict, describe, grouped, ids, role};
 use super::{Lowering, SAFE_MARGIN_DB, hazards};
-use crate::judgement::Judgement;
 use crate::lockstep::Row;
 use crate::report::Kind;
 use crate::{Result, figure};

@@ -8,6 +8,7 @@ mod probes;
 use std::cell::RefCell;
 
 use driftscope_graph::Tensor;
+use driftscope_measures::judgement::{Judgement, Limits};
 use driftscope_reference::Program;
 use rayon::prelude::*;
 
@@ -15,7 +16,6 @@ pub use self::experiment::{Arithmetic, Experiment};
 pub use self::hybrid::{Hybrid, Members};
 pub use self::on_target::OnTarget;
 pub use self::probes::{Candidate, Measured, Probe, Probes, reals};
-use crate::judgement::{Judgement, Limits};
 use crate::{AnalysisError, Progress};
 
 /// A glance that is this much too kind does not show what damages the probes.
@@ -226,10 +226,10 @@ impl<'a, E: Clone + PartialEq + Send + Sync> Lab<'a, E> {
 #[cfg(test)]
 mod tests {
     use driftscope_graph::{Builder, DType, Op};
+    use driftscope_measures::judgement::Thresholds;
 
     use super::*;
     use crate::baseline::Baseline;
-    use crate::judgement::Thresholds;
 
     /// An experiment is the indices to look up in a table of two entries, in place of the probe's.
     struct Lookup(Baseline);
@@ -250,7 +250,7 @@ mod tests {
         b.output("y", entries);
         let subject = Lookup(Baseline::new("", b.finish()));
         let probes = Probes::of_all_outputs(&subject.0, &vec![vec![Tensor::vector(vec![0i64])]], 1).unwrap();
-        let lab = Lab::new(&subject, probes, Thresholds::default().limits(None), &());
+        let lab = Lab::new(&subject, probes, Limits::new(Thresholds::default(), None), &());
         let damaged = |indices: &[i64]| lab.measure(&indices.to_vec()).map(|judgement| judgement.is_damaged());
         assert_eq!([damaged(&[0]), damaged(&[1]), damaged(&[7])], [Some(false), Some(true), Some(true)]);
         assert_eq!(lab.note(), None);

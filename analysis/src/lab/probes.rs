@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use driftscope_graph::Tensor;
+use driftscope_measures::judgement::{Judgement, Limits, OutputRow};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
@@ -10,7 +11,6 @@ use super::{Attempt, Runner};
 use crate::align::{Alignment, real};
 use crate::baseline::Baseline;
 use crate::dump::Replay;
-use crate::judgement::{Judgement, Limits, OutputRow};
 use crate::lockstep::Measurement;
 use crate::{Result, SampleSource};
 
@@ -49,7 +49,7 @@ impl<'a> Measured<'a> {
     /// The outputs that experiments judge. A dump that has none is judged by what its errors would do to them.
     pub fn outputs(&self) -> Vec<OutputRow> {
         match self.candidate {
-            Candidate::Dump(_) if self.measurement.outputs.is_empty() => OutputRow::all(self.baseline),
+            Candidate::Dump(_) if self.measurement.outputs.is_empty() => self.baseline.outputs(),
             _ => self.measurement.outputs.iter().map(OutputRow::blank).collect(),
         }
     }
@@ -108,7 +108,7 @@ impl Probes {
 
     /// The first samples, `most` of them at most.
     pub fn of_all_outputs(baseline: &Baseline, samples: &dyn SampleSource, most: usize) -> Result<Self> {
-        let (outputs, inputs) = (OutputRow::all(baseline), (0..samples.count().min(most)).map(|at| samples.load(at)));
+        let (outputs, inputs) = (baseline.outputs(), (0..samples.count().min(most)).map(|at| samples.load(at)));
         let blank = Self { each: Vec::new(), picked: Vec::from_iter(0..outputs.len()), outputs, tokens: None };
         blank.on(&baseline.program, inputs.collect::<Result<_>>()?)
     }
@@ -136,10 +136,10 @@ impl Probes {
         Self { each: self.each[..1].to_vec(), ..self.clone() }
     }
 
-    /// The same on one part in so many of the tokens, if `truth` has enough of them and can be cut.
-    pub fn shortened(&self, truth: &Program, parts: usize) -> Option<Self> {
+    /// The same on the first tokens, if `truth` has enough of them and can be cut.
+    fn shortened(&self, truth: &Program) -> Option<Self> {
         let whole = *self.each[0].inputs[truth.graph().token_input()?].shape().last()?;
-        let tokens = Some(FEWEST_TOKENS.max(whole / parts)).filter(|tokens| 3 * tokens <= whole)?;
+        let tokens = Some(FEWEST_TOKENS.max(whole / TOKEN_PARTS)).filter(|tokens| 3 * tokens <= whole)?;
         let short = self.on(&Program::new(truth.graph().shortened(tokens)?), self.inputs()).ok()?;
         Some(Self { tokens: Some(tokens), ..short })
     }
@@ -148,7 +148,7 @@ impl Probes {
     pub(super) fn glances(mut self, truth: &Program) -> impl Iterator<Item = Self> {
         let count = self.each.len();
         self.each = self.each.into_iter().step_by(count.div_ceil(2).max(3)).collect();
-        self.shortened(truth, TOKEN_PARTS).into_iter().chain((count > 1).then_some(self))
+        self.shortened(truth).into_iter().chain((count > 1).then_some(self))
     }
 
     pub(super) fn judge(&self, runner: &Runner, limits: Limits) -> Attempt<Vec<Judgement>> {

@@ -7,12 +7,10 @@ use driftscope_reference::{Program, Run};
 use driftscope_targets::Lowered;
 
 use super::Search;
-use crate::lab::{Attempt, Failure, Lab, Probes, Runner, Subject, reals};
+use crate::lab::{Attempt, Lab, Probes, Runner, Subject, reals};
 use crate::report::Outliers;
 use crate::{Number, Result, SampleSource};
 
-/// Layers are only ranked, for which this part of a text's tokens does.
-const TOKEN_PARTS: usize = 4;
 /// A channel is an outlier if its inputs are this many times the median channel's.
 const OUTLIER_RATIO: f32 = 12.0;
 /// Outliers are looked for in so many of the most sensitive layers. So many are reported, with so many channels each.
@@ -24,8 +22,6 @@ pub struct Layer {
     pub origin: Arc<Origin>,
     /// In the float graph that the target quantizes.
     pub value: ValueId,
-    /// Among that graph's layers.
-    place: usize,
     pub encoding: Arc<Encoding>,
     pub size: f64,
     /// Each input channel's mean square, up to a factor.
@@ -34,7 +30,7 @@ pub struct Layer {
     pub loss: f64,
 }
 
-/// A lowering and a shortened graph have the same ones, in the same order.
+/// A lowering has the same ones, in the same order.
 fn all_layers(graph: &Graph) -> impl Iterator<Item = (ValueId, &Node)> {
     graph.nodes().filter(|(_, node)| node.op.has_weights())
 }
@@ -42,7 +38,7 @@ fn all_layers(graph: &Graph) -> impl Iterator<Item = (ValueId, &Node)> {
 /// The layers of `float` whose weights the target quantizes to so many bits.
 pub fn with_bits(float: &Graph, lowered: &Lowered, bits: u32) -> Vec<Layer> {
     let (quantized, fixed, mut layers) = (lowered.fake_quant(), float.fixed_values(), Vec::new());
-    for (place, ((value, node), (_, own))) in all_layers(float).zip(all_layers(&quantized)).enumerate() {
+    for ((value, node), (_, own)) in all_layers(float).zip(all_layers(&quantized)) {
         let (Op::Dequantize(encoding), Some(shape)) = (&quantized[own.inputs[1]].op, float[node.inputs[1]].shape())
         else {
             continue;
@@ -50,7 +46,7 @@ pub fn with_bits(float: &Graph, lowered: &Lowered, bits: u32) -> Vec<Layer> {
         if encoding.bits() == bits && fixed[node.inputs[1].index()] && !fixed[value.index()] {
             let (origin, encoding, size) =
                 (node.origin.clone(), encoding.clone(), shape.iter().product::<usize>() as f64);
-            layers.push(Layer { origin, value, place, encoding, size, energies: Vec::new(), loss: 0.0 });
+            layers.push(Layer { origin, value, encoding, size, energies: Vec::new(), loss: 0.0 });
         }
     }
     layers
@@ -78,13 +74,10 @@ pub fn observe_inputs(layers: &mut [Layer], float: &Program, samples: &dyn Sampl
 struct CoarseWeights<'a>(&'a Graph, &'a [Layer]);
 
 impl Subject<Vec<usize>> for CoarseWeights<'_> {
-    fn set_up<'a>(&'a self, chosen: &'a Vec<usize>, tokens: Option<usize>) -> Attempt<Runner<'a>> {
-        let short = tokens.map(|tokens| self.0.shortened(tokens).ok_or(Failure::Inexpressible)).transpose()?;
-        let graph = short.as_ref().unwrap_or(self.0);
-        let values: Vec<ValueId> = all_layers(graph).map(|(value, _)| value).collect();
+    fn set_up<'a>(&'a self, chosen: &'a Vec<usize>, _: Option<usize>) -> Attempt<Runner<'a>> {
         let mut pending = chosen.iter().map(|&at| &self.1[at]).peekable();
-        let program = Program::new(graph.rewrite(|rw, value| {
-            let Some(layer) = pending.next_if(|layer| values[layer.place] == value) else { return rw.copy(value) };
+        let program = Program::new(self.0.rewrite(|rw, value| {
+            let Some(layer) = pending.next_if(|layer| layer.value == value) else { return rw.copy(value) };
             let mut operands = rw.moved_inputs(value);
             let codes = rw.add(Op::Quantize(layer.encoding.clone()), &[operands[1]]);
             operands[1] = rw.add(Op::Dequantize(layer.encoding.clone()), &[codes]);
@@ -109,8 +102,8 @@ fn reached_outputs(graph: &Graph) -> Vec<NodeSet> {
     reached
 }
 
-/// Gives each layer its loss. Layers that reach no output in common share a run.
-pub fn weigh(layers: &mut [Layer], float: &Program, search: &Search, probes: &Probes) -> Result<()> {
+/// Gives each layer its loss on so many samples. Layers that reach no output in common share a run.
+pub fn weigh(layers: &mut [Layer], float: &Program, search: &Search, samples: usize) -> Result<()> {
     let (graph, reached) = (float.graph(), reached_outputs(float.graph()));
     let (mut rounds, mut taken) = (Vec::<Vec<usize>>::new(), Vec::<NodeSet>::new());
     for (at, own) in layers.iter().map(|layer| &reached[layer.value.index()]).enumerate() {
@@ -122,7 +115,8 @@ pub fn weigh(layers: &mut [Layer], float: &Program, search: &Search, probes: &Pr
         rounds[round].push(at);
         taken[round].extend(own.iter());
     }
-    let probes = probes.shortened(float, TOKEN_PARTS).map_or_else(|| probes.on(float, probes.inputs()), Ok)?;
+    let mut probes = Probes::of_all_outputs(search.baseline, search.job.calibration_samples(), samples)?;
+    probes = probes.on(float, probes.inputs())?;
     let each = Lab::new(&CoarseWeights(graph, layers), probes, search.limits, search.job.progress)
         .measure_each_output(&rounds);
     for (round, each) in rounds.iter().zip(each) {

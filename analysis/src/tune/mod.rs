@@ -2,15 +2,15 @@
 
 mod activations;
 mod layers;
-mod scales;
 mod trial;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use driftscope_graph::{Encoding, Granularity, NodeSet, Op, Tensor};
+use driftscope_measures::judgement::{Judgement, Limits, is_logits};
 use driftscope_reference::Program;
-use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Target, scales_key};
+use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Target, scales_key, searched_scales};
 
 use self::layers::Layer;
 pub use self::trial::{Draft, Entry};
@@ -19,7 +19,6 @@ use crate::baseline::Baseline;
 use crate::diagnose::suspect::{grouped, ids};
 use crate::diff::diff;
 use crate::job::{Job, calibrate};
-use crate::judgement::{Judgement, Limits, is_logits};
 use crate::lab::{Experiment, Lab, OnTarget, Probes};
 use crate::report::{Kind, Report, Tried, Tuning};
 use crate::results::Results;
@@ -29,11 +28,11 @@ use crate::{AnalysisError, Number, Result, SampleSource};
 const HELD_BACK_PARTS: usize = 4;
 const MOST_HELD_BACK: usize = 16;
 /// Sensitivity is measured on as many samples as keep layers × weights × samples within this.
-const SENSITIVITY_WORK: f64 = 9e10;
+const SENSITIVITY_WORK: f64 = 3e10;
 const MOST_PROBES: usize = 8;
 /// Finer weights gain too little from a search of their scales.
 const SEARCHED_BITS: u32 = 6;
-/// A model with more weights chooses its rules on half the probes.
+/// A model with more weights chooses its rules on half as many, but on two at least.
 const MANY_WEIGHTS: f64 = 5e7;
 /// Accelerators take blocks in multiples of this.
 const BLOCK_STEP: usize = 16;
@@ -218,7 +217,7 @@ impl Search<'_> {
             let node = &float.graph()[layer.value];
             let is_plain = !matches!(&node.op, Op::Conv(conv) if conv.transposed);
             let weight = float.fixed_value(node.inputs[1])?;
-            found.push(is_plain.then(|| scales::searched(&weight, &layer.encoding, &layer.energies)).flatten());
+            found.push(is_plain.then(|| searched_scales(&weight, &layer.encoding, &layer.energies)).flatten());
             let key = scales_key(&layer.origin.name, &layer.encoding);
             Arc::make_mut(&mut scaled.scales)
                 .extend(found.last().cloned().flatten().map(|own| (key, Tensor::vector(own))));
@@ -306,12 +305,14 @@ impl Search<'_> {
         let (weights, given) = (weight_bits(job.graph).0, draft.entries.len());
         let work = weights * job.graph.nodes().filter(|(_, node)| node.op.has_weights()).count() as f64;
         let count = ((SENSITIVITY_WORK / work) as usize).clamp(1, MOST_PROBES);
-        let probes = Probes::of_all_outputs(self.baseline, job.calibration_samples(), count)?;
-        let mut fewer = probes.clone();
-        fewer.each.truncate(probes.each.len().div_ceil(if weights > MANY_WEIGHTS { 2 } else { 1 }));
+        let for_rules = if weights > MANY_WEIGHTS { count.div_ceil(2).max(2) } else { count };
+        let probes = Probes::of_all_outputs(self.baseline, job.calibration_samples(), for_rules)?;
         let fine_weights = matches!(widths, Some((..8, _))).then(|| Edit::everywhere(Change::weights_by_channel(8)));
-        let mut draft =
-            self.with_activation_rules(draft, fine_weights, &Lab::new(self.subject, fewer, self.limits, job.progress))?;
+        let mut draft = self.with_activation_rules(
+            draft,
+            fine_weights,
+            &Lab::new(self.subject, probes, self.limits, job.progress),
+        )?;
         if draft.entries.len() > given {
             score = self.record("fixes and observers", &draft)?;
         }
@@ -326,7 +327,7 @@ impl Search<'_> {
         let is_done = self.best.as_ref().is_some_and(|(.., best)| self.goal.is_attained(best.judgement));
         if !is_done && self.budget > score.bits {
             job.progress.start("measuring each layer", Some(layers.len()));
-            layers::weigh(&mut layers, &float, self, &probes)?;
+            layers::weigh(&mut layers, &float, self, count)?;
             let is_accepted = |&bits: &u32| {
                 let all =
                     self.subject.lowered_with(&self.upgraded(&draft, &Vec::from_iter(&layers), 1.0, bits).edits());
@@ -362,7 +363,8 @@ pub fn tune(
     let (held_count, held) = (held.len(), Subset(samples, if held.is_empty() { kept.clone() } else { held }));
     // Scales that were searched before are searched anew.
     let (kept, recipe) = (&Subset(samples, kept), &job.recipe.clone().with_scales(Scales::new()));
-    let (job, limits) = (&Job { recipe, calibration: Some(kept), ..*job }, job.thresholds.limits(target.float_type()));
+    let (job, limits) =
+        (&Job { recipe, calibration: Some(kept), ..*job }, Limits::new(job.thresholds, target.float_type()));
     job.progress.start("trying the recipe as it is", None);
     let flow = Flow::new(job.graph, target, recipe)?.prepared_for(&[ObserverKind::Histogram, ObserverKind::Percentile]);
     let subject = OnTarget::new(job, calibrate(flow, kept, &())?)?;

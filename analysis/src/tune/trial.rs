@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use driftscope_graph::{Graph, Op};
+use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Edit, Scales};
-
-use crate::judgement::Judgement;
 
 /// An edit, and why it is there.
 #[derive(Clone, Debug)]

@@ -4,8 +4,6 @@ mod describe;
 mod schema;
 mod signatures;
 
-pub(crate) use schema::method_names;
-
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,7 +11,7 @@ use std::sync::Arc;
 pub use describe::{Instruction, instruction};
 use driftscope_graph::op::ConstantKind;
 use driftscope_graph::{Builder, Class, DType, Op, Origin, Size, Symbol, Tensor, ValueId};
-pub(crate) use schema::scalar_type;
+pub(crate) use schema::{method_names, scalar_type};
 
 use self::schema::{Action, Method, Step, Value};
 use crate::archive::Archive;

@@ -3,6 +3,7 @@
 mod encodings;
 mod memo;
 pub mod pairs;
+mod search;
 mod sharing;
 
 use std::collections::HashMap;
@@ -13,6 +14,7 @@ use driftscope_graph::{Class, DType, Encoding, Graph, Node, Op, Rewriter, ValueI
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
 pub use memo::Memo;
+pub use search::searched_scales;
 
 use self::encodings::{activation_encoding, as_activation, fixed_encoding, own_bias_encoding, rescaled};
 use self::sharing::Sharing;

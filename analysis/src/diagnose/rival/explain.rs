@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Op, Origin, Tensor, ValueId};
+use driftscope_measures::judgement::compare_output;
+use driftscope_measures::metrics::{Affine, affine_fit};
 use driftscope_reference::{Run, compute, dequantize, quantize};
 
 use super::Rival;
@@ -13,10 +15,8 @@ use crate::diagnose::map::Map;
 use crate::diagnose::suspect::{Remedy, Suspect, describe};
 use crate::diagnose::symptoms::OVERFLOWED_DB;
 use crate::diagnose::{CLEAR_GAIN_DB, GRAVE_LOSS_DB};
-use crate::judgement::compare_output;
 use crate::lab::{Experiment, Lab};
 use crate::lockstep::{REORDERED_DB, Row, UNLIKE_DB};
-use crate::metrics::{Affine, affine_fit};
 use crate::report::Kind;
 use crate::{Number, Result, figure};
 

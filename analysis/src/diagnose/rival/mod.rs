@@ -6,6 +6,8 @@ mod explain;
 use std::collections::HashMap;
 
 use driftscope_graph::{DType, NodeSet, ValueId};
+use driftscope_measures::judgement::Judgement;
+use driftscope_measures::metrics::Stats;
 use driftscope_reference::Program;
 
 use self::examination::Examination;
@@ -14,10 +16,8 @@ use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
 use super::{Examiner, GRAVE_LOSS_DB, hazards};
 use crate::Result;
 use crate::job::Job;
-use crate::judgement::Judgement;
 use crate::lab::{Experiment, Hybrid, Lab, Measured, Probe, Subject};
 use crate::lockstep::Row;
-use crate::metrics::Stats;
 
 /// The most groups of mismatches that are explained although they do no damage.
 const MOST_WARNINGS: usize = 4;

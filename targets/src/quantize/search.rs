@@ -7,29 +7,35 @@ use rayon::prelude::*;
 /// An input that calibration found silent may not be so later, so each counts with this share of the mean.
 const LEAST_ENERGY: f32 = 0.002;
 
-/// The squared error of weights at a scale, each times its input's mean square.
+/// A weight's squared error at a scale.
 #[inline(always)]
-fn error(weights: &[f32], energies: &[f32], scale: f32, limit: f32) -> f32 {
-    let (inverse, mut lanes) = (1.0 / scale, [0f32; 8]);
-    let term = |weight: f32, energy: f32| {
-        let code = (weight * inverse).round_ties_even();
-        let code = if code > limit {
-            limit
-        } else if code < -limit {
-            -limit
-        } else {
-            code
-        };
-        (weight - code * scale) * (weight - code * scale) * energy
-    };
-    let ((weights, last_weights), (energies, last_energies)) = (weights.as_chunks::<8>(), energies.as_chunks::<8>());
-    for (weights, energies) in weights.iter().zip(energies) {
-        (0..8).for_each(|lane| lanes[lane] += term(weights[lane], energies[lane]));
-    }
-    lanes.iter().sum::<f32>()
-        + last_weights.iter().zip(last_energies).map(|(&weight, &energy)| term(weight, energy)).sum::<f32>()
+fn squared_error(weight: f32, scale: f32, inverse: f32, limit: f32) -> f32 {
+    let code = (weight * inverse).round_ties_even();
+    let code = if code > limit { limit } else { code };
+    let code = if code < -limit { -limit } else { code };
+    (weight - code * scale) * (weight - code * scale)
 }
 
+/// The squared error of weights at a scale, each times its input's mean square. Closures here would not vectorize.
+#[inline(always)]
+fn error(weights: &[f32], energies: &[f32], scale: f32, limit: f32) -> f32 {
+    const LANES: usize = 8;
+    let (inverse, mut lanes) = (1.0 / scale, [0f32; LANES]);
+    let ((weights, last_weights), (energies, last_energies)) =
+        (weights.as_chunks::<LANES>(), energies.as_chunks::<LANES>());
+    for (weights, energies) in weights.iter().zip(energies) {
+        for lane in 0..LANES {
+            lanes[lane] += squared_error(weights[lane], scale, inverse, limit) * energies[lane];
+        }
+    }
+    let mut total = ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) + ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+    for (&weight, energy) in last_weights.iter().zip(last_energies) {
+        total += squared_error(weight, scale, inverse, limit) * energy;
+    }
+    total
+}
+
+#[inline(always)]
 fn least<T>(a: (f32, T), b: (f32, T)) -> (f32, T) {
     if b.0 < a.0 { b } else { a }
 }
@@ -37,6 +43,11 @@ fn least<T>(a: (f32, T), b: (f32, T)) -> (f32, T) {
 /// What a min/max scale is multiplied by.
 fn factors() -> impl Iterator<Item = f32> {
     (0..56).map(|step| 1.0 - 0.0125 * step as f32)
+}
+
+#[inline(always)]
+fn level(units: f32) -> usize {
+    ((units + 0.5) as usize).clamp(1, BLOCK_LEVELS)
 }
 
 /// One channel's block scales, as they are deployed: each a multiple of one unit, and the largest 16 units.
@@ -50,8 +61,7 @@ fn on_lattice(weights: &[f32], energies: &[f32], widest: &[f64], limit: f32) -> 
         for (block, ((weights, energies), &own)) in
             weights.chunks(length).zip(energies.chunks(length)).zip(widest).enumerate()
         {
-            let [low, high] =
-                [0.62, 1.3].map(|share| ((share * own as f32 / unit).round() as usize).clamp(1, BLOCK_LEVELS));
+            let (low, high) = (level(0.62 * own as f32 / unit), level(1.3 * own as f32 / unit));
             let mut chosen = (f32::INFINITY, unit);
             for multiple in low..=high {
                 let scale = multiple as f32 * unit;
@@ -72,7 +82,7 @@ fn on_lattice(weights: &[f32], energies: &[f32], widest: &[f64], limit: f32) -> 
 
 /// `encoding` is symmetric, by min/max. `weight` has its output channels first, and `energies` a mean square for each
 /// input channel.
-pub fn searched(weight: &Tensor, encoding: &Encoding, energies: &[f32]) -> Option<Vec<f32>> {
+pub fn searched_scales(weight: &Tensor, encoding: &Encoding, energies: &[f32]) -> Option<Vec<f32>> {
     let (&[channels, inputs], limit) = (weight.shape().first_chunk()?, encoding.max as f32);
     let (depth, groups) =
         (weight.len().checked_div(channels)?, energies.len().checked_div(inputs).filter(|&groups| groups > 0)?);
@@ -134,7 +144,7 @@ mod tests {
             let energies: Vec<f32> = (0..128).map(|at| if at % 9 == 0 { 50.0 } else { 1.0 }).collect();
             let widest = weights.chunks(32).map(|block| f64::from(block.iter().fold(0f32, |peak, own| peak.max(own.abs()))) / 7.0).collect();
             let plain = Encoding { granularity: Granularity::Blocks(vec![1, 32]), scales: widest, ..Encoding::per_tensor(DType::I8, (-7, 7), 1.0, 0) };
-            let found = searched(&Tensor::new([1, 128], weights.clone()), &plain, &energies).unwrap();
+            let found = searched_scales(&Tensor::new([1, 128], weights.clone()), &plain, &energies).unwrap();
             let tuned = Encoding { scales: found.iter().map(|&scale| scale.into()).collect(), ..plain.clone() };
             let (multiples, units) = tuned.deployed_blocks(1);
             prop_assert!(multiples.iter().zip(&tuned.scales).all(|(multiple, scale)| (multiple * units[0] / scale - 1.0).abs() < 1e-6));

@@ -3,12 +3,11 @@
 use driftscope_graph::op::Binary;
 use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
 
-use crate::baseline::Baseline;
 use crate::logits::Agreement;
 use crate::metrics::{Context, Stats};
 use crate::report::{Output, Slice};
 use crate::slices::Slices;
-use crate::{Number, figure};
+use crate::{Number, Roles, figure};
 
 /// A right model is well above these: integers give about 25 to 40 dB, bf16 40, and fp16 60.
 const INTEGER_SQNR_DB: f64 = 15.0;
@@ -45,26 +44,24 @@ pub struct Limits {
     centred_db: f64,
 }
 
-impl Thresholds {
+impl Limits {
     /// For a candidate that computes in this float type, or else in integers.
-    pub(crate) fn limits(self, float_type: Option<DType>) -> Limits {
-        let sqnr_db = self.min_sqnr_db.unwrap_or(match float_type {
+    pub fn new(asked: Thresholds, float_type: Option<DType>) -> Self {
+        let sqnr_db = asked.min_sqnr_db.unwrap_or(match float_type {
             Some(DType::BF16) => BF16_SQNR_DB,
             Some(_) => FLOAT_SQNR_DB,
             None => INTEGER_SQNR_DB,
         });
-        let is_asked = self.max_kl.is_some();
-        Limits {
+        let is_asked = asked.max_kl.is_some();
+        Self {
             sqnr_db,
-            slice_db: self.min_slice_sqnr_db.unwrap_or(sqnr_db.min(SLICE_SQNR_DB)),
-            kl: self.max_kl.unwrap_or(MOST_KL),
-            top1: self.min_top1.unwrap_or(if is_asked { f64::INFINITY } else { AGREEING_TOP1 }),
+            slice_db: asked.min_slice_sqnr_db.unwrap_or(sqnr_db.min(SLICE_SQNR_DB)),
+            kl: asked.max_kl.unwrap_or(MOST_KL),
+            top1: asked.min_top1.unwrap_or(if is_asked { f64::INFINITY } else { AGREEING_TOP1 }),
             centred_db: if is_asked { f64::INFINITY } else { sqnr_db + CENTRED_ROOM_DB },
         }
     }
-}
 
-impl Limits {
     /// Logits that were damaged are not mended until their KL divergence is, whatever their top-1 agreement.
     pub fn for_repairs(self) -> Self {
         Self { top1: f64::INFINITY, ..self }
@@ -161,14 +158,9 @@ pub fn compare_output(baseline: &Tensor, candidate: &Tensor) -> Stats {
 }
 
 impl OutputRow {
-    pub fn new(name: &str, baseline: &Baseline, value: ValueId) -> Self {
-        let (is_logits, is_channels_first) =
-            (is_logits(baseline.graph(), value), baseline.roles.is_channels_first(value));
+    pub fn new(name: &str, graph: &Graph, roles: &Roles, value: ValueId) -> Self {
+        let (is_logits, is_channels_first) = (is_logits(graph, value), roles.is_channels_first(value));
         Self { is_logits, is_channels_first, ..Self::of_logits(name, value) }
-    }
-
-    pub fn all(baseline: &Baseline) -> Vec<Self> {
-        baseline.graph().outputs.iter().map(|output| Self::new(&output.name, baseline, output.value)).collect()
     }
 
     pub fn of_logits(name: &str, value: ValueId) -> Self {

@@ -22,8 +22,16 @@ TEXT = "{smollm2}/exported.pt2 --inputs={smollm2}/inputs.safetensors --calibrate
 JOBS = [
     ("`diff`, SmolLM2, `tosa:8a8w`", f"diff {TEXT} --target=tosa:8a8w", 3),
     ("`diff`, SmolLM2, `htp:16a4w-block`", f"diff {TEXT} --target=htp:16a4w-block", 3),
-    ("`diff`, MobileNetV3, `tosa:8a8w`", "diff {mobilenet}/exported.pt2 --inputs={mobilenet}/samples --target=tosa:8a8w", 3),
-    ("`tune`, SmolLM2, 5.64 bits", f"tune {TEXT} --target=htp:16a4w-block --max-weight-bits=5.64 --out={{out}}/r.toml", 2),
+    (
+        "`diff`, MobileNetV3, `tosa:8a8w`",
+        "diff {mobilenet}/exported.pt2 --inputs={mobilenet}/samples --target=tosa:8a8w",
+        3,
+    ),
+    (
+        "`tune`, SmolLM2, 5.64 bits",
+        f"tune {TEXT} --target=htp:16a4w-block --max-weight-bits=5.64 --out={{out}}/r.toml",
+        2,
+    ),
 ]
 
 
@@ -33,12 +41,22 @@ def answer(report: dict[str, Any]) -> str:
     return "{kind} at `{node}`".format(**report["findings"][0])
 
 
+def same_first_cause(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """A finding covers all repeats of its cause, and either build may name another of them first."""
+    own, other = ours["findings"][0], theirs["findings"][0]
+    return bool(own["kind"] == other["kind"] and other["node"] in own["nodes"])
+
+
 def main() -> int:
     if len(sys.argv) != 4:
         sys.exit(__doc__)
     builds, data, met = sys.argv[1:3], Path(sys.argv[3]), []
     folders = {"smollm2": exported("smollm2", data), "mobilenet": exported("mobilenetv3", data)}
-    print("| job | seconds | earlier | times faster | bound | peak, MB | earlier | answer |\n" + "|---" * 8 + "|")
+    print(
+        "| job | seconds | earlier | times faster | bound | peak, MB | earlier | answer | earlier |\n"
+        + "|---" * 9
+        + "|"
+    )
     for job, arguments, least in JOBS:
         rounds: list[list[float]] = []
         while len(rounds) < ROUNDS and sum(own[0] + own[2] for own in rounds) < PATIENCE_SECONDS:
@@ -49,11 +67,11 @@ def main() -> int:
         ours, theirs = (json.loads(printed) for printed, *_ in runs)
         seconds, peak, earlier_seconds, earlier_peak = map(statistics.median, zip(*rounds, strict=True))
         speed = f"{seconds:.3g} | {earlier_seconds:.3g} | {earlier_seconds / seconds:.2f} | {least}"
-        print(f"| {job} | {speed} | {peak:.0f} | {earlier_peak:.0f} | {answer(ours)} |", flush=True)
+        print(f"| {job} | {speed} | {peak:.0f} | {earlier_peak:.0f} | {answer(ours)} | {answer(theirs)} |", flush=True)
         if "tune" in ours:
             met.append(ours["comparisons"][-1]["outputs"][0]["kl"] <= MOST_KL)
         else:
-            met += [answer(ours) == answer(theirs), peak <= earlier_peak]
+            met += [same_first_cause(ours, theirs), peak <= earlier_peak]
         met.append(earlier_seconds / seconds >= least)
     return 0 if all(met) else 1
 

@@ -84,9 +84,11 @@ fn method(path: &Path, words: &[&str]) -> Option<String> {
         .cloned()
 }
 
-fn open(path: &Path, method: Option<String>) -> Result<(String, Artifact), Error> {
+fn open(setup: &Setup, path: &Path, method: Option<String>) -> Result<(String, Artifact), Error> {
     let label = method.as_ref().map_or(file_name(path), |method| format!("{} ({method})", file_name(path)));
-    Ok((label, Artifact::open(path, &Reading { method, etrecord: None }).map_err(Error::of)?))
+    let artifact = Artifact::open(path, &Reading { method, etrecord: None }).map_err(Error::of)?;
+    setup.spare(&artifact.files)?;
+    Ok((label, artifact))
 }
 
 fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>) -> Result<Vec<i64>, Error> {
@@ -107,12 +109,14 @@ fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>) -> Result<Vec<i64>, E
         .ok_or_else(|| Error::in_file(path, "expected one row of token ids, as integers from 0"))
 }
 
-fn read_steps(dump: &Path) -> Result<Vec<StepFolder>, Error> {
+fn read_steps(setup: &Setup, dump: &Path) -> Result<Vec<StepFolder>, Error> {
     let numbered = files_in(dump)
         .into_iter()
         .filter_map(|folder| Some((file_name(&folder).to_lowercase().strip_prefix("step_")?.parse().ok()?, folder)));
     let read = |(number, folder): (usize, PathBuf)| {
-        let tensors = Dump::open(&folder).and_then(|dump| dump.load(0)).map_err(Error::of)?.into_iter();
+        let dump = Dump::open(&folder).map_err(Error::of)?;
+        setup.spare(dump.files())?;
+        let tensors = dump.load(0).map_err(Error::of)?.into_iter();
         Ok((
             number,
             tensors
@@ -141,17 +145,21 @@ fn explained(path: &Path, error: AnalysisError) -> Error {
     }
 }
 
-fn measure(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, Error> {
-    let setup = &options.setup;
+fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> Result<Report, Error> {
+    let calibration_files: Vec<PathBuf> = setup.calibration.iter().flat_map(|path| files_in(path)).collect();
+    setup.spare(options.tokens.iter().chain(&options.io).chain(&calibration_files))?;
     let (targets, tokenizer) = (setup.targets(&options.targets)?, setup.tokenizer()?);
-    let (label, artifact) =
-        open(&options.decode, setup.method.clone().or_else(|| method(&options.decode, &["decode", "kv", "step"])))?;
+    let (label, artifact) = open(
+        setup,
+        &options.decode,
+        setup.method.clone().or_else(|| method(&options.decode, &["decode", "kv", "step"])),
+    )?;
     let prefill_path = options.prefill.as_ref().unwrap_or(&options.decode);
     let prefill_method = options.prefill_method.clone().or_else(|| method(prefill_path, &["prefill", "prompt"]));
     let prefill = (options.prefill.is_some() || prefill_method.is_some())
-        .then(|| open(prefill_path, prefill_method))
+        .then(|| open(setup, prefill_path, prefill_method))
         .transpose()?;
-    let reference = options.reference.as_deref().map(|path| open(path, None)).transpose()?;
+    let reference = options.reference.as_deref().map(|path| open(setup, path, None)).transpose()?;
     let io = options
         .io
         .as_ref()
@@ -167,14 +175,14 @@ fn measure(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, E
         Some(vocabulary) => Feeding::Prompt { tokens: &tokens, steps: options.steps, vocabulary },
         None => Feeding::Tokens { tokens: &tokens, prompt_len: options.prompt_len },
     };
-    let calibration: Vec<_> = setup
-        .calibration
-        .iter()
-        .flat_map(|path| files_in(path))
-        .map(|file| read_tokens(&file, tokenizer.as_ref()))
-        .collect::<Result<_, _>>()?;
-    let dump =
-        options.dump.as_deref().map(|path| read_steps(path).map(|steps| (file_name(path), steps))).transpose()?;
+    let calibration: Vec<_> =
+        calibration_files.iter().map(|file| read_tokens(file, tokenizer.as_ref())).collect::<Result<_, _>>()?;
+    let output_kinds = setup.output_kinds(&artifact.graph)?;
+    let dump = options
+        .dump
+        .as_deref()
+        .map(|path| read_steps(setup, path).map(|steps| (file_name(path), steps)))
+        .transpose()?;
     let job = Job {
         name: &label,
         graph: &artifact.graph,
@@ -183,6 +191,7 @@ fn measure(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, E
         inputs: &Vec::new(),
         calibration: None,
         thresholds: options.thresholds,
+        output_kinds,
         diagnose: options.diagnose,
         purpose: Purpose::Diff,
         progress,
@@ -199,5 +208,8 @@ fn measure(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, E
 
 /// Decodes with a cache, compares that with the same tokens all at once, and names the fault.
 pub fn decode(options: &DecodeOptions, progress: &dyn Progress) -> Result<Report, Error> {
-    options.gate.as_ref().map_or_else(|| measure(options, progress), |gate| gate.hold(|| measure(options, progress)))
+    match &options.gate {
+        Some(gate) => gate.hold(&options.setup, |setup| measure(options, &setup, progress)),
+        None => measure(options, &options.setup, progress),
+    }
 }

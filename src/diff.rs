@@ -12,7 +12,7 @@ use driftscope_formats::{Artifact, Dump, Dumped, Samples};
 use driftscope_targets::parse_versioned;
 
 use crate::error::passed_on;
-use crate::setup::{Setup, Source, failure, file_name, read_text};
+use crate::setup::{Setup, failure, file_name, read_text};
 use crate::{Error, simulator};
 
 #[derive(Clone, Debug)]
@@ -122,6 +122,7 @@ pub(crate) fn compare(
         .map(|other| Dump::open(other).map(Dumps))
         .transpose()
         .map_err(Error::of)?;
+    setup.spare(dump.iter().flat_map(|dump| dump.0.files()).chain(options.mapping.clone()))?;
     let artifact = setup.open(path)?;
     let candidate = other.filter(|_| dump.is_none()).map(|other| setup.open(other)).transpose()?;
     match (other, &dump, targets.is_empty()) {
@@ -151,7 +152,7 @@ pub(crate) fn compare(
         _ => None,
     };
     let (inputs, calibration) = (
-        stored.map_or_else(|| setup.samples(&setup.inputs, &artifact), |samples| Source::new(samples, &artifact))?,
+        stored.map_or_else(|| setup.samples(&setup.inputs, &artifact), |samples| setup.source(samples, &artifact))?,
         setup.calibration(&artifact)?,
     );
     let (simulated, targets): (Vec<_>, Vec<_>) = targets.into_iter().partition(|target| target.is_simulator());
@@ -163,6 +164,7 @@ pub(crate) fn compare(
         inputs: &inputs,
         calibration: calibration.as_ref().map(|samples| samples as &dyn SampleSource),
         thresholds: options.thresholds,
+        output_kinds: setup.output_kinds(&artifact.graph)?,
         diagnose: options.diagnose,
         purpose,
         progress,

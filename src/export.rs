@@ -58,10 +58,13 @@ fn sqnr_db(baseline: &Program, candidate: &Program, samples: &dyn SampleSource) 
 
 /// Calibrates a model, and writes it or its encodings for other tools. Gives what the user should know of the files.
 pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<String>, Error> {
-    let ExportOptions { artifact: path, setup, .. } = options;
+    let results = [&options.out, &options.overrides, &options.settings].into_iter().flatten();
+    let (path, setup) = (&options.artifact, &options.setup.writing(results)?);
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     let artifact = setup.open(path)?;
     let (recipe, mut notes) = (setup.recipe(&artifact)?, Vec::new());
+    let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
+    let calibration = setup.calibration(&artifact)?;
     if let Some(file) = &options.settings {
         let settings = settings_by_node(&artifact.graph, target, &recipe);
         write_atomically(file, |out| Ok(serde_json::to_writer(out, &settings)?)).map_err(Error::of)?;
@@ -76,7 +79,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     if target.float_type().is_some() || has_own_encodings(&artifact.graph) {
         return Err(Error::in_file(path, "only a float model on an integer target has encodings to export"));
     }
-    let samples = setup.calibration(&artifact)?.map_or_else(|| setup.samples(&setup.inputs, &artifact), Ok)?;
+    let samples = calibration.map_or_else(|| setup.samples(&setup.inputs, &artifact), Ok)?;
     let lowered = calibrated(&artifact.graph, target, &recipe, &samples, progress)
         .and_then(|flow| Ok(flow.lower()?))
         .map_err(|error| failure(path, error))?;
@@ -97,10 +100,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     if let Some(file) = &options.out {
         write_qdq(file, &artifact, &assigned).map_err(Error::of)?;
         let written = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
-        let (float, inputs) = (
-            Program::new(artifact.graph.clone()),
-            (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?,
-        );
+        let float = Program::new(artifact.graph.clone());
         let [written, planned] = [written, Program::new(lowered.graph())]
             .map(|program| sqnr_db(&float, &program, inputs.as_ref().unwrap_or(&samples)));
         notes.push(format!(

@@ -1,12 +1,15 @@
 //! Rules with their reasons as one recipe.
 
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
+use driftscope_formats::write_atomically;
 use driftscope_graph::ErrorKind;
+use driftscope_targets::Recipe;
 use toml_edit::{DocumentMut, Item, Table, value};
 
-use crate::setup::read_text;
+use crate::setup::{file_name, read_text};
 use crate::{Error, Setup};
 
 fn comment(text: &str) -> String {
@@ -76,13 +79,58 @@ impl Composed {
     }
 }
 
-/// The recipe that `setup` names, if any, followed by the rules of the report's verified fixes.
-pub fn recipe_with_fixes(report: &Report, setup: &Setup) -> Result<String, Error> {
+fn with_fixes(report: &Report, setup: &Setup) -> Result<Composed, Error> {
     let has_several_targets = report.comparisons.iter().filter(|comparison| comparison.target.is_none()).count() > 1;
     let mut recipe = Composed::new(setup)?;
     for finding in report.findings.iter().filter(|finding| finding.fix.verified) {
         let reason = format!("{} at {}: {}", finding.kind, finding.node, finding.fix.summary);
         recipe.add(&reason, finding.fix.recipe.as_deref(), has_several_targets.then_some(&finding.target))?;
     }
-    Ok(recipe.text())
+    Ok(recipe)
+}
+
+/// The recipe that `setup` names, if any, followed by the rules of the report's verified fixes.
+pub fn recipe_with_fixes(report: &Report, setup: &Setup) -> Result<String, Error> {
+    Ok(with_fixes(report, setup)?.text())
+}
+
+/// Where the recipe at `path` keeps its own scales.
+pub(crate) fn scales_beside(path: &Path) -> PathBuf {
+    path.with_extension("scales.safetensors")
+}
+
+/// A recipe of fixes that is to be written. In another folder than the one that it continues, it gets a copy of that
+/// one's scales.
+#[doc(hidden)]
+pub struct FixFile {
+    path: PathBuf,
+    /// The scales to copy.
+    scales: Option<PathBuf>,
+}
+
+impl FixFile {
+    pub fn reserve(path: &Path, setup: &mut Setup) -> Result<Self, Error> {
+        let mut scales = None;
+        if let Some(recipe) = &setup.recipe {
+            let own = Recipe::parse(&read_text(recipe)?).map_err(|error| Error::in_file(recipe, error))?;
+            let is_elsewhere = |name: &String| {
+                path.with_file_name(name).canonicalize().ok() != recipe.with_file_name(name).canonicalize().ok()
+            };
+            scales = own.scales_file.filter(is_elsewhere).map(|name| recipe.with_file_name(name));
+        }
+        let files = [path.to_owned()].into_iter().chain(scales.as_ref().map(|_| scales_beside(path)));
+        files.into_iter().try_for_each(|file| setup.reserved.add_recipe(&file)).map_err(Error::of)?;
+        Ok(Self { path: path.to_owned(), scales })
+    }
+
+    pub fn write(&self, report: &Report, setup: &Setup) -> Result<(), Error> {
+        let mut recipe = with_fixes(report, setup)?;
+        if let Some(scales) = &self.scales {
+            let copy = scales_beside(&self.path);
+            write_atomically(&copy, |out| std::io::copy(&mut std::fs::File::open(scales)?, out).map(drop))
+                .map_err(Error::of)?;
+            recipe.set_scales(Some(file_name(&copy)));
+        }
+        write_atomically(&self.path, |out| out.write_all(recipe.text().as_bytes())).map_err(Error::of)
+    }
 }

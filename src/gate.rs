@@ -8,7 +8,7 @@ use driftscope_formats::write_atomically;
 
 use crate::diff::{DiffOptions, compare};
 use crate::setup::read_text;
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Setup};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -27,8 +27,14 @@ impl GateOptions {
     }
 
     /// Reads the files before `measure` starts its long work, and gives its report a `gate`.
-    pub(crate) fn hold(&self, measure: impl FnOnce() -> Result<Report, Error>) -> Result<Report, Error> {
+    pub(crate) fn hold(
+        &self,
+        setup: &Setup,
+        measure: impl FnOnce(Setup) -> Result<Report, Error>,
+    ) -> Result<Report, Error> {
         let path = &self.baseline;
+        let setup = setup.writing(self.update.then_some(path))?;
+        setup.spare(self.tolerances.iter().chain((!self.update).then_some(path)))?;
         let read = |file: &PathBuf| Tolerances::parse(&read_text(file)?).map_err(|error| Error::in_file(file, error));
         let tolerances = self.tolerances.as_ref().map(read).transpose()?.unwrap_or_default();
         let stored = match self.update {
@@ -39,7 +45,7 @@ impl GateOptions {
             }
             false => Some(GateBaseline::parse(&read_text(path)?).map_err(|error| Error::in_file(path, error))?),
         };
-        let mut report = measure()?;
+        let mut report = measure(setup)?;
         report.gate = Some(match stored {
             Some(stored) => Gate::of(&report, &stored, &tolerances)
                 .map_err(|error| Error::in_file(path, error).with_kind(ErrorKind::Mismatch))?,
@@ -53,5 +59,8 @@ impl GateOptions {
 
 /// Does what [`diff`](crate::diff()) does, and holds the figures to those of an earlier run.
 pub fn gate(options: &DiffOptions, gate: &GateOptions, progress: &dyn Progress) -> Result<Report, Error> {
-    gate.hold(|| Ok(compare(options, Purpose::Gate, progress)?.0))
+    gate.hold(
+        &options.setup,
+        |setup| Ok(compare(&DiffOptions { setup, ..options.clone() }, Purpose::Gate, progress)?.0),
+    )
 }

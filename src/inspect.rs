@@ -72,6 +72,13 @@ pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
     let (targets, reading) = (setup.targets(implied.as_ref().unwrap_or(&options.targets))?, setup.reading());
     let instruction = options.instruction.as_deref();
     let (contents, artifact) = Artifact::examine(path, &reading);
+    setup.spare(
+        [path]
+            .into_iter()
+            .chain(&setup.etrecord)
+            .chain(&setup.recipe)
+            .chain(artifact.iter().flat_map(|own| &own.files)),
+    )?;
     let instruction =
         instruction.map(|name| driftscope_formats::instruction(path, &reading, name)).transpose().map_err(Error::of)?;
     let mut inspection = Inspection {
@@ -173,10 +180,10 @@ impl fmt::Display for Inspection {
             ("cannot be run", self.cannot_run.iter().flat_map(|problem| problem.lines()).map(str::to_owned).collect()),
         ];
         writeln!(f, "{}", contents.format)?;
-        sections
-            .iter()
-            .filter(|(_, lines)| !lines.is_empty())
-            .try_for_each(|(title, lines)| writeln!(f, "\n{title}\n  {}", lines.join("\n  ")))?;
+        sections.iter().filter(|(_, lines)| !lines.is_empty()).try_for_each(|(title, lines)| {
+            writeln!(f, "\n{title}")?;
+            lines.iter().try_for_each(|line| writeln!(f, "  {}", driftscope_reports::one_line(line)))
+        })?;
         let verdict =
             if self.findings.is_empty() { "no node breaks a known rule" } else { "some nodes break its rules" };
         (!self.targets.is_empty()).then(|| writeln!(f, "\n{}: {verdict}", self.targets.join(", "))).transpose()?;

@@ -35,7 +35,7 @@ pub use driftscope_graph::ErrorKind;
 pub use driftscope_reference::set_memory_budget;
 pub use error::Error;
 pub use export::{ExportOptions, export};
-pub use fixes::recipe_with_fixes;
+pub use fixes::{FixFile, recipe_with_fixes};
 pub use gate::{GateOptions, gate};
 pub use inspect::{InspectOptions, Inspection, inspect};
 pub use provenance::{read_report, record_provenance};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
-use driftscope_formats::RunWriter;
+use driftscope_formats::{RunWriter, check_folder};
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
 use driftscope_targets::{Flow, Lowered};
@@ -42,6 +42,7 @@ pub struct RunSummary {
 pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, Error> {
     let RunOptions { artifact: path, setup, .. } = options;
     let target = setup.targets(options.target.as_slice())?.pop();
+    check_folder(&options.out).map_err(Error::of)?;
     let artifact = setup.open(path)?;
     let (recipe, inputs, calibration) =
         (setup.recipe(&artifact)?, setup.samples(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
@@ -54,7 +55,14 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
             (_, true) => options.out.join(format!("{}~{index}", names[index])),
         })
     };
+    let spare_inputs = |graph: &Graph| {
+        let nodes = Vec::from_iter(intermediates(graph, options.all).into_iter().map(|value| graph[value].label()));
+        let replaced = (0..inputs.count()).flat_map(|index| writer(index).replaced_files(graph.outputs.len(), &nodes));
+        let samples = [&inputs].into_iter().chain(&calibration).flat_map(|source| source.samples.files());
+        setup.writing(replaced)?.spare(samples.chain(&artifact.files).chain(&setup.recipe).chain(&setup.encodings))
+    };
     if let Some(target) = target.filter(|target| target.is_simulator()) {
+        spare_inputs(&artifact.graph)?;
         let simulation = Simulation::run(&artifact, target, &inputs, options.all, progress)?;
         for index in 0..inputs.count() {
             summary.outputs.extend(simulation.write(index, writer(index))?);
@@ -84,6 +92,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
             graph
         }
     });
+    spare_inputs(program.graph())?;
     progress.start("running", Some(inputs.count()));
     for index in 0..inputs.count() {
         let sample = inputs.load(index).map_err(Error::of)?;
@@ -134,6 +143,12 @@ fn warnings(flow: &Flow, lowered: &Lowered, graph: &Graph, has_calibration: bool
     warnings
 }
 
+/// The values that are written besides the outputs.
+fn intermediates(graph: &Graph, all: bool) -> Vec<ValueId> {
+    let nodes = graph.nodes().zip(graph.fixed_values());
+    nodes.filter(|((_, node), is_fixed)| all && node.name.is_some() && !is_fixed).map(|((value, _), _)| value).collect()
+}
+
 fn run_sample(
     options: &RunOptions,
     declared: &Graph,
@@ -142,9 +157,7 @@ fn run_sample(
     mut writer: RunWriter,
 ) -> Result<Vec<PathBuf>, Error> {
     let (graph, mut run) = (program.graph(), Run::new(program, inputs));
-    let is_intermediate = |value: ValueId| graph[value].name.is_some() && !program.is_fixed(value);
-    let watched: Vec<ValueId> =
-        graph.nodes().map(|(value, _)| value).filter(|&value| options.all && is_intermediate(value)).collect();
+    let watched = intermediates(graph, options.all);
     watched.iter().for_each(|&value| run.watch(value));
     for value in watched {
         let tensor = run.take(value).map_err(|error| failure(&options.artifact, error))?;

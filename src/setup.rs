@@ -1,16 +1,20 @@
 //! The options that every command shares, turned into what the analysis takes.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+use driftscope_analysis::report::OutputKind;
 use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
-use driftscope_formats::{Artifact, Reading, Samples, read_encodings, read_tensors};
-use driftscope_graph::{ErrorKind, Tensor};
+use driftscope_formats::{Artifact, Reading, Reserved, Samples, read_encodings, read_tensors};
+use driftscope_graph::{ErrorKind, Graph, Tensor, did_you_mean};
 use driftscope_targets::{Chip, Recipe, Sdk, Target, has_own_encodings};
 
 use crate::Error;
 use crate::error::passed_on;
 use crate::text::{Tokenizer, text_files};
+
+const LISTED_OUTPUTS: usize = 12;
 
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -34,9 +38,39 @@ pub struct Setup {
     pub method: Option<String>,
     /// An ETRecord that gives a `.pte` its names.
     pub etrecord: Option<PathBuf>,
+    /// What outputs are, by name, where that overrules what is inferred.
+    pub output_kinds: BTreeMap<String, OutputKind>,
+    /// The files that the command line's reports go to.
+    #[doc(hidden)]
+    pub reserved: Reserved,
 }
 
 impl Setup {
+    /// The same, with these results to come as well.
+    pub(crate) fn writing(&self, results: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self, Error> {
+        let mut own = self.clone();
+        results.into_iter().try_for_each(|path| own.reserved.add(path.as_ref())).map_err(Error::of)?;
+        Ok(own)
+    }
+
+    /// Fails if a result would be written over one of these inputs.
+    pub(crate) fn spare(&self, inputs: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<(), Error> {
+        self.reserved.spare(inputs).map_err(Error::of)
+    }
+
+    /// Fails if one is for an output that the graph does not have.
+    pub(crate) fn output_kinds(&self, graph: &Graph) -> Result<&BTreeMap<String, OutputKind>, Error> {
+        let names: Vec<&str> = graph.named_results().map(|(name, _)| name).collect();
+        match self.output_kinds.keys().find(|name| !names.contains(&name.as_str())) {
+            Some(name) => Err(Error::of(format!(
+                "--output names `{name}`, and the model's outputs are `{}`{}",
+                names[..names.len().min(LISTED_OUTPUTS)].join("`, `"),
+                did_you_mean(name, names.iter().copied())
+            ))),
+            None => Ok(&self.output_kinds),
+        }
+    }
+
     pub(crate) fn chip(&self) -> Result<Option<Chip>, Error> {
         let chip = self.soc.as_deref().map(Chip::named).or(self.arch.as_deref().map(Chip::with_architecture));
         chip.transpose().map_err(Error::of)
@@ -59,12 +93,15 @@ impl Setup {
     }
 
     pub(crate) fn recipe(&self, artifact: &Artifact) -> Result<Recipe, Error> {
+        self.spare(&self.encodings)?;
         let read = |path: &PathBuf| {
+            self.reserved.spare_recipe(path).map_err(Error::of)?;
             let mut recipe = Recipe::parse(&read_text(path)?).map_err(|error| Error::in_file(path, error))?;
             if let Some(name) = recipe.scales_file.clone() {
                 if Path::new(&name).file_name() != Some(name.as_ref()) {
                     return Err(Error::in_file(path, "`scales` must be the name of a file beside the recipe"));
                 }
+                self.reserved.spare_recipe(&path.with_file_name(&name)).map_err(Error::of)?;
                 let tensors = read_tensors(&path.with_file_name(name)).map_err(Error::of)?.into_iter();
                 recipe = recipe.with_scales(tensors.map(|(key, scales)| (key.unwrap_or_default(), scales)).collect());
             }
@@ -87,11 +124,12 @@ impl Setup {
 
     pub(crate) fn open(&self, path: &Path) -> Result<Artifact, Error> {
         let artifact = Artifact::open(path, &self.reading()).map_err(Error::of)?;
-        if !artifact.wants_sample {
-            return Ok(artifact);
-        }
-        let sample = Samples::find(&self.inputs, &artifact).and_then(|samples| samples.load(0, &artifact));
-        sample.and_then(|sample| artifact.specialised(&sample.inputs)).map_err(Error::of)
+        let specialised = |artifact: &Artifact| {
+            artifact.specialised(&Samples::find(&self.inputs, artifact)?.load(0, artifact)?.inputs)
+        };
+        let artifact = if artifact.wants_sample { specialised(&artifact).map_err(Error::of)? } else { artifact };
+        self.spare(&artifact.files)?;
+        Ok(artifact)
     }
 
     pub(crate) fn calibration<'a>(&self, artifact: &'a Artifact) -> Result<Option<Source<'a>>, Error> {
@@ -99,14 +137,16 @@ impl Setup {
     }
 
     pub(crate) fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
+        self.spare(self.tokenizer.iter().flat_map(|path| Tokenizer::files(path)))?;
         self.tokenizer.as_deref().map(Tokenizer::open).transpose()
     }
 
     /// A text is cut into as many samples as it fills.
     pub(crate) fn samples<'a>(&self, paths: &[PathBuf], artifact: &'a Artifact) -> Result<Source<'a>, Error> {
         let (texts, others) = text_files(paths);
+        self.spare(paths.iter().chain(&texts))?;
         let Some(tokenizer) = self.tokenizer()?.filter(|_| !texts.is_empty()) else {
-            return Source::new(Samples::find(paths, artifact).map_err(Error::of)?, artifact);
+            return self.source(Samples::find(paths, artifact).map_err(Error::of)?, artifact);
         };
         let mut windows = Vec::new();
         for path in texts {
@@ -121,7 +161,15 @@ impl Setup {
         } else {
             Samples::find(&others, artifact).map_err(Error::of)?
         };
-        Source::new(Samples::of(windows).followed_by(rest), artifact)
+        self.source(Samples::of(windows).followed_by(rest), artifact)
+    }
+
+    pub(crate) fn source<'a>(&self, samples: Samples, artifact: &'a Artifact) -> Result<Source<'a>, Error> {
+        self.spare(samples.files())?;
+        let source = Source { samples, artifact, notes: Mutex::default() };
+        // A bad file is better found now than after minutes of work.
+        (0..source.count()).try_for_each(|index| source.load(index).map(drop)).map_err(Error::of)?;
+        Ok(source)
     }
 }
 
@@ -131,14 +179,7 @@ pub(crate) struct Source<'a> {
     notes: Mutex<Vec<String>>,
 }
 
-impl<'a> Source<'a> {
-    pub fn new(samples: Samples, artifact: &'a Artifact) -> Result<Self, Error> {
-        let source = Self { samples, artifact, notes: Mutex::default() };
-        // A bad file is better found now than after minutes of work.
-        (0..source.count()).try_for_each(|index| source.load(index).map(drop)).map_err(Error::of)?;
-        Ok(source)
-    }
-
+impl Source<'_> {
     /// What was changed to make the samples fit.
     pub fn notes(&self) -> Vec<String> {
         self.notes.lock().unwrap_or_else(PoisonError::into_inner).iter().map(|note| format!("Note: {note}.")).collect()
@@ -156,6 +197,13 @@ impl SampleSource for Source<'_> {
         let fresh: Vec<String> = sample.notes.into_iter().filter(|note| !notes.contains(note)).collect();
         notes.extend(fresh);
         Ok(sample.inputs)
+    }
+
+    fn name(&self, index: usize) -> String {
+        match self.samples.is_from_file(index) {
+            true => format!("sample {index} (`{}`)", self.samples.name(index)),
+            false => format!("sample {index}"),
+        }
     }
 }
 

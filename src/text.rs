@@ -8,6 +8,9 @@ use serde_json::Value;
 use crate::Error;
 use crate::setup::read_text;
 
+const CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE: &str = "chat_template.jinja";
+
 /// The tokens that end a text or a turn in the common families.
 const ENDS: [&str; 8] =
     ["</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"];
@@ -32,13 +35,16 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// Those that may be read for the tokenizer at `path`.
+    pub fn files(path: &Path) -> [PathBuf; 3] {
+        [path.to_owned(), path.with_file_name(CONFIG), path.with_file_name(TEMPLATE)]
+    }
+
     pub fn open(path: &Path) -> Result<Self, Error> {
         let parsed = read_text(path)?.trim_start_matches('\u{feff}').parse::<tokenizers::Tokenizer>();
         let mut inner = parsed.map_err(|error| Error::in_file(path, format!("expected a tokenizer.json: {error}")))?;
         inner.with_padding(None).with_truncation(None).map_err(|error| Error::in_file(path, error.to_string()))?;
-        let config = read_text(&path.with_file_name("tokenizer_config.json"))
-            .ok()
-            .and_then(|text| serde_json::from_str(&text).ok());
+        let config = read_text(&path.with_file_name(CONFIG)).ok().and_then(|text| serde_json::from_str(&text).ok());
         Ok(Self { path: path.to_owned(), inner, config: config.unwrap_or_default() })
     }
 
@@ -61,7 +67,7 @@ impl Tokenizer {
     /// The prompt as a user's turn, and a note if the template had to be guessed.
     pub fn chat(&self, prompt: &str) -> Result<(Vec<i64>, Option<String>), Error> {
         let stored = &self.config["chat_template"];
-        let template = read_text(&self.path.with_file_name("chat_template.jinja"))
+        let template = read_text(&self.path.with_file_name(TEMPLATE))
             .ok()
             .or(stored.as_str().or(stored[0]["template"].as_str()).map(str::to_owned));
         let Some(template) = template else {

@@ -10,7 +10,7 @@ use driftscope_targets::has_own_encodings;
 
 use crate::Error;
 use crate::error::passed_on;
-use crate::fixes::Composed;
+use crate::fixes::{Composed, scales_beside};
 use crate::setup::{Setup, failure, file_name};
 
 #[derive(Clone, Debug)]
@@ -38,9 +38,12 @@ impl TuneOptions {
     }
 }
 
-/// Searches for a recipe. `out` always holds the best so far.
+/// Searches for a recipe. `out` is replaced by each that is measured to be the best so far.
 pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Error> {
-    let TuneOptions { artifact: path, setup, out, .. } = options;
+    let TuneOptions { artifact: path, out, .. } = options;
+    let (mut setup, scales_file) = (options.setup.clone(), scales_beside(out));
+    [out, &scales_file].into_iter().try_for_each(|file| setup.reserved.add_recipe(file)).map_err(Error::of)?;
+    let setup = &setup;
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     let artifact = setup.open(path)?;
     if has_own_encodings(&artifact.graph) || setup.encodings.is_some() {
@@ -49,7 +52,7 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
     }
     let samples = setup.calibration(&artifact)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
     let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
-    let (own, scales_file) = (Composed::new(setup)?, out.with_extension("scales.safetensors"));
+    let own = Composed::new(setup)?;
     let store = |draft: &Draft| {
         let mut recipe = own.clone();
         for entry in &draft.entries {
@@ -69,6 +72,7 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
         inputs: inputs.as_ref().unwrap_or(&samples),
         calibration: None,
         thresholds: Thresholds::default(),
+        output_kinds: setup.output_kinds(&artifact.graph)?,
         diagnose: true,
         purpose: Purpose::Diff,
         progress,

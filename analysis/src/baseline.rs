@@ -1,41 +1,57 @@
 //! The side that is taken to be right.
 
+use std::collections::BTreeMap;
+
 use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
-use driftscope_measures::Roles;
-use driftscope_measures::judgement::OutputRow;
+use driftscope_measures::judgement::Limits;
+use driftscope_measures::{Meaning, OutputRow, Roles};
 use driftscope_reference::{Program, quantize};
 use driftscope_targets::float_baseline;
 
 use crate::align::Pair;
-use crate::report::Found;
+use crate::job::Job;
+use crate::report::{Found, OutputKind};
 
 pub struct Baseline {
     pub label: String,
     pub program: Program,
     pub roles: Roles,
+    /// What the user says that outputs are.
+    kinds: BTreeMap<String, OutputKind>,
 }
 
 impl Baseline {
-    /// An artifact in float32, as its targets are compared with it.
-    pub fn in_float(graph: &Graph) -> Self {
-        Self::new("float:fp32", float_baseline(graph))
+    /// The job's artifact in float32, as its targets are compared with it.
+    pub fn in_float(job: &Job) -> Self {
+        Self { kinds: job.output_kinds.clone(), ..Self::new("float:fp32", float_baseline(job.graph)) }
+    }
+
+    /// The job's artifact in this form, which computes as it is written.
+    pub fn as_written(job: &Job, graph: Graph) -> Self {
+        Self { kinds: job.output_kinds.clone(), ..Self::new(job.name, graph) }
     }
 
     pub fn new(label: &str, graph: Graph) -> Self {
-        Self { label: label.to_owned(), roles: Roles::new(&graph), program: Program::new(graph) }
+        Self {
+            label: label.to_owned(),
+            roles: Roles::new(&graph),
+            program: Program::new(graph),
+            kinds: BTreeMap::new(),
+        }
     }
 
     pub fn graph(&self) -> &Graph {
         self.program.graph()
     }
 
-    /// One of its outputs, with no sample yet.
-    pub fn output(&self, name: &str, value: ValueId) -> OutputRow {
-        OutputRow::new(name, self.graph(), &self.roles, value)
+    /// One of its outputs or of the buffers that it writes, with no sample yet.
+    pub fn output(&self, name: &str, value: ValueId, limits: Limits) -> OutputRow {
+        let meaning = Meaning::new(self.graph(), &self.roles, value, self.kinds.get(name).copied());
+        OutputRow::new(name, value, meaning, limits)
     }
 
-    pub fn outputs(&self) -> Vec<OutputRow> {
-        self.graph().outputs.iter().map(|output| self.output(&output.name, output.value)).collect()
+    pub fn outputs(&self, limits: Limits) -> Vec<OutputRow> {
+        self.graph().outputs.iter().map(|output| self.output(&output.name, output.value, limits)).collect()
     }
 
     /// Whether a pair's error counts as that of the nodes that read it.

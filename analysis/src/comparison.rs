@@ -1,15 +1,14 @@
 //! Turns a measurement into a report's comparison.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use driftscope_graph::{Encoding, Graph, ValueId};
-use driftscope_measures::judgement::OutputRow;
 use driftscope_measures::metrics::Spread;
 
-use crate::Number;
 use crate::baseline::Baseline;
 use crate::lockstep::{Measurement, Row};
-use crate::report::{Channel, Comparison, Detail, EncodingSummary, Role, Scale, TensorRow, Values};
+use crate::report::{Channel, Comparison, Detail, EncodingSummary, Output, Role, Scale, TensorRow, Values};
+use crate::{Number, SampleSource};
 
 fn values(spread: &Spread) -> Values {
     let finite = |value: f32| Number(if spread.min <= spread.max { value.into() } else { f64::NAN });
@@ -91,12 +90,28 @@ fn aligned_sources(graph: &Graph, rows: &[Row]) -> Vec<Vec<ValueId>> {
 }
 
 impl Measurement {
+    /// With those that could not be compared.
+    fn reported_outputs(&self, baseline: &Baseline, samples: &dyn SampleSource) -> Vec<Output> {
+        let mut outputs = Vec::from_iter(self.outputs.iter().map(|output| output.report(&|at| samples.name(at))));
+        let results: HashSet<(&str, ValueId)> = baseline.graph().named_results().collect();
+        for breach in self.breaches.iter().filter(|breach| results.contains(&(&breach.name, breach.value))) {
+            match outputs.iter_mut().find(|output| output.name == breach.name) {
+                Some(output) => {
+                    (output.damage, output.margin_db) = (Some(breach.in_brief()), Some(Number(f64::NEG_INFINITY)))
+                }
+                None => outputs.push(Output::absent(&breach.name, breach.in_brief())),
+            }
+        }
+        outputs
+    }
+
     pub fn comparison(
         &self,
         baseline: &Baseline,
         decomposed: Option<&Baseline>,
         label: &str,
         role: Role,
+        samples: &dyn SampleSource,
     ) -> Comparison {
         let mut steps: HashMap<&str, Vec<TensorRow>> = HashMap::new();
         for (inner, row) in decomposed.into_iter().flat_map(|inner| self.steps.iter().map(move |row| (inner, row))) {
@@ -117,7 +132,7 @@ impl Measurement {
             target: None,
             role,
             previous: None,
-            outputs: self.outputs.iter().map(OutputRow::report).collect(),
+            outputs: self.reported_outputs(baseline, samples),
             tensors: self.rows.iter().map(with_steps).collect(),
             unaligned: self.unaligned.clone(),
         }

@@ -20,7 +20,7 @@ const OWN_ENCODINGS: &str =
 
 /// Compares the artifact in float with each stage of each of the job's targets.
 pub fn diff(job: &Job, results: &mut Results) -> Result<()> {
-    let baseline = Baseline::in_float(job.graph);
+    let baseline = Baseline::in_float(job);
     for &target in job.targets {
         // At 8 bits a diagnosis is likely to try clipping.
         let may_clip = job.diagnose && matches!(target.scheme, Some(Scheme::Integer { activation_bits: 8, .. }));
@@ -56,13 +56,14 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
     };
     let mut stages: Vec<Stage> = labelled.iter().map(|&(.., program)| aligned(program)).collect();
     job.progress.start(&format!("comparing {target}"), Some(job.inputs.count()));
-    let measurements = measure(baseline, decomposed.as_ref(), &stages, job.inputs, job.progress)?;
+    let limits = Limits::new(job.thresholds, target.float_type());
+    let measurements = measure(baseline, decomposed.as_ref(), &stages, limits, job.inputs, job.progress)?;
 
     let last = stages.len() - 1;
     let comparison = |at: usize| Comparison {
         target: (at < last).then(|| target.to_string()),
         previous: at.checked_sub(1).map(|before| labelled[before].0.clone()),
-        ..measurements[at].comparison(baseline, decomposed.as_ref(), &labelled[at].0, labelled[at].1)
+        ..measurements[at].comparison(baseline, decomposed.as_ref(), &labelled[at].0, labelled[at].1, job.inputs)
     };
     results.comparisons.extend((0..last).map(comparison));
     let (mut comparison, alignment) = (comparison(last), stages.swap_remove(last).alignment);
@@ -70,7 +71,7 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
         row.rules = job.recipe.rules_of(&baseline.graph()[measured.pair.baseline].origin, target);
     }
     drop(fake_quant);
-    let (candidate, limits) = (Candidate::Graph(program, &alignment), Limits::new(job.thresholds, target.float_type()));
+    let candidate = Candidate::Graph(program, &alignment);
     let measured = Measured { baseline, candidate, measurement: &measurements[last], limits };
     let examiner =
         Lowering { job, subject, measured, program, decomposed: decomposed.as_ref().zip(measurements.first()) };

@@ -1,9 +1,12 @@
 //! What the user asks for.
 
+use std::collections::BTreeMap;
+
 use driftscope_graph::Graph;
 use driftscope_measures::judgement::Thresholds;
 use driftscope_targets::{Flow, Recipe, Target};
 
+use crate::report::OutputKind;
 use crate::{Progress, Result, SampleSource};
 
 /// Many kernels are too short to share between cores, and each sample takes its own memory.
@@ -20,6 +23,8 @@ pub struct Job<'a> {
     /// Without these, the inputs calibrate.
     pub calibration: Option<&'a dyn SampleSource>,
     pub thresholds: Thresholds,
+    /// By name, where they overrule what is inferred.
+    pub output_kinds: &'a BTreeMap<String, OutputKind>,
     /// Whether to run experiments that weigh the findings and try their fixes.
     pub diagnose: bool,
     pub purpose: Purpose,

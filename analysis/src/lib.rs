@@ -3,6 +3,7 @@
 mod align;
 mod baseline;
 mod bisect;
+mod breach;
 mod comparison;
 mod decode;
 mod detail;
@@ -24,7 +25,7 @@ pub use diagnose::refusals;
 pub use diff::diff;
 use driftscope_graph::{ErrorKind, Tensor};
 pub use driftscope_measures::judgement::{Thresholds, compare_output};
-pub use driftscope_measures::{Number, figure};
+pub use driftscope_measures::{Number, figure, percent};
 pub use dump::{DumpSource, DumpedTensor, dumped_names};
 pub use gate::{GateBaseline, Tolerances};
 pub use job::{Job, Purpose, calibrated};
@@ -56,6 +57,10 @@ pub trait SampleSource: Sync {
     fn count(&self) -> usize;
     /// In the order of the baseline's inputs.
     fn load(&self, index: usize) -> Result<Vec<Tensor>>;
+    /// What to call it in a sentence.
+    fn name(&self, index: usize) -> String {
+        format!("sample {index}")
+    }
 }
 
 impl SampleSource for Vec<Vec<Tensor>> {

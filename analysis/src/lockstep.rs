@@ -3,21 +3,22 @@
 //! The candidate runs twice. One run is left alone, and shows the accumulated error. The other is handed the
 //! baseline's value after each pair, and so shows what each node adds.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use driftscope_graph::{Graph, Op, Tensor};
-use driftscope_measures::judgement::OutputRow;
+use driftscope_graph::{Graph, Op, Tensor, ValueId};
+use driftscope_measures::judgement::Limits;
 use driftscope_measures::metrics::{Context, Stats};
+use driftscope_measures::{Expected, OutputRow, Tail};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
-use crate::align::{Alignment, Layout, Likeness, Pair, real};
+use crate::align::{Alignment, Layout, Likeness, Pair, UNLIKE_DB, misplaced, real};
 use crate::baseline::Baseline;
+use crate::breach::Breach;
 use crate::report::{Detail, Found, Side, Unaligned};
 use crate::{Progress, Result, SampleSource};
 
-/// Tensors that agree to less than the first, and to more than the second in another order, are the same values moved.
-pub const UNLIKE_DB: f64 = 10.0;
+/// Unlike tensors that agree to more than this in another order are the same values moved.
 pub const REORDERED_DB: f64 = 25.0;
 
 pub struct Row {
@@ -100,7 +101,8 @@ pub struct Measurement {
     /// Inside decompositions. Their baseline is the decomposed stage.
     pub steps: Vec<Row>,
     pub outputs: Vec<OutputRow>,
-    /// The worst output's SQNR in each sample.
+    pub breaches: Vec<Breach>,
+    /// How good each sample's worst output is, in dB.
     pub samples: Vec<f64>,
     pub unaligned: Vec<Unaligned>,
 }
@@ -118,13 +120,17 @@ impl Measurement {
     }
 
     /// Adds one sample: its rows, its outputs, and those of the stage `before`.
-    fn merge(&mut self, sample: Self, outputs: &[[Tensor; 2]], before: &[[Tensor; 2]]) {
+    fn merge(&mut self, sample: Self, outputs: &[(Expected, Tensor)], before: &[(Expected, Tensor)]) {
         let rows = self.rows.iter_mut().chain(&mut self.steps);
         rows.zip(sample.rows.into_iter().chain(sample.steps)).for_each(|(total, row)| total.merge(row));
         let mut worst = f64::INFINITY;
-        for (at, (output, [expected, got])) in self.outputs.iter_mut().zip(outputs).enumerate() {
+        for (at, (output, (expected, got))) in self.outputs.iter_mut().zip(outputs).enumerate() {
             worst = worst.min(output.add(expected, got));
-            before.get(at).into_iter().for_each(|[_, before]| output.add_previous(before, got));
+            before.get(at).into_iter().for_each(|(_, before)| output.add_previous(before, got));
+        }
+        if self.samples.is_empty() && self.rows.iter().any(|row| row.pair.found != Found::Lowering) {
+            let both = self.outputs.iter().zip(outputs).map(|(row, (expected, got))| (row, [&expected.tensor, got]));
+            self.breaches.extend(misplaced(&both.collect::<Vec<_>>()));
         }
         self.samples.push(worst);
     }
@@ -214,21 +220,25 @@ struct Lockstep<'a> {
     decomposed: Option<&'a Baseline>,
     stages: &'a [Stage<'a>],
     moments: Vec<Moment>,
+    /// Of the outputs that any stage has.
+    tails: BTreeMap<ValueId, Tail<'a>>,
+    limits: Limits,
 }
 
 /// What one sample shows of each stage.
 struct Pass {
     measurements: Vec<Measurement>,
     /// The baseline's tensor and the stage's.
-    outputs: Vec<Vec<[Tensor; 2]>>,
+    outputs: Vec<Vec<(Expected, Tensor)>>,
 }
 
 impl Lockstep<'_> {
     fn pass(&self, mut all: Vec<Measurement>, inputs: &[Tensor], is_first: bool) -> Result<Pass> {
-        let Self { baseline, decomposed, stages, ref moments } = *self;
+        let Self { baseline, decomposed, stages, ref moments, ref tails, limits } = *self;
         let free = stages.iter().map(|stage| Run::new(stage.program, &stage.alignment.feed.apply(inputs)));
         let mut runs: Vec<Runs> = free.map(|free| Runs { steered: free.clone(), free }).collect();
         let mut truth = Run::new(&baseline.program, inputs);
+        tails.values().for_each(|tail| tail.watch(&mut truth));
         let is_weight = |all: &[Measurement], moment: &Moment, (stage, at): (usize, usize)| {
             !moment.is_step && baseline.is_weight(&all[stage].rows[at].pair, stages[stage].program)
         };
@@ -267,12 +277,13 @@ impl Lockstep<'_> {
                 earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
             }
         }
-        let mut outputs = Vec::new();
+        let right = |(&value, tail): (&ValueId, &Tail)| Ok((value, tail.expected(&mut truth, limits.tie_share())?));
+        let (right, mut outputs) = (tails.iter().map(right).collect::<Result<HashMap<_, _>>>()?, Vec::new());
         for (stage, runs) in stages.iter().zip(&mut runs) {
             let both = |(_, pair): &(_, Pair)| {
-                let expected = real(baseline.graph(), pair.baseline, truth.evaluate(pair.baseline)?);
-                let got = pair.comparable(runs.free.evaluate(pair.candidate)?, expected.shape());
-                Ok([expected, got])
+                let expected = right[&pair.baseline].clone();
+                let got = pair.comparable(runs.free.evaluate(pair.candidate)?, expected.tensor.shape());
+                Ok((expected, got))
             };
             outputs.push(stage.alignment.outputs.iter().map(both).collect::<Result<_>>()?);
         }
@@ -299,6 +310,7 @@ pub fn measure(
     baseline: &Baseline,
     decomposed: Option<&Baseline>,
     stages: &[Stage],
+    limits: Limits,
     samples: &dyn SampleSource,
     progress: &dyn Progress,
 ) -> Result<Vec<Measurement>> {
@@ -308,7 +320,12 @@ pub fn measure(
         Measurement {
             rows: alignment.pairs.iter().map(|pair| Row::new(pair, graph[pair.candidate].label())).collect(),
             steps: steps.into_iter().flatten().map(|(pair, label)| Row::new(&pair, &label)).collect(),
-            outputs: alignment.outputs.iter().map(|(name, pair)| baseline.output(name, pair.baseline)).collect(),
+            outputs: alignment
+                .outputs
+                .iter()
+                .map(|(name, pair)| baseline.output(name, pair.baseline, limits))
+                .collect(),
+            breaches: alignment.breaches.clone(),
             samples: Vec::new(),
             unaligned: alignment.unaligned.clone(),
         }
@@ -319,7 +336,9 @@ pub fn measure(
         measurement.steps.iter_mut().for_each(|row| row.is_final = false);
     }
     let moments = schedule(&all);
-    let lockstep = Lockstep { baseline, decomposed, stages, moments };
+    let outputs = all.iter().flat_map(|measurement| &measurement.outputs).map(|output| output.value);
+    let tails = outputs.map(|value| (value, Tail::new(&baseline.program, value))).collect();
+    let lockstep = Lockstep { baseline, decomposed, stages, moments, tails, limits };
     let opening = samples.load(0)?;
     let together = samples_at_once(baseline.graph(), &opening);
     for first in (0..samples.count()).step_by(together) {

@@ -11,7 +11,7 @@ use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, named_by_produ
 use crate::align::{Alignment, Feed, Scale, by_value};
 use crate::baseline::{Baseline, float_type};
 use crate::diagnose::{Rival, diagnose, refusals};
-use crate::dump::{DumpSource, measure_dump};
+use crate::dump::{DumpMeasurement, DumpSource, measure_dump};
 use crate::job::{Job, calibrated};
 use crate::lab::{Candidate, Hybrid, Measured};
 use crate::lockstep::{Stage, measure};
@@ -34,7 +34,7 @@ impl SampleSource for Fed<'_> {
 
 /// Where the candidate is a TOSA lowering of a quantized baseline: the local errors that our own lowering has at the
 /// same tensors. They are what TOSA's arithmetic costs, and anything beyond them is a fault.
-fn inherent_errors(job: &Job, baseline: &Baseline, stage: &Stage) -> Result<HashMap<ValueId, Stats>> {
+fn inherent_errors(job: &Job, baseline: &Baseline, stage: &Stage, limits: Limits) -> Result<HashMap<ValueId, Stats>> {
     if !has_own_encodings(job.graph) || !stage.program.graph().nodes().any(|(_, node)| node.origin.class == Class::Tosa)
     {
         return Ok(HashMap::new());
@@ -42,8 +42,9 @@ fn inherent_errors(job: &Job, baseline: &Baseline, stage: &Stage) -> Result<Hash
     let program = Program::new(Flow::new(job.graph, "tosa".parse()?, &Recipe::default())?.lower()?.graph());
     let mut alignment = Alignment::by_name(baseline.graph(), program.graph(), &HashMap::new());
     let paired: HashSet<ValueId> = stage.alignment.pairs.iter().map(|pair| pair.baseline).collect();
+    alignment.outputs.clear();
     alignment.pairs.retain(|pair| paired.contains(&pair.baseline) && !program.is_fixed(pair.candidate));
-    let measurements = measure(baseline, None, &[Stage { program: &program, alignment }], job.inputs, &())?;
+    let measurements = measure(baseline, None, &[Stage { program: &program, alignment }], limits, job.inputs, &())?;
     Ok(measurements.into_iter().flat_map(|own| own.rows).map(|row| (row.pair.baseline, row.local)).collect())
 }
 
@@ -55,7 +56,7 @@ pub fn diff_artifacts(
     mapping: &BTreeMap<String, Option<String>>,
     results: &mut Results,
 ) -> Result<()> {
-    let (baseline, sample) = (Baseline::new(job.name, named_by_producer(job.graph)), job.inputs.load(0)?);
+    let (baseline, sample) = (Baseline::as_written(job, named_by_producer(job.graph)), job.inputs.load(0)?);
     let compare = |results: &mut Results, label: &str, graph: Graph, role: Role, target: Option<Target>| {
         let program = Program::new(graph);
         job.progress.start(&format!("aligning {label}"), None);
@@ -65,16 +66,20 @@ pub fn diff_artifacts(
             results.notes.push(format!("{label} holds no scale for its input, so one was fitted to the first sample. The quantized .pt2 or the .pte has the real one."));
         }
         job.progress.start(&format!("comparing {label}"), Some(job.inputs.count()));
-        let measurement = &measure(&baseline, None, &stage, job.inputs, job.progress)?[0];
-        let comparison = measurement.comparison(&baseline, None, label, role);
+        let float_type = float_type(&[baseline.graph(), program.graph()]);
+        let limits = match role {
+            Role::Artifact => Limits::between_graphs(job.thresholds, float_type),
+            _ => Limits::new(job.thresholds, float_type),
+        };
+        let measurement = &measure(&baseline, None, &stage, limits, job.inputs, job.progress)?[0];
+        let comparison = measurement.comparison(&baseline, None, label, role, job.inputs);
         if role == Role::Fakequant {
             results.comparisons.push(Comparison { target: target.map(|target| target.to_string()), ..comparison });
             return Ok(alignment.feed.clone());
         }
-        let float_type = float_type(&[baseline.graph(), program.graph()]);
-        let (candidate, limits) = (Candidate::Graph(&program, alignment), Limits::new(job.thresholds, float_type));
+        let candidate = Candidate::Graph(&program, alignment);
         let measured = Measured { baseline: &baseline, candidate, measurement, limits };
-        let inherent = inherent_errors(job, &baseline, &stage[0])?;
+        let inherent = inherent_errors(job, &baseline, &stage[0], limits)?;
         let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent };
         results.conclude(job, comparison, measured, diagnose(job, label, measured, &rival)?)?;
         Result::Ok(alignment.feed.clone())
@@ -104,19 +109,17 @@ pub fn diff_dump(
     results: &mut Results,
 ) -> Result<()> {
     let (baseline, role) = match target {
-        Some(_) => (Baseline::in_float(job.graph), Role::Target),
-        None => (Baseline::new(job.name, job.graph.clone()), Role::Artifact),
+        Some(_) => (Baseline::in_float(job), Role::Target),
+        None => (Baseline::as_written(job, job.graph.clone()), Role::Artifact),
     };
     job.progress.start(&format!("comparing {name}"), Some(job.inputs.count()));
-    let (measurement, replay) = &measure_dump(&baseline, aliases, dump, job.inputs, job.progress)?;
     // A device may well compute in fp16 what the graph has in float32.
-    let has_codes = measurement.rows.iter().any(|row| row.pair.encoding.is_some());
-    let float_type = float_type(&[job.graph])
-        .filter(|_| !has_codes)
-        .map(|dtype| if dtype == DType::F32 { DType::F16 } else { dtype });
-    let (candidate, limits) = (Candidate::Dump(replay), Limits::new(job.thresholds, float_type));
-    let measured = Measured { baseline: &baseline, candidate, measurement, limits };
+    let in_float = float_type(&[job.graph]).map(|dtype| if dtype == DType::F32 { DType::F16 } else { dtype });
+    let DumpMeasurement { measurement, replay, float_type, limits } =
+        &measure_dump(job, &baseline, aliases, dump, in_float)?;
+    let (candidate, float_type) = (Candidate::Dump(replay), *float_type);
+    let measured = Measured { baseline: &baseline, candidate, measurement, limits: *limits };
     let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, inherent: HashMap::new() };
-    let comparison = measurement.comparison(&baseline, None, name, role);
+    let comparison = measurement.comparison(&baseline, None, name, role, job.inputs);
     results.conclude(job, comparison, measured, diagnose(job, name, measured, &rival)?)
 }

@@ -24,6 +24,8 @@ pub struct Reading {
 
 pub struct Artifact {
     pub path: PathBuf,
+    /// All that it is read from, such as its external weights.
+    pub files: Vec<PathBuf>,
     pub graph: Graph,
     /// Other names that a dump may use for a node's value, each with the node's.
     pub aliases: HashMap<String, String>,
@@ -74,8 +76,9 @@ impl Artifact {
     fn read_with(path: &Path, reading: &Reading, sample: Option<&[Tensor]>) -> (Contents, Outcome<Self>) {
         let (mut contents, mut folder) = (Contents::default(), Folder::new(sample));
         let artifact =
-            read(path, reading, &mut folder, &mut contents).map(|Imported { graph, example, aliases }| Self {
+            read(path, reading, &mut folder, &mut contents).map(|Imported { graph, example, aliases, beside }| Self {
                 path: path.to_owned(),
+                files: [path.to_owned()].into_iter().chain(beside).chain(reading.etrecord.clone()).collect(),
                 graph,
                 aliases,
                 example,

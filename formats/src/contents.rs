@@ -1,6 +1,7 @@
 //! What a reader makes of a file.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 
 use driftscope_graph::{DType, Dims, Graph, Origin, Tensor};
 use serde::Serialize;
@@ -63,13 +64,15 @@ pub(crate) struct Imported {
     pub example: Result<Vec<Tensor>>,
     /// Other names that a dump may use for a node's value: ONNX tensors, `.pte` instructions.
     pub aliases: HashMap<String, String>,
+    /// The other files that were read for it.
+    pub beside: Vec<PathBuf>,
 }
 
 impl Imported {
     pub fn new(graph: Graph) -> Self {
         let example =
             if graph.inputs.is_empty() { Ok(Vec::new()) } else { Err(problem!("it holds no example inputs")) };
-        Self { graph, example, aliases: HashMap::new() }
+        Self { graph, example, aliases: HashMap::new(), beside: Vec::new() }
     }
 }
 

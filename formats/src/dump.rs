@@ -52,6 +52,10 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
+fn folder_of(path: &Path) -> &Path {
+    if path.is_dir() { path } else { path.parent().filter(|own| !own.as_os_str().is_empty()).unwrap_or(Path::new(".")) }
+}
+
 fn has_extension(path: &Path, wanted: &str) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }
@@ -88,12 +92,7 @@ impl Dump {
     }
 
     fn find(path: &Path) -> Result<Self> {
-        let folder = if path.is_dir() {
-            path
-        } else {
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-        };
-        let files = entries(folder)?;
+        let files = entries(folder_of(path))?;
         let Some(events) = events(path)
             .or_else(|| files.iter().filter(|file| has_extension(file, "etdp")).find_map(|file| events(file)))
         else {
@@ -133,6 +132,20 @@ impl Dump {
         self.samples
     }
 
+    /// Those that it is read from.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let is_read = |file: &PathBuf| match self.source {
+            Source::Folders(_) => is_tensor(file) || file.ends_with(MANIFEST),
+            Source::Events(..) => has_extension(file, "etdp") || has_extension(file, "bin"),
+        };
+        let folders = match &self.source {
+            Source::Folders(folders) => folders.clone(),
+            Source::Events(..) => vec![folder_of(&self.path).to_owned()],
+        };
+        let files = folders.iter().flat_map(|folder| entries(folder).unwrap_or_default()).filter(is_read);
+        files.chain([self.path.clone()]).collect()
+    }
+
     /// A sample's tensors by name.
     pub fn load(&self, sample: usize) -> std::result::Result<BTreeMap<String, Dumped>, FormatError> {
         match &self.source {
@@ -148,9 +161,13 @@ fn read_folder(folder: &Path) -> std::result::Result<BTreeMap<String, Dumped>, F
     let mut tensors = BTreeMap::new();
     for file in entries(folder).map_err(|problem| problem.of(folder))?.iter().filter(|file| is_tensor(file)) {
         let (stem, is_raw) = (file.file_stem().unwrap_or_default().to_string_lossy(), has_extension(file, "raw"));
-        let tensor = Bytes::open(file)
-            .and_then(|bytes| if is_raw { bytes.vector(DType::U8) } else { npy::read(&bytes) })
-            .map_err(|problem| problem.of(file))?;
+        // A file that a full disk or a crash has cut short is a finding about the run, so it stands as an empty one.
+        let read = |bytes: Bytes| match is_raw {
+            true => bytes.vector(DType::U8),
+            false if npy::is_cut_short(&bytes) => Ok(Tensor::vector(Vec::<f32>::new())),
+            false => npy::read(&bytes),
+        };
+        let tensor = Bytes::open(file).and_then(read).map_err(|problem| problem.of(file))?;
         // A float copy sorts before its native one, and is kept.
         tensors.entry(stem.strip_suffix("_native").filter(|_| is_raw).unwrap_or(&stem).to_owned()).or_insert(Dumped {
             tensor,

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use crate::error::{FormatError, Problem};
 use crate::tensors::npy;
 
-fn unwritable(path: &Path, error: &io::Error) -> FormatError {
+pub(crate) fn unwritable(path: &Path, error: &io::Error) -> FormatError {
     Problem(format!("cannot write it: {error}"), ErrorKind::Io).of(path)
 }
 
-/// Writes to a temporary file beside `path`, then renames it. A device or a pipe is written directly.
+/// Writes to a temporary file beside `path`, then renames it. A file that it replaces keeps its mode. A device or a pipe is written directly.
 pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), FormatError> {
     let attempt = || {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
@@ -25,6 +25,9 @@ pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::R
         std::fs::create_dir_all(folder)?;
         let temporary =
             tempfile::Builder::new().prefix(".driftscope").make_in(folder, |name| std::fs::File::create_new(name))?;
+        if let Ok(replaced) = path.metadata() {
+            temporary.as_file().set_permissions(replaced.permissions())?;
+        }
         let mut out = BufWriter::new(temporary.as_file());
         write(&mut out)?;
         out.flush()?;
@@ -76,7 +79,27 @@ pub struct RunWriter {
     taken: HashSet<String>,
 }
 
+/// A safe file name for the intermediate at `position`, which is not among those `taken`.
+fn file_for(node: &str, position: usize, taken: &mut HashSet<String>) -> String {
+    let safe = |letter: char| if letter.is_ascii_alphanumeric() || "_-.".contains(letter) { letter } else { '_' };
+    let stem: String = node.trim_start_matches('.').chars().take(200).map(safe).collect();
+    let is_output = stem.to_lowercase().strip_prefix("output_").is_some_and(|rest| rest.parse::<usize>().is_ok());
+    match is_output || stem.is_empty() || !taken.insert(stem.to_lowercase()) {
+        true => format!("{stem}~{position}.npy"),
+        false => format!("{stem}.npy"),
+    }
+}
+
 impl RunWriter {
+    /// The files that so many outputs and these intermediates would replace.
+    pub fn replaced_files(&self, outputs: usize, intermediates: &[&str]) -> Vec<PathBuf> {
+        let mut taken = HashSet::new();
+        let named = intermediates.iter().enumerate().map(|(position, node)| file_for(node, position, &mut taken));
+        let manifest = (!intermediates.is_empty()).then(|| MANIFEST.to_owned());
+        let files = (0..outputs).map(|index| format!("output_{index}.npy")).chain(named).chain(manifest);
+        files.map(|file| self.folder.join(file)).filter(|file| file.exists()).collect()
+    }
+
     pub fn new(folder: &Path) -> Self {
         Self { folder: folder.to_owned(), entries: Vec::new(), taken: HashSet::new() }
     }
@@ -94,13 +117,7 @@ impl RunWriter {
         tensor: &Tensor,
         encoding: Option<&Encoding>,
     ) -> Result<(), FormatError> {
-        let safe = |letter: char| if letter.is_ascii_alphanumeric() || "_-.".contains(letter) { letter } else { '_' };
-        let mut stem: String = node.trim_start_matches('.').chars().take(200).map(safe).collect();
-        let is_output = stem.to_lowercase().strip_prefix("output_").is_some_and(|rest| rest.parse::<usize>().is_ok());
-        if is_output || stem.is_empty() || !self.taken.insert(stem.to_lowercase()) {
-            stem = format!("{stem}~{}", self.entries.len());
-        }
-        let file = format!("{stem}.npy");
+        let file = file_for(node, self.entries.len(), &mut self.taken);
         write_npy(&self.folder.join(&file), tensor)?;
         let encoding = encoding.map(|encoding| EntryEncoding {
             min: encoding.min,

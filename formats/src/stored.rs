@@ -136,7 +136,7 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     require!(version == VERSION, "this is a graph of version {version}, and this driftscope reads version {VERSION}");
     let (file, beside): (File, _) = (serde_json::from_slice(json(bytes))?, path.with_extension("safetensors"));
     let constants = Bytes::open(&beside)
-        .and_then(|bytes| tensors::read(&bytes))
+        .and_then(|bytes| tensors::read(&bytes, &|_| true))
         .map_err(|problem| problem.within(beside.display()))?;
     let constants: HashMap<Option<String>, Tensor> = constants.into_iter().collect();
     let (mut b, mut values) = (Builder::default(), Vec::<ValueId>::new());
@@ -178,5 +178,5 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     contents.inputs = graph.inputs.iter().map(|input| port(&input.name, input.value)).collect();
     contents.outputs = graph.outputs.iter().map(|output| port(&output.name, output.value)).collect();
     require!(!graph.outputs.is_empty(), "it has no output");
-    Ok(Imported::new(graph))
+    Ok(Imported { beside: vec![beside], ..Imported::new(graph) })
 }

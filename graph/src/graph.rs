@@ -139,6 +139,12 @@ impl Graph {
         self.outputs.iter().map(|output| output.value).chain(self.states.iter().map(|state| state.write))
     }
 
+    /// The same, with new state under its buffer's name.
+    pub fn named_results(&self) -> impl Iterator<Item = (&str, ValueId)> {
+        let outputs = self.outputs.iter().map(|output| output.name.as_str());
+        outputs.chain(self.states.iter().map(|state| self[state.read].label())).zip(self.results())
+    }
+
     /// For each value, the nodes that read it.
     pub fn consumers(&self) -> Vec<Vec<ValueId>> {
         let mut consumers = vec![Vec::new(); self.len()];

@@ -1,14 +1,24 @@
-//! How far apart two tensors are, and when an output is damaged. It runs no graph.
+//! How far apart two tensors are, what an output means, and when it is damaged.
 
+mod expected;
 pub mod judgement;
 mod layout;
 pub mod logits;
+mod matches;
+mod meaning;
 pub mod metrics;
 mod number;
+mod output;
+mod parts;
+mod reals;
 pub mod report;
 mod roles;
+mod signal;
 mod slices;
 
+pub use expected::{Expected, Tail, real};
 pub use layout::Layout;
-pub use number::{Number, figure};
+pub use meaning::{Meaning, is_logits};
+pub use number::{Number, figure, percent};
+pub use output::{OutputRow, SampleNames};
 pub use roles::Roles;

@@ -6,16 +6,13 @@ use driftscope_reference::{apply_in_place, simd};
 use driftscope_targets::Extent;
 use rayon::prelude::*;
 
-use crate::metrics::{decibels, sum};
+use crate::metrics::sum;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Agreement {
     positions: u64,
     same_first: u64,
     divergence: f64,
-    /// Of the scores less their mean, which a softmax ignores.
-    signal: f64,
-    noise: f64,
 }
 
 /// The index of the first greatest score, and each score's exponential relative to that.
@@ -30,11 +27,6 @@ fn first_and_powers(scores: &[f32]) -> (usize, Vec<f32>) {
     (scores.iter().position(|&score| score == peak).unwrap_or(0), powers)
 }
 
-#[inline(always)]
-fn centred_energy(values: &[f32]) -> f64 {
-    sum(values, values, |a, _| a * a) - sum(values, values, |a, _| a).powi(2) / values.len() as f64
-}
-
 impl Agreement {
     #[inline(always)]
     fn of_position(left: &[f32], right: &[f32]) -> Self {
@@ -43,15 +35,8 @@ impl Agreement {
         let (total, other_total) = (sum(&powers, left, |power, _| power), sum(&other_powers, left, |power, _| power));
         let mean_gap = sum(&powers, &gaps, |power, gap| if power == 0.0 { 0.0 } else { power * gap }) / total;
         let shift = f64::from(left[first]) - f64::from(right[other_first]) + (total / other_total).ln();
-        let (signal, noise) = (centred_energy(left), centred_energy(&gaps));
         let divergence = mean_gap - shift;
-        Self {
-            positions: 1,
-            same_first: u64::from(first == other_first && !divergence.is_nan()),
-            divergence,
-            signal,
-            noise,
-        }
+        Self { positions: 1, same_first: u64::from(first == other_first && !divergence.is_nan()), divergence }
     }
 
     /// Adds float tensors of one shape with their classes along `axis`.
@@ -66,13 +51,8 @@ impl Agreement {
         let positions = left.par_chunks(classes).zip(right.par_chunks(classes));
         for one in positions.map(|(left, right)| simd!(Self::of_position(left, right))).collect::<Vec<_>>() {
             (self.positions, self.same_first) = (self.positions + 1, self.same_first + one.same_first);
-            (self.divergence, self.signal, self.noise) =
-                (self.divergence + one.divergence, self.signal + one.signal, self.noise + one.noise);
+            self.divergence += one.divergence;
         }
-    }
-
-    pub fn centred_sqnr_db(&self) -> f64 {
-        decibels(self.signal, self.noise.max(0.0))
     }
 
     pub fn top1(&self) -> Option<f64> {

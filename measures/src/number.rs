@@ -36,6 +36,11 @@ pub fn figure(value: f64) -> String {
     }
 }
 
+/// Rounded down, so that only all of it is 100%.
+pub fn percent(share: f64) -> String {
+    format!("{}%", (1000.0 * share + 1e-9).floor() / 10.0)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,6 +9,8 @@ pub struct Roles {
     feeds_softmax: Vec<bool>,
     /// Whether the tensor is laid out as a convolution's, with its channels on axis 1.
     channels_first: Vec<bool>,
+    /// Whether it varies with real numbers that are fed in or come from weights, and not only with ids and sizes.
+    computed: Vec<bool>,
 }
 
 impl Roles {
@@ -53,7 +55,20 @@ impl Roles {
                 channels_first[node.inputs[0].index()] = true;
             }
         }
-        Self { weights, feeds_softmax, channels_first }
+        let mut computed = vec![false; graph.len()];
+        for (value, node) in graph.nodes().filter(|(value, _)| !fixed[value.index()]) {
+            computed[value.index()] = match node.op {
+                Op::Input | Op::State(_) => node.dtype.is_float() || node.encoding.is_some(),
+                Op::Size { .. } => false,
+                Op::Linear | Op::MatMul | Op::Conv(_) | Op::IntProduct(_) | Op::Rescale(_) | Op::Dequantize(_) => true,
+                _ => node.inputs.iter().any(|input| computed[input.index()] || weights[input.index()]),
+            };
+        }
+        Self { weights, feeds_softmax, channels_first, computed }
+    }
+
+    pub fn is_computed(&self, value: ValueId) -> bool {
+        self.computed[value.index()]
     }
 
     pub fn is_weight(&self, value: ValueId) -> bool {

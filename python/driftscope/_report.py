@@ -32,6 +32,9 @@ class Output:
     max_abs: float
     top1_agreement: float | None
     kl: float | None
+    kind: str | None = None
+    agreement: float | None = None
+    damage: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 use driftscope_analysis::figure;
 use driftscope_analysis::report::{Decode, Generated, Step};
 
-use crate::columns::{aligned, wrapped};
+use crate::columns::{aligned, one_line, wrapped};
 use crate::terminal::{WIDTH, decibels};
 
 /// What is wrong with a continuation besides its words.
@@ -31,7 +31,7 @@ pub(crate) fn texts(decode: &Decode) -> String {
         let remarks = if remarks.is_empty() { String::new() } else { format!(" ({})", remarks.join("; ")) };
         let text =
             format!("{same}{}{rest}", if own.first_difference.is_some() { "[>>]" } else { "" }).replace('\n', "\\n");
-        format!("{label}{remarks}:\n{}", wrapped(&text, "  ", WIDTH))
+        format!("{}{remarks}:\n{}", one_line(label), wrapped(&text, "  ", WIDTH))
     };
     let others = decode.runs.iter().filter_map(|run| Some(shown(&run.candidate, run.generated.as_ref()?)));
     [shown("truth", right)].into_iter().chain(others).collect()
@@ -47,7 +47,11 @@ pub(crate) fn steps(decode: &Decode, all: bool) -> String {
     for run in &decode.runs {
         let worst = run.steps.iter().min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0)).map(|step| step.position);
         let row = |step: &Step| {
-            let perplexity = format!("{} (truth {})", figure(run.perplexity.0), figure(decode.perplexity.0));
+            let perplexity = format!(
+                "{} (truth {})",
+                figure(run.perplexity.0),
+                figure(run.truth_perplexity.unwrap_or(decode.perplexity).0)
+            );
             let top1 = if step.same_top1 { "same" } else { "other" };
             vec![
                 run.candidate.clone(),

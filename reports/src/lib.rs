@@ -10,6 +10,7 @@ mod table;
 mod terminal;
 mod tuning;
 
+pub use columns::one_line;
 pub use html::write_html;
 pub use json::{json_schema, write_json};
 pub use junit::write_junit;

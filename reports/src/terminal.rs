@@ -3,9 +3,9 @@
 use driftscope_analysis::report::{
     Bisection, Check, Comparison, Finding, Fix, Found, Gate, JointFix, Output, Report, Scale, Severity, TensorRow,
 };
-use driftscope_analysis::{Number, figure};
+use driftscope_analysis::{Number, figure, percent};
 
-use crate::columns::{aligned, shortened, wrapped};
+use crate::columns::{aligned, one_line, shortened, wrapped};
 use crate::{decoding, tuning};
 
 pub(crate) const WIDTH: usize = 100;
@@ -15,14 +15,19 @@ const FEW_STAGES: usize = 4;
 const LISTED_FINDINGS: usize = 6;
 const WORST_LAYERS: usize = 6;
 
-/// Text with its control characters spelled out, so that it cannot move the cursor or change the terminal.
+/// Text with its control characters spelled out, so that it cannot move the cursor or change the terminal. Its lines
+/// stay, but for those that a name between backticks would break.
 pub fn plain(text: &str) -> String {
-    let is_unsafe = |letter: char| {
-        (letter.is_control() && letter != '\n') || matches!(letter, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}')
+    let parts: Vec<&str> = text.split('`').collect();
+    let part = |(at, part): (usize, &&str)| match at % 2 == 1 && at + 1 < parts.len() {
+        true => one_line(part),
+        false => plain_lines(part),
     };
-    text.chars()
-        .map(|letter| if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() })
-        .collect()
+    parts.iter().enumerate().map(part).collect::<Vec<_>>().join("`")
+}
+
+fn plain_lines(text: &str) -> String {
+    text.split('\n').map(one_line).collect::<Vec<_>>().join("\n")
 }
 
 pub(crate) fn decibels(number: Number) -> String {
@@ -45,6 +50,8 @@ pub(crate) fn verdict(report: &Report) -> String {
             first.node,
             first.target
         ),
+        // The goal has decided what is good enough, and not the usual limits.
+        None if report.tune.is_some() => format!("judged by that goal{and_warnings}."),
         None => format!("no errors{and_warnings}."),
     };
     let gate = match &report.gate {
@@ -64,11 +71,7 @@ fn headline(finding: &Finding) -> String {
     let module = if finding.module.is_empty() { String::new() } else { format!(" in {}", finding.module) };
     let repeats =
         if finding.nodes.len() > 1 { format!(", and {} more", finding.nodes.len() - 1) } else { String::new() };
-    format!("{severity}: {} on {} at {}{module}{repeats}\n", finding.kind, finding.target, finding.node)
-        .replace('\n', " ")
-        .trim_end()
-        .to_owned()
-        + "\n"
+    one_line(&format!("{severity}: {} on {} at {}{module}{repeats}", finding.kind, finding.target, finding.node)) + "\n"
 }
 
 fn change(sqnr_db: [Number; 2], kl: Option<(Number, Number)>) -> String {
@@ -80,9 +83,14 @@ fn change(sqnr_db: [Number; 2], kl: Option<(Number, Number)>) -> String {
     )
 }
 
+fn change_of_agreement([before, after]: [Number; 2]) -> String {
+    format!("{} to {} agreement", percent(before.0), percent(after.0))
+}
+
 pub(crate) fn trial(fix: &Fix) -> String {
     match (fix.sqnr_db_before, fix.sqnr_db_after) {
-        _ if let Some(slice) = fix.slice_sqnr_db => format!("tried: the worst slice from {}", change(slice, None)),
+        _ if let Some(agreement) = fix.agreement => format!("tried: {}", change_of_agreement(agreement)),
+        _ if let Some(slice) = fix.slice_sqnr_db => format!("tried: the worst part from {}", change(slice, None)),
         (Some(before), Some(after)) if fix.verified => {
             format!("tried: {}", change([before, after], fix.kl_before.zip(fix.kl_after)))
         }
@@ -95,7 +103,10 @@ pub(crate) fn joint_fix(fix: &JointFix) -> String {
     format!(
         "The rules for {} together: {}{shortfall}.",
         fix.target,
-        change([fix.sqnr_db_before, fix.sqnr_db_after], fix.kl_before.zip(fix.kl_after))
+        fix.agreement.map_or_else(
+            || change([fix.sqnr_db_before, fix.sqnr_db_after], fix.kl_before.zip(fix.kl_after)),
+            change_of_agreement
+        )
     )
 }
 
@@ -105,8 +116,8 @@ fn checks(gate: &Gate, all: bool) -> String {
         format!(
             "{}: {}, {}\n{}",
             if check.passed { "ok" } else { "failed" },
-            check.comparison,
-            check.name,
+            one_line(&check.comparison),
+            one_line(&check.name),
             wrapped(&check.message, "  ", WIDTH)
         )
     };
@@ -116,17 +127,18 @@ fn checks(gate: &Gate, all: bool) -> String {
 pub(crate) fn bisection_verdict(found: &Bisection) -> String {
     let (candidate, effort) =
         (&found.candidate, format!("{} over {}", counted(found.runs, "run"), counted(found.searched, "node")));
-    match found.sqnr_db_alone.zip(found.sqnr_db_without) {
+    let in_decibels = found.sqnr_db_alone.zip(found.sqnr_db_without).map(|(alone, without)| {
+        [decibels(alone), decibels(without).replace("exact", "inf")].map(|figure| figure + " dB")
+    });
+    match found.agreement.map(|both| both.map(|share| percent(share.0) + " agreement")).or(in_decibels) {
         _ if !found.fails => format!("{candidate} does not fail, so there is nothing to bisect."),
-        Some((alone, without)) => format!(
-            "{candidate} fails by {} ({effort}). The output has {} dB with nothing else as the candidate, and {} dB with everything else.",
+        Some([alone, without]) => format!(
+            "{candidate} fails by {} ({effort}). The output has {alone} with nothing else as the candidate, and {without} with everything else.",
             if found.nodes.len() == 1 {
                 "one node".to_owned()
             } else {
                 format!("{} nodes together", found.nodes.len())
-            },
-            decibels(alone),
-            decibels(without).replace("exact", "inf")
+            }
         ),
         None => format!(
             "{candidate} fails by errors that are spread over the model: no few nodes do it together ({effort})."
@@ -152,7 +164,7 @@ pub fn finding_with_nodes(finding: &Finding) -> String {
 fn detailed(finding: &Finding, all: bool) -> String {
     let mut text = headline(finding);
     text.extend(finding.source.as_ref().map(|source| {
-        format!("  {}\n", source.chars().take(if all { usize::MAX } else { 2 * WIDTH }).collect::<String>())
+        format!("  {}\n", one_line(source).chars().take(if all { usize::MAX } else { 2 * WIDTH }).collect::<String>())
     }));
     text += &wrapped(&finding.summary, "  ", WIDTH);
     let trial = trial(&finding.fix);
@@ -189,34 +201,42 @@ pub(crate) fn stage_name(comparison: &Comparison) -> String {
         .map_or_else(|| comparison.candidate.clone(), |target| format!("{} (for {target})", comparison.candidate))
 }
 
-/// Each stage's worst output, or all of them.
+/// Its SQNR, or what stands for that.
+pub(crate) fn main_figure(output: &Output) -> String {
+    output.agreement.map_or_else(|| decibels(output.sqnr_db), |share| percent(share.0) + " agree")
+}
+
+/// Each stage's worst output, or all of them, and then what is wrong with the damaged ones.
 fn stages(report: &Report, all: bool) -> String {
-    let heading = ["stage", "output", "SQNR dB", "vs previous", "cosine", "max error", "top-1", "KL"];
-    let mut rows = vec![heading.map(str::to_owned).to_vec()];
+    let heading = ["stage", "output", "kind", "SQNR dB", "vs previous", "cosine", "max error", "top-1", "KL"];
+    let (mut rows, mut damages) = (vec![heading.map(str::to_owned).to_vec()], String::new());
     for comparison in &report.comparisons {
         let judged = comparison.outputs.iter().take(if report.decode.is_some() { 1 } else { usize::MAX });
-        let worst = judged.min_by(|a, b| a.sqnr_db.0.total_cmp(&b.sqnr_db.0));
-        let row = |output: &Output| {
-            let top1 = output.top1_agreement.map_or_else(String::new, |share| format!("{:.0}%", 100.0 * share.0));
-            let figures = [
-                decibels(output.sqnr_db),
-                output.previous_sqnr_db.map_or_else(String::new, decibels),
-                format!("{:.5}", output.cosine.0),
-                figure(output.max_abs.0),
-                top1,
-                output.kl.map_or_else(String::new, |kl| format!("{:.4}", kl.0)),
-            ];
-            [stage_name(comparison), shortened(&output.name, 24)].into_iter().chain(figures).collect()
-        };
-        rows.extend(
-            comparison
-                .outputs
-                .iter()
-                .filter(|&output| all || worst.is_some_and(|worst| std::ptr::eq(worst, output)))
-                .map(row),
-        );
+        let rank = |output: &Output| output.margin_db.unwrap_or(output.sqnr_db).0;
+        let worst = judged.min_by(|a, b| rank(a).total_cmp(&rank(b)));
+        for output in
+            comparison.outputs.iter().filter(|&own| all || worst.is_some_and(|worst| std::ptr::eq(worst, own)))
+        {
+            let kind = output.kind.map_or_else(String::new, |kind| kind.to_string());
+            let mut row = vec![stage_name(comparison), shortened(&output.name, 16), kind, main_figure(output)];
+            if output.agreement.is_none() {
+                let of_logits = |figure: Option<Number>| figure.filter(|_| output.is_logits);
+                row.extend([
+                    output.previous_sqnr_db.map_or_else(String::new, decibels),
+                    format!("{:.5}", output.cosine.0),
+                    figure(output.max_abs.0),
+                    of_logits(output.top1_agreement)
+                        .map_or_else(String::new, |share| format!("{:.0}%", 100.0 * share.0)),
+                    of_logits(output.kl).map_or_else(String::new, |kl| format!("{:.4}", kl.0)),
+                ]);
+            }
+            rows.push(row);
+            let damage = output.damage.as_ref().filter(|_| comparison.target.is_none());
+            let sentence = |damage| format!("On {}, `{}` has {damage}.", comparison.candidate, output.name);
+            damages.extend(damage.map(|damage| wrapped(&sentence(damage), "", WIDTH)));
+        }
     }
-    aligned(&rows, 2)
+    aligned(&rows, 3) + &damages
 }
 
 pub(crate) fn short_op(op: &str) -> String {
@@ -287,9 +307,17 @@ fn every_row(comparison: &Comparison) -> String {
         .iter()
         .flat_map(|own| [(own, false)].into_iter().chain(own.steps.iter().map(|step| (step, true))));
     let rows: Vec<_> = [heading.map(str::to_owned).to_vec()].into_iter().chain(tensors.map(row)).collect();
-    let unaligned: String =
-        comparison.unaligned.iter().map(|each| format!("not aligned: {}: {}\n", each.node, each.reason)).collect();
-    format!("{} against {}\n{}{unaligned}", stage_name(comparison), comparison.baseline, aligned(&rows, 3))
+    let unaligned: String = comparison
+        .unaligned
+        .iter()
+        .map(|each| format!("not aligned: {}: {}\n", one_line(&each.node), each.reason))
+        .collect();
+    format!(
+        "{} against {}\n{}{unaligned}",
+        one_line(&stage_name(comparison)),
+        one_line(&comparison.baseline),
+        aligned(&rows, 3)
+    )
 }
 
 /// One screen, or with `all` every finding and every tensor.
@@ -329,7 +357,7 @@ pub fn terminal(report: &Report, all: bool) -> String {
             .map_or(String::new(), |count| format!(" ({count} with a fitted scale)"));
         format!(
             "{}: {} aligned{guessed}, {} not.\n",
-            comparison.candidate,
+            one_line(&comparison.candidate),
             counted(comparison.tensors.len(), "tensor"),
             comparison.unaligned.len()
         )
@@ -338,5 +366,5 @@ pub fn terminal(report: &Report, all: bool) -> String {
     let hint = (!all).then_some("--all shows every finding and tensor.");
     sections.push(report.notes.iter().map(String::as_str).chain(hint).map(|note| wrapped(note, "", WIDTH)).collect());
     sections.retain(|section| !section.is_empty());
-    plain(&sections.join("\n"))
+    plain_lines(&sections.join("\n"))
 }

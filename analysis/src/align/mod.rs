@@ -2,18 +2,21 @@
 
 mod feed;
 mod likeness;
+mod misplaced;
 mod search;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, Graph, Tensor, ValueId};
-pub use driftscope_measures::Layout;
+pub use driftscope_measures::{Layout, real};
 use driftscope_reference::{dequantize, quantize};
 pub use feed::Feed;
 pub use likeness::{BETTER_DB, Likeness, Scale};
+pub use misplaced::{UNLIKE_DB, misplaced};
 pub use search::by_value;
 
+use crate::breach::Breach;
 use crate::report::{Found, Side, Unaligned};
 
 #[derive(Clone, Debug)]
@@ -25,11 +28,6 @@ pub struct Pair {
     pub scale: Scale,
     pub layout: Layout,
     pub found: Found,
-}
-
-/// A value's reals, if it is codes.
-pub fn real(graph: &Graph, value: ValueId, tensor: Tensor) -> Tensor {
-    graph[value].encoding.as_ref().and_then(|encoding| dequantize(&tensor, encoding).ok()).unwrap_or(tensor)
 }
 
 impl Pair {
@@ -63,8 +61,9 @@ impl Pair {
 pub struct Alignment {
     /// In the candidate's order.
     pub pairs: Vec<Pair>,
-    /// Each with the baseline's name for it.
+    /// Outputs and written buffers, each with the baseline's name for it.
     pub outputs: Vec<(String, Pair)>,
+    pub breaches: Vec<Breach>,
     pub unaligned: Vec<Unaligned>,
     pub feed: Feed,
 }
@@ -89,12 +88,8 @@ impl Alignment {
             .nodes()
             .filter_map(|(value, node)| Some(pair(*names.get(node.name.as_deref()?)?, value)))
             .collect();
-        let outputs = baseline
-            .outputs
-            .iter()
-            .zip(&candidate.outputs)
-            .map(|(own, other)| (own.name.clone(), pair(own.value, other.value)))
-            .collect();
+        let results = baseline.named_results().zip(candidate.results());
+        let outputs = results.map(|((name, own), other)| (name.to_owned(), pair(own, other))).collect();
         let gone =
             baseline.nodes().filter_map(|(_, node)| node.name.as_deref()).filter(|name| !kept.contains_key(name));
         let reason =
@@ -102,6 +97,7 @@ impl Alignment {
         Self {
             pairs,
             outputs,
+            breaches: Vec::new(),
             unaligned: gone.map(|name| Unaligned::new(name, Side::Baseline, reason(name))).collect(),
             feed: Feed::default(),
         }

@@ -85,6 +85,10 @@ pub(crate) fn bisect(
         sqnr_db: Number(whole.sqnr_db),
         sqnr_db_alone: found.as_ref().map(|(_, alone)| Number(alone.sqnr_db)),
         sqnr_db_without: rest.map(|rest| Number(rest.sqnr_db)),
+        agreement: found
+            .as_ref()
+            .zip(rest)
+            .and_then(|((_, alone), rest)| Some([alone.agreement?, rest.agreement?].map(Number))),
         repro: None,
     };
     notes.extend(lab.note());

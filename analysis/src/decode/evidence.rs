@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use driftscope_graph::{Class, DType, Tensor};
-use driftscope_measures::judgement::{Limits, compare_output};
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Limits, compare_output};
 
 use super::driver::Call;
 use super::truth::Logits;
 use super::twists::Explanation;
-use super::{FLOAT32_MIN_SQNR_DB, Recording, Session, is_inexact};
+use super::{Recording, Session, is_inexact};
 use crate::diagnose::suspect::Verdict;
 use crate::dump::{DumpedTensor, plain_name};
 use crate::report::{DecodeRun, Role};
@@ -125,7 +125,7 @@ impl Session<'_> {
                 let [to_truth, to_graphs] = [right, &own].map(|other| compare_output(other, got).sqnr_db());
                 let is_like = to_graphs > to_truth + LIKE_GRAPHS_DB;
                 verdict = verdict
-                    .or((to_truth < FLOAT32_MIN_SQNR_DB && (is_like || to_truth < BEYOND_NOISE_DB)).then_some(is_like));
+                    .or((to_truth < FLOAT32_PAIR_DB && (is_like || to_truth < BEYOND_NOISE_DB)).then_some(is_like));
             }
             recording.adjust_outputs(call, &mut outputs);
             Ok(outputs)

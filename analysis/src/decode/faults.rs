@@ -162,7 +162,7 @@ impl Session<'_> {
         self.run_repaired(recording, &everywhere.collect(), &mut found)?;
         let (judgement, (rows, positions)): (_, (_, Vec<_>)) =
             (self.judgement(logits), self.parts(logits).into_iter().unzip());
-        let expected = positions.iter().map(|own| stacked(&self.truth.logits, own)).collect();
+        let expected = positions.iter().map(|own| stacked(&self.truth.logits, own).into()).collect();
         let subject = Repairing { session: self, recording, found: &found, positions };
         let lab = Lab::new(&subject, Probes::given(Probe { inputs: Vec::new(), expected }, rows), self.limits, &());
         let repaired_but = |except: &[usize]| {

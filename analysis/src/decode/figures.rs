@@ -1,8 +1,9 @@
 //! The figures of one candidate: its logits by step, and its caches by layer, head and position.
 
 use driftscope_graph::{Tensor, ValueId};
-use driftscope_measures::judgement::{Judgement, OutputRow, compare_output};
+use driftscope_measures::judgement::{Judgement, compare_output};
 use driftscope_measures::logits::Agreement;
+use driftscope_measures::{Meaning, OutputRow};
 use driftscope_reference::Run;
 
 use super::Session;
@@ -14,7 +15,7 @@ use crate::Number;
 use crate::align::Pair;
 use crate::comparison::tensor_row;
 use crate::lockstep::Row;
-use crate::report::{CacheError, Comparison, DecodeRun, Found, Role, Scale, Step};
+use crate::report::{CacheError, Comparison, DecodeRun, Found, OutputKind, Role, Scale, Step};
 
 /// A cache, with what it should hold and what it does, both as `[heads, positions, width]`.
 pub struct CachePair {
@@ -27,7 +28,8 @@ pub struct CachePair {
 impl Session<'_> {
     /// An output of logits, with no position yet.
     pub(super) fn logits_row(&self, name: &str) -> OutputRow {
-        OutputRow::of_logits(name, self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value)
+        let value = self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value;
+        OutputRow::new(name, value, Meaning::of_kind(OutputKind::Logits), self.limits)
     }
 
     /// The outputs that are judged, each with its positions: the decoded ones, and those of the prompt.
@@ -40,7 +42,7 @@ impl Session<'_> {
 
     fn outputs(&self, logits: &Logits) -> Vec<OutputRow> {
         let filled = |(mut row, positions): (OutputRow, Vec<usize>)| {
-            row.add(&stacked(&self.truth.logits, &positions), &stacked(logits, &positions));
+            row.add(&stacked(&self.truth.logits, &positions).into(), &stacked(logits, &positions));
             row
         };
         self.parts(logits).into_iter().map(filled).collect()
@@ -50,7 +52,8 @@ impl Session<'_> {
         Judgement::of(&self.outputs(logits), self.limits)
     }
 
-    pub(super) fn perplexity(&self, logits: &Logits) -> Number {
+    /// Over the positions that `among` has too, so that two perplexities can be compared.
+    pub(super) fn perplexity(&self, logits: &Logits, among: &Logits) -> Number {
         let surprise = |(position, logits): (&usize, &Tensor)| {
             let scores = logits.values::<f64>();
             let (own, peak) = (
@@ -59,7 +62,8 @@ impl Session<'_> {
             );
             Some(peak + scores.iter().map(|score| (score - peak).exp()).sum::<f64>().ln() - own)
         };
-        let all: Vec<f64> = logits.iter().filter_map(surprise).collect();
+        let all: Vec<f64> =
+            logits.iter().filter(|(position, _)| among.contains_key(position)).filter_map(surprise).collect();
         Number((all.iter().sum::<f64>() / all.len() as f64).exp())
     }
 
@@ -184,7 +188,7 @@ impl Session<'_> {
             target: None,
             role,
             previous: None,
-            outputs: self.outputs(logits).iter().map(OutputRow::report).collect(),
+            outputs: self.outputs(logits).iter().map(|output| output.report(&|_| "the steps".to_owned())).collect(),
             tensors: caches.iter().map(row).collect(),
             unaligned: Vec::new(),
         };
@@ -192,7 +196,8 @@ impl Session<'_> {
             candidate: label.to_owned(),
             steps: logits.iter().filter_map(step).collect(),
             caches: caches.iter().map(error).collect(),
-            perplexity: self.perplexity(logits),
+            perplexity: self.perplexity(logits, &self.truth.logits),
+            truth_perplexity: Some(self.perplexity(&self.truth.logits, logits)),
             generated: None,
         };
         (comparison, run)

@@ -16,7 +16,7 @@ mod twists;
 use std::collections::BTreeMap;
 
 use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
-use driftscope_measures::judgement::{Judgement, Limits};
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement, Limits};
 
 pub use self::driver::whole_sequence_inputs;
 use self::driver::{Call, Driver, Memory, Phase};
@@ -33,12 +33,9 @@ use crate::report::{Decode, DecodeRun, Kind, Report, Role, Severity};
 use crate::results::Results;
 use crate::{AnalysisError, Result};
 
-/// In float32, a cache changes nothing but the order of some sums.
-const FLOAT32_MIN_SQNR_DB: f64 = 60.0;
-
 /// Whether a cache may have changed the logits at all.
 fn is_inexact(judgement: Judgement) -> bool {
-    judgement.is_damaged() || judgement.sqnr_db < FLOAT32_MIN_SQNR_DB
+    judgement.is_damaged() || judgement.sqnr_db < FLOAT32_PAIR_DB
 }
 
 #[derive(Clone, Copy)]
@@ -276,8 +273,6 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
             whole.label
         )));
     }
-    let mut thresholds = job.thresholds;
-    thresholds.min_sqnr_db = thresholds.min_sqnr_db.or((float_type == Some(DType::F32)).then_some(FLOAT32_MIN_SQNR_DB));
     let session = Session {
         job,
         driver,
@@ -286,7 +281,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         truth: &truth,
         names: &names,
         float_type,
-        limits: Limits::new(thresholds, float_type),
+        limits: Limits::between_graphs(job.thresholds, float_type),
     };
     let continued = |driver: Driver| {
         let Feeding::Prompt { tokens, steps, vocabulary } = given.feeding else { return Ok(None) };
@@ -319,7 +314,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         prompt_len,
         prompt: vocabulary.map(|vocabulary| vocabulary.text(&tokens[..prompt_len])),
         generated: vocabulary.map(|vocabulary| generate::described(right.clone(), &right, vocabulary)),
-        perplexity: session.perplexity(&truth.logits),
+        perplexity: session.perplexity(&truth.logits, &float.logits),
         tokens: tokens.clone(),
         runs,
     };

@@ -2,6 +2,7 @@
 
 use driftscope_graph::op::Unary;
 use driftscope_graph::{Class, DType, Graph, Op, ValueId};
+use driftscope_measures::{Roles, is_logits};
 
 use super::io::{Io, Role, Update, template};
 use super::sites::{Site, carries, nearest};
@@ -257,9 +258,11 @@ impl Ports {
         let clues = Clues { graph, io, sites, consumers: graph.consumers() };
         let named = |is_it: &dyn Fn(&str) -> bool| graph.outputs.iter().position(|output| is_it(&output.name));
         let from_layer = || {
-            graph.outputs.iter().position(|output| {
-                driftscope_measures::judgement::is_logits(graph, output.value) && graph[output.value].rank() <= Some(3)
-            })
+            let roles = Roles::new(graph);
+            graph
+                .outputs
+                .iter()
+                .position(|output| is_logits(graph, &roles, output.value) && graph[output.value].rank() <= Some(3))
         };
         let logits = named(&|name| io.logits.as_deref() == Some(name))
             .or(named(&|name| has_word(name, &["logit"])))

@@ -2,7 +2,7 @@
 //! device's logits.
 
 use driftscope_graph::{Op, Tensor};
-use driftscope_measures::judgement::compare_output;
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, compare_output};
 use driftscope_reference::{Run, compute};
 
 use super::Session;
@@ -352,7 +352,7 @@ impl Subject<Option<Twist>> for Twisting<'_> {
 impl Twisting<'_> {
     /// Judges against the device's logits.
     fn lab(&self, dumped: &Logits) -> Lab<'_, Option<Twist>> {
-        let probe = Probe { inputs: Vec::new(), expected: vec![stacked(dumped, &self.positions)] };
+        let probe = Probe { inputs: Vec::new(), expected: vec![stacked(dumped, &self.positions).into()] };
         Lab::new(
             self,
             Probes::given(probe, vec![self.session.logits_row("logits")]),
@@ -405,7 +405,7 @@ impl Session<'_> {
             Ok(outputs)
         })?;
         // The earliest step that is about as bad as the worst has the fewest echoes of the steps before it.
-        let bar = steps.iter().map(|(_, db)| db + ABOUT_AS_BAD_DB).fold(super::FLOAT32_MIN_SQNR_DB, f64::min);
+        let bar = steps.iter().map(|(_, db)| db + ABOUT_AS_BAD_DB).fold(FLOAT32_PAIR_DB, f64::min);
         let Some((call, _)) = steps.iter().find(|(_, db)| *db < bar) else { return Ok(None) };
         self.job.progress.start("trying faults", None);
         let at_step = Twisting { session: self, after_prompt, positions: vec![call.positions.start], step: Some(call) };

@@ -122,7 +122,7 @@ impl Inquest<'_> {
             if let Some(edit) = &suspect.edit {
                 mended.extend(suspect.tensors.iter());
                 edits.push(edit.clone());
-            } else if suspect.candidate_node.is_some() {
+            } else if suspect.candidate_node.is_some() && ceiling.agreement.is_none() {
                 suspect.note("sqnr_db_if_exact", Number(ceiling.sqnr_db));
             }
             // Where the output is passable, only a fix that helps proves that there was damage.
@@ -153,6 +153,7 @@ impl Inquest<'_> {
             target: self.label.to_owned(),
             sqnr_db_before: Number(before.sqnr_db),
             sqnr_db_after: Number(after.sqnr_db),
+            agreement: before.agreement.zip(after.agreement).map(|both| <[f64; 2]>::from(both).map(Number)),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
             is_enough: !after.is_damaged(),

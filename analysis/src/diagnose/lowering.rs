@@ -142,9 +142,9 @@ impl Examiner for Lowering<'_> {
             if let Some(alone) = may_be_most.then(|| lab.measure(&weights)).flatten().filter(is_most) {
                 noise.kind = Kind::WeightPrecision;
                 noise.summary += &format!(
-                    " They come from the {}-bit weights, which alone leave {:.1} dB.",
+                    " They come from the {}-bit weights, which alone leave {}.",
                     coarsest.bits(),
-                    alone.sqnr_db
+                    alone.in_words()
                 );
                 noise.remedies.clear();
             }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{Graph, NodeSet, Op, Origin, OriginId, ValueId};
-use driftscope_measures::Roles;
-use driftscope_measures::judgement::OutputRow;
 use driftscope_measures::metrics::MASK_LEVEL;
+use driftscope_measures::{OutputRow, Roles};
 
 use super::suspect::{Nodes, ids, role};
 use crate::baseline::Baseline;

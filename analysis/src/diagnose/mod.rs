@@ -1,6 +1,7 @@
 //! From measurements to findings, by one line of steps for every kind of candidate: notice symptoms, weigh each by
 //! experiment, search for what they leave unexplained, explain that, and try the fixes.
 
+mod contract;
 mod encodings;
 mod fixes;
 mod hazards;
@@ -23,6 +24,7 @@ pub use self::rival::Rival;
 pub use self::suspect::Ranked;
 use self::suspect::{Nodes, Suspect, Verdict};
 use crate::Result;
+use crate::breach::{Breach, Fault};
 use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, Subject};
 use crate::report::{JointFix, Kind};
@@ -86,7 +88,11 @@ struct Inquest<'a> {
 
 pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Examiner) -> Result<Diagnosis> {
     let (map, mut diagnosis) = (&Map::new(measured.baseline, measured.measurement), Diagnosis::default());
-    let (suspects, is_blind) = (examiner.symptoms(map)?, measured.measurement.outputs.is_empty());
+    let (transposed, breaches): (Vec<&Breach>, _) =
+        measured.measurement.breaches.iter().partition(|breach| matches!(breach.fault, Fault::Transposed(_)));
+    let (mut suspects, is_blind) =
+        (contract::breaches(map, breaches.into_iter(), job.inputs), measured.measurement.outputs.is_empty());
+    suspects.extend(examiner.symptoms(map)?);
     let mut inquest = Inquest { job, label, measured, examiner, map, suspects, is_damaged: false };
     let mut judgement = Judgement::of(map.outputs, measured.limits);
     if is_blind {
@@ -100,6 +106,10 @@ pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Exami
         job.progress.start(&format!("diagnosing {label}"), None);
         inquest.experiment(&mut diagnosis)?;
     }
+    // Where the experiments have found the transposition itself, that is the better finding.
+    if !inquest.suspects.iter().any(|suspect| suspect.is_error() && suspect.kind == Kind::Layout) {
+        inquest.suspects.extend(contract::breaches(map, transposed.into_iter(), job.inputs));
+    }
     // A wrong node is blamed for damage that nothing else explains. Without outputs, nothing shows it to be harmless.
     let is_unexplained = inquest.is_damaged && !inquest.has_cause();
     let mut mismatches = examiner.mismatches(map, &inquest.guilty())?;
@@ -112,6 +122,11 @@ pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Exami
     inquest.suspects.splice(..0, mismatches);
     if inquest.is_damaged && !inquest.has_cause() {
         inquest.suspects.push(noise::undiagnosed(map, measured.limits, job));
+    }
+    let worst = map.outputs.get(judgement.output).filter(|_| judgement.is_damaged());
+    let damage = worst.and_then(|output| Some((output, output.complaint(measured.limits, &|at| job.inputs.name(at))?)));
+    for suspect in inquest.suspects.iter_mut().filter(|own| own.verdict == Verdict::Guilty) {
+        suspect.note("damage", damage.as_ref().map(|(output, words)| format!("Output `{}` has {words}.", output.name)));
     }
     diagnosis.findings = inquest.findings();
     Ok(diagnosis)

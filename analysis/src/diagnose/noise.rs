@@ -64,10 +64,11 @@ fn shares(lab: &Lab, inexact: &Nodes, exact: &NodeSet) -> Vec<(String, Number)> 
     powers.into_iter().map(|(at, power)| (modules[at].clone(), Number(power / total))).collect()
 }
 
-fn at_output(map: &Map, limits: Limits, summary: impl FnOnce(String) -> String) -> Suspect {
+fn at_output(map: &Map, limits: Limits, job: &Job, summary: impl FnOnce(String) -> String) -> Suspect {
     let output = map.outputs.get(Judgement::of(map.outputs, limits).output);
     let value = output.map_or(map.graph.outputs[0].value, |output| output.value);
-    let complaint = output.map_or("errors that would damage it".to_owned(), |output| output.complaint(limits));
+    let complaint = output.and_then(|output| output.complaint(limits, &|at| job.inputs.name(at)));
+    let complaint = complaint.unwrap_or("errors that would damage it".to_owned());
     Suspect::new(Kind::Noise, vec![map.graph[value].origin.clone()], summary(complaint))
         .untestable()
         .judged(Verdict::Guilty)
@@ -85,11 +86,12 @@ impl Inquest<'_> {
         let summary = |complaint: String| {
             let opening = match exact.is_empty() {
                 true => format!("The output has {complaint}"),
-                false => format!("With the other errors repaired the output still has only {:.1} dB", rest.sqnr_db),
+                false => format!("With the other errors repaired the output still has only {}", rest.in_words()),
             };
             format!("{opening}, and no node stands out. Many small errors add up{largest}.")
         };
-        let noise = at_output(self.map, self.measured.limits.for_repairs(), summary).with("share_by_module", shares);
+        let noise =
+            at_output(self.map, self.measured.limits.for_repairs(), self.job, summary).with("share_by_module", shares);
         self.examiner.explain_noise(lab, self.map, noise, &inexact, rest)
     }
 }
@@ -103,5 +105,5 @@ pub fn undiagnosed(map: &Map, limits: Limits, job: &Job) -> Suspect {
         false => ("The cause was not looked for", "Run again without --no-diagnose."),
     };
     let summary = |complaint| format!("The output has {complaint}, and no node shows a plain symptom. {reason}.");
-    at_output(map, limits, summary).remedy(Remedy::advice(advice))
+    at_output(map, limits, job, summary).remedy(Remedy::advice(advice))
 }

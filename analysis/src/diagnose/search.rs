@@ -81,7 +81,7 @@ impl Inquest<'_> {
     fn acquit(&mut self, lab: &Lab, limit: f64) {
         for index in (0..self.suspects.len()).rev() {
             let own = &self.suspects[index];
-            if !own.is_error() || own.candidate_node.is_none() {
+            if own.verdict != Verdict::Guilty || own.candidate_node.is_none() {
                 continue;
             }
             let others = self.suspects.iter().filter(|other| other.is_error() && !std::ptr::eq(*other, own));

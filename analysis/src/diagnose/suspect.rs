@@ -13,8 +13,8 @@ use serde::Serialize;
 use crate::Number;
 use crate::report::{Finding, Fix, Kind, Severity};
 
-/// A slice that is this much worse than its whole output is where the damage is, so a fix gives its figures.
-const RUINED_SLICE_DB: f64 = 20.0;
+/// A part that is this much worse than its whole output is where the damage is, so a fix gives its figures.
+const RUINED_SLICE_DB: f64 = 10.0;
 
 pub type Nodes = Vec<Arc<Origin>>;
 
@@ -105,15 +105,14 @@ impl Remedy {
 
 impl Fix {
     pub(crate) fn tried(fix: Self, before: Judgement, after: Judgement) -> Self {
+        let both = |before: Option<f64>, after: Option<f64>| Some([before?, after?].map(Number));
         Self {
             verified: true,
             sqnr_db_before: Some(Number(before.sqnr_db)),
             sqnr_db_after: Some(Number(after.sqnr_db)),
-            slice_sqnr_db: before
-                .slice_db
-                .zip(after.slice_db)
-                .map(|both| <[f64; 2]>::from(both).map(Number))
-                .filter(|_| before.slice_db < Some(before.sqnr_db - RUINED_SLICE_DB)),
+            agreement: both(before.agreement, after.agreement),
+            slice_sqnr_db: both(before.part_db, after.part_db.or(Some(after.sqnr_db)))
+                .filter(|_| before.part_db < Some(before.sqnr_db - RUINED_SLICE_DB)),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
             ..fix
@@ -215,8 +214,11 @@ impl Suspect {
 
     /// Notes what it leaves of the output when it is the only fault.
     pub fn record_alone(&mut self, alone: Judgement) {
-        self.margin = alone.margin;
-        self.note("sqnr_db_alone", Number(alone.sqnr_db));
+        self.margin = self.margin.min(alone.margin);
+        match alone.agreement {
+            Some(share) => self.note("agreement_alone", Number(share)),
+            None => self.note("sqnr_db_alone", Number(alone.sqnr_db)),
+        }
     }
 
     /// Takes in a repeat of the same cause.

@@ -7,6 +7,7 @@ use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Change, Lowered};
 
+use super::contract::broken_baseline;
 use super::encodings::{MILD_MASK, keep_in_float, mask_remedy, one_scale, saturation};
 use super::map::Map;
 use super::suspect::{Action, Remedy, Suspect, Verdict, describe, grouped, ids, role};
@@ -65,7 +66,7 @@ pub fn all(lowering: &Lowering, map: &Map) -> Result<Vec<Suspect>> {
 fn broken_decomposition(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
     let Some((inner, stage)) = lowering.decomposed else { return Vec::new() };
     let judgement = Judgement::of(&stage.outputs, lowering.measured.limits);
-    let is_changed = judgement.sqnr_db < REWRITTEN_OUTPUT_DB || judgement.margin < SAFE_MARGIN_DB;
+    let is_changed = judgement.fidelity_db() < REWRITTEN_OUTPUT_DB || judgement.margin < SAFE_MARGIN_DB;
     let is_wrong = |row: &&Row| {
         let is_mask =
             map.holds_mask(row.pair.baseline) || lowering.measured.baseline.program.is_fixed(row.pair.baseline);
@@ -119,27 +120,6 @@ fn broken_decomposition(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
         suspect.remedy(Remedy::advice(advice)).judged(verdict)
     };
     grouped(stage.rows.iter().filter(is_wrong), |row| role(map.origin(row))).into_iter().map(suspect).collect()
-}
-
-/// An output that holds NaN in float32 already, traced to where that is born.
-fn broken_baseline(map: &Map) -> Option<Suspect> {
-    let graph = map.graph;
-    let (output, _) = graph.outputs.iter().zip(map.outputs).find(|(_, output)| output.stats.baseline.nan > 0)?;
-    let source = map.trace(output.value, |row| row.accumulated.baseline.nan > 0);
-    let origin = &graph[source].origin;
-    let summary = format!(
-        "{} holds NaN in float32 already, and it reaches output `{}`. No target can be right until the model is.",
-        describe(origin),
-        output.name
-    );
-    let advice = Remedy::advice("Mend the float model or its inputs at this node first.");
-    let mut suspect = Suspect::new(Kind::Nonfinite, vec![origin.clone()], summary)
-        .with("output", &output.name)
-        .remedy(advice)
-        .untestable()
-        .judged(Verdict::Certain);
-    suspect.record_alone(Judgement::RUINED);
-    Some(suspect)
 }
 
 /// Rows with a symptom, grouped by the role of the first row of the chain that each is in. Each group is its first

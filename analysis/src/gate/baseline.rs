@@ -25,6 +25,9 @@ pub struct KnownError {
     pub module: String,
     pub op: String,
     pub node: String,
+    /// At how many nodes it is. Early baselines do not have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -41,6 +44,16 @@ pub struct OutputFigures {
     pub sqnr_db: Number,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<Number>,
+    /// Zero unless it is damaged. Early baselines do not have it, and their SQNR counts masks and padding.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub margin_db: Option<Number>,
+    /// To hold to such a baseline.
+    #[serde(skip)]
+    pub plain_sqnr_db: Number,
+    #[serde(skip)]
+    pub damage: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +73,10 @@ fn rounded(db: Number) -> Number {
     Number(if db.0.is_nan() { f64::NEG_INFINITY } else { (db.0.min(CEILING_DB) * 10.0).round() / 10.0 })
 }
 
+fn to_five_places(figure: Number) -> Number {
+    Number((figure.0 * 1e5).round() / 1e5)
+}
+
 /// A second artifact or a dump is known by its role alone, since files are renamed.
 fn key(comparison: &Comparison) -> String {
     match comparison.role {
@@ -74,13 +91,26 @@ fn key(comparison: &Comparison) -> String {
 }
 
 impl KnownError {
+    /// A new export renames the nodes.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.kind, &self.comparison, &self.module, &self.op)
+            == (other.kind, &other.comparison, &other.module, &other.op)
+    }
+
     pub fn of(finding: &Finding, report: &Report) -> Self {
         let own = report
             .comparisons
             .iter()
             .find(|comparison| comparison.target.is_none() && comparison.candidate == finding.target);
         let Finding { kind, module, op, node, .. } = finding.clone();
-        Self { kind, comparison: own.map_or(finding.target.clone(), key), module, op, node }
+        Self {
+            kind,
+            comparison: own.map_or(finding.target.clone(), key),
+            module,
+            op,
+            node,
+            nodes: Some(finding.nodes.len()),
+        }
     }
 }
 
@@ -103,7 +133,11 @@ impl GateBaseline {
             let outputs = comparison.outputs.iter().map(|output| OutputFigures {
                 name: output.name.clone(),
                 sqnr_db: rounded(output.sqnr_db),
-                kl: output.kl.filter(|_| output.is_logits).map(|kl| Number((kl.0 * 1e5).round() / 1e5)),
+                kl: output.kl.filter(|_| output.is_logits).map(to_five_places),
+                agreement: output.agreement.map(to_five_places),
+                margin_db: output.margin_db.map(|margin| rounded(Number(margin.0.min(0.0)))),
+                plain_sqnr_db: rounded(output.plain_sqnr_db.unwrap_or(output.sqnr_db)),
+                damage: output.damage.clone(),
             });
             Stored {
                 key: key(comparison),

@@ -10,11 +10,13 @@ pub use self::baseline::GateBaseline;
 use self::baseline::{KnownError, Layer, OutputFigures, Stored};
 pub(crate) use self::fingerprint::take_fingerprints;
 pub use self::tolerances::Tolerances;
-use crate::figure;
 use crate::report::{Check, Gate, Movement, Report, Severity};
+use crate::{Number, figure, percent};
 
 /// A KL divergence that grows by less is the same.
 const LEAST_KL_GROWTH: f64 = 1e-3;
+/// Ids and masks that differ in this share more are the same.
+const LEAST_DISAGREEMENT: f64 = 1e-3;
 /// A layer that moves by less is not worth a line.
 const LEAST_MOVEMENT_DB: f64 = 1.0;
 
@@ -41,7 +43,7 @@ fn changes(old: &Layer, new: &Layer) -> Vec<String> {
 }
 
 /// By how much a figure has fallen, where either may be minus infinity.
-fn fall(before: crate::Number, after: crate::Number) -> f64 {
+fn fall(before: Number, after: Number) -> f64 {
     if before == after { 0.0 } else { before.0 - after.0 }
 }
 
@@ -62,13 +64,30 @@ impl Gate {
     fn check_output(&mut self, key: &str, old: &OutputFigures, new: Option<&OutputFigures>, tolerances: &Tolerances) {
         let name = format!("output {}", old.name);
         let Some(new) = new else { return self.check(key, name, false, "It is gone.".to_owned()) };
-        let (kl, mut message) = (old.kl.zip(new.kl), format!("{:.1} dB, from {:.1}", new.sqnr_db.0, old.sqnr_db.0));
+        let sqnr_db = if old.margin_db.is_some() { new.sqnr_db } else { new.plain_sqnr_db };
+        let (mut passed, mut message) = match old.agreement.zip(new.agreement) {
+            Some((Number(old), Number(new))) => (
+                1.0 - new <= (1.0 - old) * 10f64.powf(tolerances.output_db / 10.0) + LEAST_DISAGREEMENT,
+                format!("{} agreement, from {}", percent(new), percent(old)),
+            ),
+            None => (
+                fall(old.sqnr_db, sqnr_db) <= tolerances.output_db,
+                format!("{:.1} dB, from {:.1}", sqnr_db.0, old.sqnr_db.0),
+            ),
+        };
+        // A part may be ruined while the whole stays as it was, and beside an error that is known.
+        let has_fallen =
+            old.margin_db.zip(new.margin_db).is_some_and(|(old, new)| fall(old, new) > tolerances.output_db);
+        if let Some(damage) = new.damage.as_ref().filter(|_| has_fallen && passed) {
+            (passed, message) = (false, format!("{message}; it has {damage}"));
+        }
+        let kl = old.kl.zip(new.kl);
         message.extend(kl.map(|(old, new)| format!("; KL {}, from {}", figure(new.0), figure(old.0))));
         let keeps_kl = kl.is_none_or(|(old, new)| {
             !(old.0 + tolerances.kl_growth).is_finite()
                 || new.0 <= old.0 * (1.0 + tolerances.kl_growth) + LEAST_KL_GROWTH
         });
-        self.check(key, name, keeps_kl && fall(old.sqnr_db, new.sqnr_db) <= tolerances.output_db, message + ".");
+        self.check(key, name, passed && keeps_kl, message + ".");
     }
 
     fn check_layers(&mut self, old: &Stored, new: &Stored, tolerances: &Tolerances) {
@@ -164,16 +183,24 @@ impl Gate {
                 );
             }
         }
-        for finding in report.findings.iter().filter(|finding| finding.severity == Severity::Error) {
-            let own = KnownError::of(finding, report);
-            let is_known = stored.errors.iter().any(|known| {
-                (known.kind, &known.comparison, &known.module, &known.op)
-                    == (own.kind, &own.comparison, &own.module, &own.op)
-            });
-            let (passed, standing) = match (is_known, tolerances.accepts(finding)) {
-                (true, _) => (true, "The baseline has this error too."),
-                (_, true) => (true, "This error is accepted."),
-                _ => (false, "This error is new."),
+        // Each known error excuses one finding, and first the one at its own node.
+        let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);
+        let mut errors: Vec<_> = errors.map(|finding| (finding, KnownError::of(finding, report), None)).collect();
+        let mut unused = Vec::from_iter(&stored.errors);
+        for by_node in [true, false] {
+            for (_, own, known) in errors.iter_mut().filter(|(.., known)| known.is_none()) {
+                let at = unused.iter().position(|other| other.is_like(own) && (!by_node || other.node == own.node));
+                *known = at.map(|at| unused.remove(at));
+            }
+        }
+        for (finding, own, known) in errors {
+            let (passed, standing) = match known {
+                Some(known) if known.nodes.is_none() || own.nodes <= known.nodes => {
+                    (true, "The baseline has this error too.")
+                }
+                _ if tolerances.accepts(finding) => (true, "This error is accepted."),
+                Some(_) => (false, "This error is at more nodes than in the baseline."),
+                None => (false, "This error is new."),
             };
             gate.check(
                 "findings",

@@ -249,8 +249,9 @@ mod tests {
         b.node_mut(entries).dims = Some(vec![Some(1)]);
         b.output("y", entries);
         let subject = Lookup(Baseline::new("", b.finish()));
-        let probes = Probes::of_all_outputs(&subject.0, &vec![vec![Tensor::vector(vec![0i64])]], 1).unwrap();
-        let lab = Lab::new(&subject, probes, Limits::new(Thresholds::default(), None), &());
+        let limits = Limits::new(Thresholds::default(), None);
+        let probes = Probes::of_all_outputs(&subject.0, limits, &vec![vec![Tensor::vector(vec![0i64])]], 1).unwrap();
+        let lab = Lab::new(&subject, probes, limits, &());
         let damaged = |indices: &[i64]| lab.measure(&indices.to_vec()).map(|judgement| judgement.is_damaged());
         assert_eq!([damaged(&[0]), damaged(&[1]), damaged(&[7])], [Some(false), Some(true), Some(true)]);
         assert_eq!(lab.note(), None);

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use driftscope_graph::Tensor;
-use driftscope_measures::judgement::{Judgement, Limits, OutputRow};
+use driftscope_measures::judgement::{Judgement, Limits};
+use driftscope_measures::{Expected, OutputRow, Tail};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
@@ -49,7 +50,7 @@ impl<'a> Measured<'a> {
     /// The outputs that experiments judge. A dump that has none is judged by what its errors would do to them.
     pub fn outputs(&self) -> Vec<OutputRow> {
         match self.candidate {
-            Candidate::Dump(_) if self.measurement.outputs.is_empty() => self.baseline.outputs(),
+            Candidate::Dump(_) if self.measurement.outputs.is_empty() => self.baseline.outputs(self.limits),
             _ => self.measurement.outputs.iter().map(OutputRow::blank).collect(),
         }
     }
@@ -64,13 +65,17 @@ impl<'a> Measured<'a> {
 
     /// The samples with the worst outputs, the worst first. `truth` has the baseline's outputs, in their order.
     pub fn probes(&self, samples: &dyn SampleSource, truth: &Program) -> Result<Probes> {
+        self.worst_probes(samples, truth, (MOST_ELEMENTS / self.elements()).clamp(1, MOST_PROBES))
+    }
+
+    pub fn worst_probes(&self, samples: &dyn SampleSource, truth: &Program, count: usize) -> Result<Probes> {
         let mut order = Vec::from_iter(0..self.measurement.samples.len());
         order.sort_by(|&a, &b| self.measurement.samples[a].total_cmp(&self.measurement.samples[b]));
-        order.truncate((MOST_ELEMENTS / self.elements()).clamp(1, MOST_PROBES));
+        order.truncate(count);
         if let Candidate::Dump(replay) = self.candidate {
             order = vec![replay.sample];
         }
-        let positions: HashMap<_, _> = self.baseline.graph().outputs.iter().map(|own| own.value).zip(0..).collect();
+        let positions: HashMap<_, _> = self.baseline.graph().results().zip(0..).collect();
         let outputs = self.outputs();
         let picked = outputs.iter().map(|row| positions[&row.value]).collect();
         let inputs = order.into_iter().map(|sample| samples.load(sample)).collect::<Result<_>>()?;
@@ -81,7 +86,7 @@ impl<'a> Measured<'a> {
 #[derive(Clone)]
 pub struct Probe {
     pub inputs: Vec<Tensor>,
-    pub expected: Vec<Tensor>,
+    pub expected: Vec<Expected>,
 }
 
 #[derive(Clone)]
@@ -89,16 +94,16 @@ pub struct Probes {
     pub each: Vec<Probe>,
     /// With no sample yet.
     outputs: Vec<OutputRow>,
-    /// Which of the truth's outputs those are.
+    /// Which of the truth's results those are.
     picked: Vec<usize>,
     /// Set where only so many of the first tokens count.
     pub tokens: Option<usize>,
 }
 
-/// A program's outputs as reals. It starts where an earlier run on the same inputs last computed the same.
+/// A program's outputs and new state as reals. It starts where an earlier run on the same inputs last computed the same.
 pub fn reals(program: &Program, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (graph, outputs) = (program.graph(), Run::resumed(program, inputs).outputs()?);
-    Ok(graph.outputs.iter().zip(outputs).map(|(output, tensor)| real(graph, output.value, tensor)).collect())
+    let (graph, mut run) = (program.graph(), Run::resumed(program, inputs));
+    graph.results().map(|result| Ok(real(graph, result, run.evaluate(result)?))).collect()
 }
 
 impl Probes {
@@ -107,8 +112,13 @@ impl Probes {
     }
 
     /// The first samples, `most` of them at most.
-    pub fn of_all_outputs(baseline: &Baseline, samples: &dyn SampleSource, most: usize) -> Result<Self> {
-        let (outputs, inputs) = (baseline.outputs(), (0..samples.count().min(most)).map(|at| samples.load(at)));
+    pub fn of_all_outputs(
+        baseline: &Baseline,
+        limits: Limits,
+        samples: &dyn SampleSource,
+        most: usize,
+    ) -> Result<Self> {
+        let (outputs, inputs) = (baseline.outputs(limits), (0..samples.count().min(most)).map(|at| samples.load(at)));
         let blank = Self { each: Vec::new(), picked: Vec::from_iter(0..outputs.len()), outputs, tokens: None };
         blank.on(&baseline.program, inputs.collect::<Result<_>>()?)
     }
@@ -119,9 +129,14 @@ impl Probes {
 
     /// The same outputs, as `truth` gives them for these inputs.
     pub fn on(&self, truth: &Program, inputs: Vec<Vec<Tensor>>) -> Result<Self> {
+        let results: Vec<_> = truth.graph().results().collect();
+        let tails: Vec<Tail> = self.picked.iter().map(|&at| Tail::new(truth, results[at])).collect();
         let probe = |inputs: &Vec<Tensor>| {
-            let all = reals(truth, inputs)?;
-            Ok(Probe { expected: self.picked.iter().map(|&at| all[at].clone()).collect(), inputs: inputs.clone() })
+            let mut run = Run::resumed(truth, inputs);
+            tails.iter().for_each(|tail| tail.watch(&mut run));
+            let expected = |(tail, row): (&Tail, &OutputRow)| Ok(tail.expected(&mut run, row.limits.tie_share())?);
+            let expected = tails.iter().zip(&self.outputs).map(expected).collect::<Result<_>>()?;
+            Ok(Probe { expected, inputs: inputs.clone() })
         };
         let batches = inputs.chunks(rayon::current_num_threads());
         let each = batches.flat_map(|batch| batch.par_iter().map(probe).collect::<Vec<_>>());

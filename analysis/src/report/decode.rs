@@ -18,7 +18,7 @@ pub struct Decode {
     /// The truth's own continuation of the prompt.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generated: Option<Generated>,
-    /// The truth's, over the fed tokens.
+    /// The truth's, over the positions that the graphs give logits for.
     pub perplexity: Number,
     /// One for each comparison.
     pub runs: Vec<DecodeRun>,
@@ -32,6 +32,9 @@ pub struct DecodeRun {
     pub steps: Vec<Step>,
     pub caches: Vec<CacheError>,
     pub perplexity: Number,
+    /// The truth's over the same positions.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub truth_perplexity: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generated: Option<Generated>,
 }

@@ -5,7 +5,7 @@ mod sections;
 
 use std::collections::BTreeMap;
 
-pub use driftscope_measures::report::{Output, Slice};
+pub use driftscope_measures::report::{Output, OutputKind, Slice};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -339,7 +339,10 @@ pub struct Fix {
     pub sqnr_db_before: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sqnr_db_after: Option<Number>,
-    /// Its worst slice without and with the fix, if the damage is in one.
+    /// The same for its agreement, if it is ids or a mask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<[Number; 2]>,
+    /// Its worst slice or other part without and with the fix, if the damage is in one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slice_sqnr_db: Option<[Number; 2]>,
     /// The same for the KL divergence, if that output is logits.

@@ -12,6 +12,9 @@ pub struct JointFix {
     pub target: String,
     pub sqnr_db_before: Number,
     pub sqnr_db_after: Number,
+    /// Both of its agreements, if it is ids or a mask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<[Number; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl_before: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -37,6 +40,9 @@ pub struct Bisection {
     pub sqnr_db_alone: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sqnr_db_without: Option<Number>,
+    /// Its agreement with only these and with all but these, if it is ids or a mask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<[Number; 2]>,
     /// The folder that `--repro` wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub repro: Option<String>,

@@ -47,11 +47,6 @@ impl Climb<'_, '_> {
         self.search.score(self.lab, &self.edits(draft))
     }
 
-    fn adopt(&mut self, draft: Draft, score: Score) -> Result<()> {
-        (self.draft, self.score) = (draft, score);
-        (self.search.keep)(&self.draft)
-    }
-
     /// Adds the edit if it helps, and the chip accepts it.
     fn attempt(&mut self, reason: &str, edit: Edit) -> Result<()> {
         let Some(score) = self.score_of(&self.draft.with(reason, edit.clone()))? else { return Ok(()) };
@@ -59,7 +54,8 @@ impl Climb<'_, '_> {
         let is_affordable = score.bits <= self.score.bits || self.search.goal.max_weight_bits.is_none();
         if score.loss < WORTHWHILE * self.score.loss && score.refused <= self.score.refused && is_affordable {
             let effect = format!("{:.1} dB to {:.1} dB", self.score.judgement.sqnr_db, score.judgement.sqnr_db);
-            self.adopt(self.draft.with(format!("{}: {effect}.", reason.trim_end_matches('.')), edit), score)?;
+            (self.draft, self.score) =
+                (self.draft.with(format!("{}: {effect}.", reason.trim_end_matches('.')), edit), score);
         }
         Ok(())
     }
@@ -79,7 +75,7 @@ impl Climb<'_, '_> {
             fewer.entries.remove(at);
             match self.score_of(&fewer)? {
                 Some(score) if WORTHWHILE * score.loss < self.score.loss || can_spare(&score) => {
-                    self.adopt(fewer, score)?
+                    (self.draft, self.score) = (fewer, score)
                 }
                 _ => at += 1,
             }
@@ -111,7 +107,7 @@ impl Climb<'_, '_> {
         let (first, mut all) = (self.draft.entries.len(), self.draft.clone());
         all.entries.extend(verified);
         if let Some(score) = self.score_of(&all)?.filter(|score| score.loss < self.score.loss) {
-            self.adopt(all, score)?;
+            (self.draft, self.score) = (all, score);
         }
         self.prune(first, |_| false)?;
         for Entry { reason, edit } in guesses.into_iter().take(MOST_GUESSES) {
@@ -181,7 +177,7 @@ impl Climb<'_, '_> {
             }
         }
         if !goal.is_attained(self.score.judgement) && self.score.loss > score.loss / WORTH_LIFTING {
-            self.adopt(before, score)?;
+            (self.draft, self.score) = (before, score);
         }
         Ok(())
     }

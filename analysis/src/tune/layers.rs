@@ -115,7 +115,7 @@ pub fn weigh(layers: &mut [Layer], float: &Program, search: &Search, samples: us
         rounds[round].push(at);
         taken[round].extend(own.iter());
     }
-    let mut probes = Probes::of_all_outputs(search.baseline, search.job.calibration_samples(), samples)?;
+    let mut probes = Probes::of_all_outputs(search.baseline, search.limits, search.job.calibration_samples(), samples)?;
     probes = probes.on(float, probes.inputs())?;
     let each = Lab::new(&CoarseWeights(graph, layers), probes, search.limits, search.job.progress)
         .measure_each_output(&rounds);

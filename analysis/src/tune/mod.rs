@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use driftscope_graph::{Encoding, Granularity, NodeSet, Op, Tensor};
-use driftscope_measures::judgement::{Judgement, Limits, is_logits};
+use driftscope_measures::judgement::{Judgement, Limits, Thresholds};
 use driftscope_reference::Program;
 use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Target, scales_key, searched_scales};
 
@@ -16,11 +16,11 @@ use self::layers::Layer;
 pub use self::trial::{Draft, Entry};
 use self::trial::{Loss, Score, weight_bits};
 use crate::baseline::Baseline;
-use crate::diagnose::suspect::{grouped, ids};
+use crate::diagnose::suspect::{Ranked, grouped, ids};
 use crate::diff::diff;
 use crate::job::{Job, calibrate};
 use crate::lab::{Experiment, Lab, OnTarget, Probes};
-use crate::report::{Kind, Report, Tried, Tuning};
+use crate::report::{Fix, Kind, OutputKind, Report, Severity, Tried, Tuning};
 use crate::results::Results;
 use crate::{AnalysisError, Number, Result, SampleSource};
 
@@ -40,6 +40,9 @@ const BLOCK_STEP: usize = 16;
 const HALVINGS: usize = 6;
 /// Means of bits that differ by less differ by the rounding of their sums.
 const SAME_BITS: f64 = 1e-9;
+/// Other inputs than those that reached a goal of KL divergence may have so many times more.
+const KL_LEEWAY: f64 = 2.0;
+const ALLOW_MORE: &str = "Allow more bits, or look for the cause with `diff --recipe`.";
 
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -73,6 +76,17 @@ impl Goal {
         self.is_of_accuracy() && self.is_reached(judgement, 0.0)
     }
 
+    /// What the result is held to. A goal of accuracy says what its user will accept, so it may loosen the `usual`
+    /// limits. A budget does not.
+    fn thresholds(&self, usual: Limits) -> Thresholds {
+        let mut own = Thresholds::default();
+        if self.is_of_accuracy() {
+            own.min_sqnr_db = Some(self.min_sqnr_db.unwrap_or(0.0).min(usual.sqnr_db));
+            own.max_kl = Some(self.max_kl.map_or(f64::MAX, |most| KL_LEEWAY * most.max(usual.kl)));
+        }
+        own
+    }
+
     fn fits(&self, bits: f64) -> bool {
         self.max_weight_bits.is_none_or(|most| bits <= most + SAME_BITS)
     }
@@ -104,6 +118,10 @@ impl SampleSource for Subset<'_> {
 
     fn load(&self, index: usize) -> Result<Vec<Tensor>> {
         self.0.load(self.1[index])
+    }
+
+    fn name(&self, index: usize) -> String {
+        self.0.name(self.1[index])
     }
 }
 
@@ -306,7 +324,7 @@ impl Search<'_> {
         let work = weights * job.graph.nodes().filter(|(_, node)| node.op.has_weights()).count() as f64;
         let count = ((SENSITIVITY_WORK / work) as usize).clamp(1, MOST_PROBES);
         let for_rules = if weights > MANY_WEIGHTS { count.div_ceil(2).max(2) } else { count };
-        let probes = Probes::of_all_outputs(self.baseline, job.calibration_samples(), for_rules)?;
+        let probes = Probes::of_all_outputs(self.baseline, self.limits, job.calibration_samples(), for_rules)?;
         let fine_weights = matches!(widths, Some((..8, _))).then(|| Edit::everywhere(Change::weights_by_channel(8)));
         let mut draft = self.with_activation_rules(
             draft,
@@ -350,11 +368,12 @@ pub fn tune(
     goal: Goal,
     keep: Keep,
 ) -> Result<Report> {
-    let baseline = &Baseline::in_float(job.graph);
-    let has_logits = baseline.graph().outputs.iter().any(|output| is_logits(baseline.graph(), output.value));
+    let baseline = &Baseline::in_float(job);
+    let limits = Limits::new(job.thresholds, target.float_type());
+    let has_logits = baseline.outputs(limits).iter().any(|output| output.kind() == OutputKind::Logits);
     if goal.max_kl.is_some() && !has_logits {
         return Err(AnalysisError::Mismatch(
-            "--max-kl needs an output that comes straight from a linear layer; use --min-sqnr".to_owned(),
+            "--max-kl needs logits; name them with --output NAME=logits, or use --min-sqnr".to_owned(),
         ));
     }
     let stride = (samples.count() / MOST_HELD_BACK).max(samples.count().min(HELD_BACK_PARTS));
@@ -363,8 +382,7 @@ pub fn tune(
     let (held_count, held) = (held.len(), Subset(samples, if held.is_empty() { kept.clone() } else { held }));
     // Scales that were searched before are searched anew.
     let (kept, recipe) = (&Subset(samples, kept), &job.recipe.clone().with_scales(Scales::new()));
-    let (job, limits) =
-        (&Job { recipe, calibration: Some(kept), ..*job }, Limits::new(job.thresholds, target.float_type()));
+    let job = &Job { recipe, calibration: Some(kept), ..*job };
     job.progress.start("trying the recipe as it is", None);
     let flow = Flow::new(job.graph, target, recipe)?.prepared_for(&[ObserverKind::Histogram, ObserverKind::Percentile]);
     let subject = OnTarget::new(job, calibrate(flow, kept, &())?)?;
@@ -378,7 +396,12 @@ pub fn tune(
         goal,
         loss: if goal.max_kl.is_some() || goal.min_sqnr_db.is_none() { Loss::Divergence } else { Loss::ShareOfNoise },
         budget: goal.max_weight_bits.unwrap_or_else(own_bits),
-        held_back: Lab::new(&subject, Probes::of_all_outputs(baseline, &held, usize::MAX)?, limits, job.progress),
+        held_back: Lab::new(
+            &subject,
+            Probes::of_all_outputs(baseline, limits, &held, usize::MAX)?,
+            limits,
+            job.progress,
+        ),
         curve: Vec::new(),
         best: None,
         keep,
@@ -393,10 +416,13 @@ pub fn tune(
     let (recipe, mut results) = (&recipe.edited(&draft.edits()), Results::default());
     let (inputs, calibration) =
         if has_inputs { (job.inputs, samples) } else { (&held as &dyn SampleSource, kept as &dyn SampleSource) };
-    let last = Job { targets: &[target], recipe, inputs, calibration: Some(calibration), diagnose: false, ..*job };
+    let (targets, thresholds) = (&[target], goal.thresholds(limits));
+    let last = Job { targets, recipe, inputs, calibration: Some(calibration), thresholds, diagnose: false, ..*job };
     diff(&last, &mut results)?;
-    // The goal decides what is good enough, and not the usual thresholds.
-    results.ranked.retain(|own| own.finding.kind == Kind::Unsupported);
+    for Ranked { finding, .. } in results.ranked.iter_mut().filter(|own| own.finding.kind != Kind::Unsupported) {
+        finding.fix = Fix { summary: ALLOW_MORE.to_owned(), ..Fix::default() };
+    }
+    results.ranked.retain(|own| own.finding.kind == Kind::Unsupported || own.finding.severity == Severity::Error);
     let is_met = goal.fits(score.bits) && goal.is_reached(score.judgement, 0.0) && score.refused == 0;
     let is_damaged = !goal.is_of_accuracy() && score.judgement.is_damaged();
     let outliers = if !is_met || is_damaged { layers::outliers(&layers) } else { Vec::new() };

@@ -52,7 +52,7 @@ pub enum Loss {
 impl Loss {
     /// The outputs' judgements as one, and its loss.
     pub fn of(self, each: &[Judgement]) -> (Judgement, f64) {
-        let sqnr_db = each.iter().map(|own| own.sqnr_db).fold(f64::INFINITY, f64::min);
+        let sqnr_db = each.iter().map(Judgement::fidelity_db).fold(f64::INFINITY, f64::min);
         let kl = each
             .iter()
             .filter_map(|own| own.kl)

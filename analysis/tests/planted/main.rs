@@ -1,6 +1,7 @@
 //! Plants faults of every kind at random places in random networks, and counts how many are blamed rightly.
 
 mod network;
+mod outputs;
 
 use driftscope_analysis::report::{Kind, Report};
 use driftscope_analysis::{Job, Purpose, Results, SampleSource, Thresholds, diff, diff_artifacts};
@@ -85,6 +86,7 @@ fn report(seed: usize, is_planted: bool, input: Input) -> (Report, Vec<String>) 
         inputs: &inputs,
         calibration: (is_planted && fault == Fault::FaintCalibration).then_some(&faint as &dyn SampleSource),
         thresholds: Thresholds::default(),
+        output_kinds: &Default::default(),
         diagnose: true,
         purpose: Purpose::Diff,
         progress: &(),

@@ -162,5 +162,9 @@ pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Cont
         Err(_) if context.folder.borrow().wants_sample => {}
         Err(problem) => return Err(problem),
     }
-    Ok(Imported { aliases: importer.aliases, ..Imported::new(importer.builder.finish()) })
+    Ok(Imported {
+        aliases: importer.aliases,
+        beside: context.store.files(),
+        ..Imported::new(importer.builder.finish())
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use driftscope_graph::{DType, Tensor, element_count};
 
@@ -40,6 +40,11 @@ pub struct Store<'a> {
 impl<'a> Store<'a> {
     pub fn new(file: &'a Bytes, path: &'a Path) -> Self {
         Self { file, folder: path.parent().unwrap_or(path), beside: RefCell::default() }
+    }
+
+    /// Those of external data that have been read.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.beside.borrow().keys().map(|location| self.folder.join(location)).collect()
     }
 
     fn external(&self, entries: &[proto::Entry]) -> Result<Bytes> {

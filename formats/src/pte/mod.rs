@@ -255,10 +255,10 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
     }
     unsupported.check("Give the .pt2 or the ETRecord that this file was made from.")?;
 
-    let external = if method.has_external_data() { schema::external_data(path)? } else { HashMap::new() };
+    let beside = if method.has_external_data() { schema::data_files(path)? } else { Vec::new() };
     let mut importer = Importer {
         method: &method,
-        external,
+        external: schema::named_data(&beside)?,
         builder: Builder::default(),
         memory: HashMap::new(),
         buffers: Vec::new(),
@@ -298,5 +298,5 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
             importer.builder.state(initial, last);
         }
     }
-    Ok(Imported { aliases: importer.aliases, ..Imported::new(importer.builder.finish()) })
+    Ok(Imported { aliases: importer.aliases, beside, ..Imported::new(importer.builder.finish()) })
 }

@@ -1,7 +1,7 @@
 //! The parts of ExecuTorch's `.pte` and `.ptd` FlatBuffers that are read.
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use driftscope_graph::{DType, Dims, Tensor, did_you_mean, element_count};
 
@@ -152,8 +152,8 @@ fn segment(bytes: &Bytes, segments: &[Table], index: usize) -> Result<Bytes> {
     bytes.part(base.saturating_add(segment.scalar(0)?) as usize, segment.scalar::<u64>(1)? as usize)
 }
 
-/// The named data of the `.ptd` files beside `path`. One of the same stem overrides the others.
-pub fn external_data(path: &Path) -> Result<HashMap<String, Bytes>> {
+/// The `.ptd` files beside `path`. One of the same stem overrides the others.
+pub fn data_files(path: &Path) -> Result<Vec<PathBuf>> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut files: Vec<_> = folder
         .read_dir()?
@@ -164,10 +164,14 @@ pub fn external_data(path: &Path) -> Result<HashMap<String, Bytes>> {
     if let Some(own) = files.iter().find(|file| file.file_stem() == path.file_stem()) {
         files = vec![own.clone()];
     }
+    Ok(files)
+}
+
+pub fn named_data(files: &[PathBuf]) -> Result<HashMap<String, Bytes>> {
     let mut data = HashMap::new();
     for file in files {
         let mut read = || {
-            let bytes = Bytes::open(&file)?;
+            let bytes = Bytes::open(file)?;
             let (root, segments) = (Table::root(&bytes)?, Table::root(&bytes)?.tables(1)?);
             for entry in root.tables(2)? {
                 let earlier = data
@@ -193,6 +197,10 @@ impl<'a> Method<'a> {
     pub fn read(bytes: &'a Bytes, wanted: Option<&str>) -> Result<Self> {
         let root = Table::root(bytes)?;
         let (plans, segments, inline) = (root.tables(1)?, root.tables(4)?, root.tables(3)?);
+        for (index, _) in segments.iter().enumerate().filter(|(_, own)| own.scalar::<u64>(1).is_ok_and(|size| size > 0))
+        {
+            segment(bytes, &segments, index)?;
+        }
         let mut names = method_names(bytes)?;
         let sole = (wanted.is_none() && names.len() == 1).then_some(0);
         let Some(chosen) = names.iter().position(|name| name == wanted.unwrap_or("forward")).or(sole) else {

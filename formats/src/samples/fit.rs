@@ -49,14 +49,38 @@ pub fn raw(bytes: &Bytes, name: Option<&str>, graph: &Graph) -> Result<Tensor> {
     let Some(dims) = node.dims.as_ref().filter(|dims| dims.iter().filter(|size| size.is_none()).count() <= 1) else {
         refuse!("a raw file has no shape, and input `{}` has several free sizes; save it with numpy.save", input.name);
     };
-    let known = dims.iter().flatten().fold(node.dtype.size(), |bytes, &size| bytes.saturating_mul(size));
-    let shape: Vec<usize> = dims.iter().map(|size| size.unwrap_or(bytes.len() / known.max(1))).collect();
-    let mismatch = |_| {
-        problem!("its {} bytes do not fit input `{}`, which is {}", bytes.len(), input.name, expectation(graph, input))
+    let read_as = |dtype: DType| {
+        let known = dims.iter().flatten().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
+        bytes.tensor(dtype, dims.iter().map(|size| size.unwrap_or(bytes.len() / known.max(1))).collect()).ok()
     };
     // Qualcomm's tools write float32 whatever the input's type, unless they are told otherwise.
-    let as_floats = |_| bytes.tensor(DType::F32, Vec::clone(&shape)).map(|floats| floats.cast(node.dtype));
-    bytes.tensor(node.dtype, Vec::clone(&shape)).or_else(as_floats).map_err(mismatch)
+    let floats = match (read_as(node.dtype), read_as(DType::F32)) {
+        (Some(_), Some(floats)) if !node.dtype.is_float() && are_meant_as_floats(&floats) => floats,
+        (Some(native), _) => return Ok(native),
+        (_, Some(floats)) => floats,
+        _ => refuse!(
+            "its {} bytes do not fit input `{}`, which is {}",
+            bytes.len(),
+            input.name,
+            expectation(graph, input)
+        ),
+    };
+    let tensor = floats.cast(node.dtype);
+    require!(
+        node.dtype.is_float() || tensor.values::<f64>() == floats.values::<f64>(),
+        "it seems to hold float32 values that input `{}` ({}) cannot take; save it with numpy.save, which keeps the type",
+        input.name,
+        expectation(graph, input)
+    );
+    Ok(tensor)
+}
+
+/// The bits of ids, sizes and pixels read as floats that are vanishingly small, huge or NaN.
+fn are_meant_as_floats(floats: &Tensor) -> bool {
+    const USUAL_SIZES: std::ops::RangeInclusive<f32> = 1e-9..=1e10;
+    let values = floats.values::<f32>();
+    let mut others = values.iter().filter(|value| **value != 0.0).peekable();
+    others.peek().is_some() && others.all(|value| USUAL_SIZES.contains(&value.abs()))
 }
 
 pub fn fit(graph: &Graph, given: &[Given], path: &Path) -> std::result::Result<Sample, FormatError> {

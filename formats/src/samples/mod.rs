@@ -70,12 +70,23 @@ impl Samples {
         self.sources.len()
     }
 
+    pub fn is_from_file(&self, index: usize) -> bool {
+        matches!(self.sources[index], Source::Files(_))
+    }
+
     /// What to call a sample: its file's stem.
     pub fn name(&self, index: usize) -> String {
         match &self.sources[index] {
             Source::Stored(_) => "example".to_owned(),
             Source::Files(files) => stem(&files[0].1),
         }
+    }
+
+    /// The files of the samples, but not the lists that name them.
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        let each =
+            self.sources.iter().filter_map(|own| if let Source::Files(files) = own { Some(files) } else { None });
+        each.flatten().map(|(_, path)| path)
     }
 
     pub fn load(&self, index: usize, artifact: &Artifact) -> std::result::Result<Sample, FormatError> {
@@ -123,7 +134,7 @@ fn extension(path: &Path) -> String {
 
 fn read_file(name: Option<&str>, path: &Path, graph: &Graph) -> Result<tensors::Named> {
     let bytes = Bytes::open(path)?;
-    let mut tensors = match tensors::read(&bytes) {
+    let mut tensors = match tensors::read(&bytes, &|key| graph.inputs.iter().any(|input| input.name == key)) {
         Err(_) if ["raw", "bin"].contains(&extension(path).as_str()) => vec![(None, fit::raw(&bytes, name, graph)?)],
         other => other?,
     };

@@ -19,7 +19,8 @@ use crate::output::write_atomically;
 /// A file's tensors, each with its name if it has one.
 pub type Named = Vec<(Option<String>, Tensor)>;
 
-pub fn read(bytes: &Bytes) -> Result<Named> {
+/// An array of a `.npz` that cannot be read, such as one of file names, is left out unless it `is_needed`.
+pub fn read(bytes: &Bytes, is_needed: &dyn Fn(&str) -> bool) -> Result<Named> {
     if bytes.starts_with(npy::MAGIC) {
         return Ok(vec![(None, npy::read(bytes)?)]);
     }
@@ -36,15 +37,17 @@ pub fn read(bytes: &Bytes) -> Result<Named> {
         let Some(key) = name.strip_suffix(".npy") else { refuse!("expected a .npz of arrays, but it holds `{name}`") };
         // These are the names that `numpy.savez` gives to arrays passed by position.
         let positional = key.strip_prefix("arr_").is_some_and(|index| index.parse::<usize>().is_ok());
-        let tensor =
-            npy::read(&archive.read(name)?).map_err(|problem| problem.within(format_args!("array `{key}`")))?;
-        Ok(((!positional).then(|| key.to_owned()), tensor))
+        match npy::read(&archive.read(name)?) {
+            Ok(tensor) => Ok(Some(((!positional).then(|| key.to_owned()), tensor))),
+            Err(_) if !positional && !is_needed(key) && archive.names.len() > 1 => Ok(None),
+            Err(problem) => Err(problem.within(format_args!("array `{key}`"))),
+        }
     };
-    archive.names.iter().map(array).collect()
+    archive.names.iter().map(array).filter_map(Result::transpose).collect()
 }
 
 pub fn read_tensors(path: &Path) -> std::result::Result<Named, FormatError> {
-    Bytes::open(path).and_then(|bytes| read(&bytes)).map_err(|problem| problem.of(path))
+    Bytes::open(path).and_then(|bytes| read(&bytes, &|_| false)).map_err(|problem| problem.of(path))
 }
 
 const SAFETENSORS_TYPES: [(Dtype, DType); 11] = [

@@ -23,6 +23,17 @@ const TYPES: [(DType, &str); 10] = [
     (DType::F64, "f8"),
 ];
 
+/// Whether it is the start of a `.npy` file, and no more.
+pub fn is_cut_short(bytes: &[u8]) -> bool {
+    let mut rest = bytes;
+    match NpyHeader::from_reader(&mut rest) {
+        Ok(header) => header.dtype().num_bytes().is_some_and(|size| {
+            header.shape().iter().fold(size as u64, |bytes, &size| bytes.saturating_mul(size)) > rest.len() as u64
+        }),
+        Err(error) => error.kind() == std::io::ErrorKind::UnexpectedEof && MAGIC.iter().zip(bytes).all(|(a, b)| a == b),
+    }
+}
+
 pub fn read(bytes: &Bytes) -> Result<Tensor> {
     let mut rest = &bytes[..];
     let header = NpyHeader::from_reader(&mut rest)

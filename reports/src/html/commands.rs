@@ -56,7 +56,9 @@ pub fn decode(decode: &Decode) -> Markup {
         (legend(decode.runs.iter().map(|run| &*run.candidate)))
         .columns { @for map in decode.runs.iter().flat_map(|run| [true, false].map(|keys| heat_map(run, keys))).flatten() { (map) } }
         (heat_legend())
-        p { "Perplexity: " (format!("{:.2}", decode.perplexity.0)) " for the truth" @for run in &decode.runs { ", " (format!("{:.2}", run.perplexity.0)) " for " (run.candidate) } "." }
+        @for run in &decode.runs {
+            p { "Perplexity of " (run.candidate) ": " (format!("{:.2}", run.perplexity.0)) ", and of the truth at the same positions " (format!("{:.2}", run.truth_perplexity.unwrap_or(decode.perplexity).0)) "." }
+        }
         @for convention in &decode.conventions { p.muted { (prose(convention)) } }
     }
 }

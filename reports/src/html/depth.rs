@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use super::charts::{Axis, Ink, Mark, Point, WIDE, bar, chart, heat, legend};
 use super::node_fragment;
-use crate::terminal::decibels;
+use crate::terminal::{decibels, main_figure};
 
 /// A line has at most this many points, each the worst of its nodes.
 const POINTS: usize = 400;
@@ -38,12 +38,22 @@ pub fn stages(report: &Report) -> Markup {
                             @if let Some(target) = &own.target { span.muted { " for " (target) } }
                             @if loses_most(own) { " " span.badge { "loses most" } }
                         } }
-                        td { code { (output.name) } }
-                        td.wide { (bar(output.sqnr_db.0 / 60.0, &format!("heat{}", heat(output.sqnr_db.0)))) }
-                        td.figure { b { (decibels(output.sqnr_db)) } }
-                        td.figure { (output.previous_sqnr_db.map(decibels).unwrap_or_default()) }
-                        td.figure { (format!("{:.5}", output.cosine.0)) }
-                        td.figure { (figure(output.max_abs.0)) }
+                        td {
+                            code { (output.name) }
+                            @if let Some(kind) = output.kind { " " span.muted { (kind.to_string()) } }
+                            @if let Some(damage) = &output.damage { br; "has " (damage) }
+                        }
+                        @if let Some(share) = output.agreement {
+                            td.wide { (bar(share.0, if output.damage.is_some() { "heat4" } else { "heat0" })) }
+                            td.figure { b { (main_figure(output)) } }
+                            td colspan="3" {}
+                        } @else {
+                            td.wide { (bar(output.sqnr_db.0 / 60.0, &format!("heat{}", heat(output.sqnr_db.0)))) }
+                            td.figure { b { (decibels(output.sqnr_db)) } }
+                            td.figure { (output.previous_sqnr_db.map(decibels).unwrap_or_default()) }
+                            td.figure { (format!("{:.5}", output.cosine.0)) }
+                            td.figure { (figure(output.max_abs.0)) }
+                        }
                         td.figure { @if let Some(share) = output.top1_agreement.filter(|_| output.is_logits) { (format!("{:.0}%", 100.0 * share.0)) } }
                         td.figure { @if let Some(kl) = output.kl.filter(|_| output.is_logits) { (format!("{:.4}", kl.0)) } }
                     }

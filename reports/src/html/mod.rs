@@ -47,7 +47,7 @@ fn prose(text: &str) -> Markup {
 fn headline(report: &Report) -> (Markup, bool) {
     let first = report.findings.first().filter(|first| first.severity == Severity::Error);
     match (&report.gate, &report.tune, first) {
-        (_, Some(own), _) => (html! { (tuning::verdict(own)) }, !own.is_met),
+        (_, Some(own), _) => (html! { (tuning::verdict(own)) }, !own.is_met || first.is_some()),
         (Some(gate), ..) if gate.updated => (html! { "The baseline is stored." }, false),
         (Some(gate), ..) if gate.passed => (html! { "The gate passes." }, false),
         (Some(gate), ..) => (

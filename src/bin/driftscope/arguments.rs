@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use driftscope::{DecodeOptions, DiffOptions, ExportOptions, TuneOptions};
 
-use crate::groups::{Holding, Lowering, Outputs, Shared, Thresholds, finite, positive};
+use crate::groups::{Holding, Kinds, Lowering, Outputs, Shared, Thresholds, finite, positive};
 
 const TARGETS: &str = "\
 Targets:
@@ -178,6 +178,8 @@ pub struct Compared {
     #[arg(long)]
     no_diagnose: bool,
     #[command(flatten)]
+    kinds: Kinds,
+    #[command(flatten)]
     thresholds: Thresholds,
 }
 
@@ -186,7 +188,7 @@ impl From<Compared> for DiffOptions {
         let mut options = Self::new(given.model);
         (options.candidate, options.mapping, options.targets) = (given.candidate, given.mapping, given.targets);
         (options.setup, options.thresholds, options.diagnose) =
-            (given.shared.into(), given.thresholds.into(), !given.no_diagnose);
+            (given.kinds.added_to(given.shared), given.thresholds.into(), !given.no_diagnose);
         options
     }
 }
@@ -259,6 +261,8 @@ pub struct Decode {
     #[arg(long)]
     no_diagnose: bool,
     #[command(flatten)]
+    kinds: Kinds,
+    #[command(flatten)]
     thresholds: Thresholds,
     #[command(flatten)]
     outputs: Outputs,
@@ -274,7 +278,7 @@ impl Decode {
         (own.tokens, own.prompt_len, own.prompt, own.chat, own.steps) =
             (self.tokens, self.prompt_len, self.prompt, self.chat, self.steps.unwrap_or(own.steps));
         (own.targets, own.setup, own.thresholds, own.diagnose) =
-            (self.targets, self.lowering.into(), self.thresholds.into(), !self.no_diagnose);
+            (self.targets, self.kinds.added_to(self.lowering), self.thresholds.into(), !self.no_diagnose);
         (own.setup.calibration, own.setup.tokenizer, own.gate) =
             (self.calibrate, self.tokenizer, self.holding.options());
         (own, self.outputs, self.holding)
@@ -306,13 +310,15 @@ pub struct Tune {
     #[arg(long, value_name = "RECIPE")]
     out: PathBuf,
     #[command(flatten)]
+    kinds: Kinds,
+    #[command(flatten)]
     outputs: Outputs,
 }
 
 impl Tune {
     pub fn split(self) -> (TuneOptions, Outputs) {
         let mut own = TuneOptions::new(self.artifact, self.target, self.out);
-        (own.setup, own.goal.min_block_size) = (self.shared.into(), self.min_block_size.into());
+        (own.setup, own.goal.min_block_size) = (self.kinds.added_to(self.shared), self.min_block_size.into());
         (own.goal.max_weight_bits, own.goal.min_sqnr_db, own.goal.max_kl) =
             (self.max_weight_bits, self.min_sqnr, self.max_kl);
         (own, self.outputs)

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use driftscope::report::OutputKind;
 use driftscope::{GateOptions, Setup};
+use driftscope_formats::FormatError;
 
 pub fn finite(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
@@ -17,13 +19,34 @@ fn share(text: &str) -> Result<f64, &'static str> {
     finite(text).ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a share from 0 to 1")
 }
 
+fn named_kind(text: &str) -> Result<(String, OutputKind), String> {
+    let (name, kind) = text.rsplit_once('=').ok_or("expected NAME=KIND")?;
+    Ok((name.trim().to_owned(), kind.parse().map_err(|error| format!("{error}"))?))
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "When an output is damaged")]
+pub struct Kinds {
+    /// What an output is: values, logits, probabilities, embeddings, ids, mask or boxes; may be repeated [default: inferred]
+    #[arg(long = "output", value_name = "NAME=KIND", value_parser = named_kind)]
+    kinds: Vec<(String, OutputKind)>,
+}
+
+impl Kinds {
+    pub fn added_to(self, setup: impl Into<Setup>) -> Setup {
+        let mut setup = setup.into();
+        setup.output_kinds.extend(self.kinds);
+        setup
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "When an output is damaged")]
 pub struct Thresholds {
-    /// Below this SQNR [default: 15 in integers, 20 in bf16, 30 in other floats]
+    /// Below this SQNR [default: 15 in integers, 20 in bf16, 30 in other floats, 60 between two float32 files]
     #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
     min_sqnr: Option<f64>,
-    /// With a slice below this SQNR [default: 6]
+    /// With a sample, position, channel or slice below this SQNR [default: 6, and 40 between two float32 files]
     #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
     min_slice_sqnr: Option<f64>,
     /// Logits above this KL divergence [default: 0.05]
@@ -88,6 +111,10 @@ pub struct Holding {
 }
 
 impl Holding {
+    pub fn reserve(&self, setup: &mut Setup) -> Result<(), FormatError> {
+        self.junit.iter().chain(&self.markdown).try_for_each(|path| setup.reserved.add(path))
+    }
+
     pub fn options(&self) -> Option<GateOptions> {
         let mut options = GateOptions::new(self.baseline.as_ref()?);
         (options.update, options.tolerances) = (self.update, self.tolerances.clone());

@@ -7,13 +7,14 @@ mod groups;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use arguments::{Arguments, Command};
 use bars::Bars;
 use driftscope::report::Report;
-use driftscope::{DiffOptions, InspectOptions, RunOptions, Setup};
+use driftscope::{DiffOptions, FixFile, InspectOptions, RunOptions, Setup};
 use driftscope_formats::write_atomically;
-use driftscope_reports::{plain, terminal, write_csv, write_html, write_json, write_junit, write_markdown};
+use driftscope_reports::{one_line, plain, terminal, write_csv, write_html, write_json, write_junit, write_markdown};
 
 /// The system's allocator gives large tensors back to the kernel, and then pays for each page again.
 #[global_allocator]
@@ -34,20 +35,19 @@ fn main() -> ExitCode {
         );
         std::process::exit(2);
     }));
+    // An allocation that fails says so and aborts, which a script would take for a crash.
+    _ = signal_hook::flag::register_conditional_shutdown(signal_hook::consts::SIGABRT, 2, Arc::new(true.into()));
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, usize::from)).stack_size(16 << 20).build();
     // Work that starts inside the pool hands nothing over between threads for its many small steps.
     let outcome = pool.map_err(Into::into).and_then(|pool| {
         pool.install(|| match command {
-            Command::Diff(arguments) => {
-                compare(arguments, |options| driftscope::diff(options, &Bars::new())).map(|report| report.has_errors())
-            }
+            Command::Diff(arguments) => compare(arguments, None, |options| driftscope::diff(options, &Bars::new()))
+                .map(|report| report.has_errors()),
             Command::Bisect(arguments) => bisect(arguments),
             Command::Gate(arguments) => gate(arguments),
             Command::Decode(arguments) => decode(*arguments),
             Command::Targets { json } => describe(&driftscope::targets(), json.as_deref()).map(|()| false),
-            Command::Report { file, outputs } => {
-                reported(outputs, &Setup::default(), || driftscope::read_report(&file)).map(|_| false)
-            }
+            Command::Report { file, outputs } => show_again(&file, outputs),
             Command::Tune(arguments) => tune(arguments),
             Command::Export(arguments) => export(arguments),
             Command::Completions { shell } => completions(shell),
@@ -79,29 +79,53 @@ fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()>
 /// Runs a command that takes `diff`'s arguments, and writes the reports that those ask for.
 fn compare(
     arguments: arguments::Diff,
+    holding: Option<&groups::Holding>,
     command: impl FnOnce(&DiffOptions) -> Result<Report, driftscope::Error>,
 ) -> Fallible<Report> {
-    let options = DiffOptions::from(arguments.compared);
-    reported(arguments.outputs, &options.setup, || command(&options))
+    let mut options = DiffOptions::from(arguments.compared);
+    holding.map(|holding| holding.reserve(&mut options.setup)).transpose()?;
+    let reports = Reports::reserve(arguments.outputs, &mut options.setup)?;
+    reports.write(command(&options)?, &options.setup)
 }
 
-fn reported(
+fn show_again(file: &Path, outputs: groups::Outputs) -> Outcome {
+    let mut setup = Setup::default();
+    let reports = Reports::reserve(outputs, &mut setup)?;
+    setup.reserved.spare([file])?;
+    reports.write(driftscope::read_report(file)?, &setup).map(|_| false)
+}
+
+/// The reports that are asked for, whose files are known to be free.
+struct Reports {
     outputs: groups::Outputs,
-    setup: &Setup,
-    command: impl FnOnce() -> Result<Report, driftscope::Error>,
-) -> Fallible<Report> {
-    let write_table = outputs.table.as_deref().map(table_writer).transpose()?;
-    let mut report = command()?;
-    let command = arguments::reproducing_command();
-    if (outputs.json.is_some() || outputs.html.is_some()) && command.get(1).is_some_and(|name| name != "report") {
-        driftscope::record_provenance(&mut report, &command, setup);
+    write_table: Option<Writer>,
+    fixes: Option<FixFile>,
+}
+
+impl Reports {
+    fn reserve(outputs: groups::Outputs, setup: &mut Setup) -> Fallible<Self> {
+        let write_table = outputs.table.as_deref().map(table_writer).transpose()?;
+        reserve_json(outputs.json.as_deref(), setup)?;
+        outputs.html.iter().chain(&outputs.table).try_for_each(|path| setup.reserved.add(path))?;
+        let fixes = outputs.fix_out.as_deref().map(|path| FixFile::reserve(path, setup)).transpose()?;
+        Ok(Self { outputs, write_table, fixes })
     }
-    publish(&terminal(&report, outputs.all), outputs.json.as_deref(), |out| write_json(&report, out))?;
-    save(outputs.html, |out| write_html(&report, out))?;
-    save(outputs.table, |out| write_table.map_or(Ok(()), |write| write(&report, out)))?;
-    let recipe = outputs.fix_out.as_ref().map(|_| driftscope::recipe_with_fixes(&report, setup)).transpose()?;
-    save(outputs.fix_out, |out| out.write_all(recipe.unwrap_or_default().as_bytes()))?;
-    Ok(report)
+
+    fn write(self, mut report: Report, setup: &Setup) -> Fallible<Report> {
+        let (Self { outputs, write_table, fixes }, command) = (self, arguments::reproducing_command());
+        if (outputs.json.is_some() || outputs.html.is_some()) && command.get(1).is_some_and(|name| name != "report") {
+            driftscope::record_provenance(&mut report, &command, setup);
+        }
+        publish(&terminal(&report, outputs.all), outputs.json.as_deref(), |out| write_json(&report, out))?;
+        save(outputs.html, |out| write_html(&report, out))?;
+        save(outputs.table, |out| write_table.map_or(Ok(()), |write| write(&report, out)))?;
+        fixes.map(|file| file.write(&report, setup)).transpose()?;
+        Ok(report)
+    }
+}
+
+fn reserve_json(path: Option<&Path>, setup: &mut Setup) -> Fallible<()> {
+    Ok(path.filter(|&path| path != "-").map_or(Ok(()), |path| setup.reserved.add(path))?)
 }
 
 type Writer = fn(&Report, &mut dyn Write) -> io::Result<()>;
@@ -124,7 +148,7 @@ fn save(path: Option<PathBuf>, write: impl FnOnce(&mut dyn Write) -> io::Result<
 
 fn bisect(arguments: arguments::Bisect) -> Outcome {
     let report =
-        compare(arguments.diff, |options| driftscope::bisect(options, arguments.repro.as_deref(), &Bars::new()))?;
+        compare(arguments.diff, None, |options| driftscope::bisect(options, arguments.repro.as_deref(), &Bars::new()))?;
     Ok(report.has_errors() || report.bisections.iter().any(|bisection| bisection.fails))
 }
 
@@ -137,23 +161,29 @@ fn held(report: &Report, holding: groups::Holding) -> Outcome {
 
 fn gate(arguments: arguments::Gate) -> Outcome {
     let gate = arguments.holding.options().ok_or("give --baseline")?;
-    held(&compare(arguments.diff, |options| driftscope::gate(options, &gate, &Bars::new()))?, arguments.holding)
+    held(
+        &compare(arguments.diff, Some(&arguments.holding), |options| driftscope::gate(options, &gate, &Bars::new()))?,
+        arguments.holding,
+    )
 }
 
 fn decode(arguments: arguments::Decode) -> Outcome {
-    let (options, outputs, holding) = arguments.split();
-    held(&reported(outputs, &options.setup, || driftscope::decode(&options, &Bars::new()))?, holding)
+    let (mut options, outputs, holding) = arguments.split();
+    holding.reserve(&mut options.setup)?;
+    let reports = Reports::reserve(outputs, &mut options.setup)?;
+    held(&reports.write(driftscope::decode(&options, &Bars::new())?, &options.setup)?, holding)
 }
 
 fn tune(arguments: arguments::Tune) -> Outcome {
-    let (options, outputs) = arguments.split();
-    let report = reported(outputs, &options.setup, || driftscope::tune(&options, &Bars::new()))?;
-    Ok(report.tune.is_some_and(|tuning| !tuning.is_met))
+    let (mut options, outputs) = arguments.split();
+    let reports = Reports::reserve(outputs, &mut options.setup)?;
+    let report = reports.write(driftscope::tune(&options, &Bars::new())?, &options.setup)?;
+    Ok(report.has_errors() || report.tune.is_some_and(|tuning| !tuning.is_met))
 }
 
 fn export(arguments: arguments::Export) -> Outcome {
     let notes = driftscope::export(&arguments.into(), &Bars::new())?;
-    print(|out| notes.iter().try_for_each(|note| writeln!(out, "{}", plain(note))))?;
+    print(|out| notes.iter().try_for_each(|note| writeln!(out, "{}", one_line(note))))?;
     Ok(false)
 }
 
@@ -169,7 +199,7 @@ fn run(arguments: arguments::Run) -> Outcome {
     (options.target, options.setup, options.all) = (arguments.target, arguments.shared.into(), arguments.all);
     let summary = driftscope::run(&options, &Bars::new())?;
     summary.warnings.iter().for_each(|warning| tell("warning", warning));
-    print(|out| summary.outputs.iter().try_for_each(|path| writeln!(out, "{}", plain(&path.to_string_lossy()))))?;
+    print(|out| summary.outputs.iter().try_for_each(|path| writeln!(out, "{}", one_line(&path.to_string_lossy()))))?;
     Ok(false)
 }
 
@@ -177,6 +207,7 @@ fn inspect(arguments: arguments::Inspect) -> Outcome {
     let mut options = InspectOptions::new(arguments.artifact);
     (options.targets, options.setup, options.instruction) =
         (arguments.targets, arguments.lowering.into(), arguments.instruction);
+    reserve_json(arguments.json.as_deref(), &mut options.setup)?;
     let inspection = driftscope::inspect(&options)?;
     describe(&inspection, arguments.json.as_deref())?;
     Ok(inspection.has_errors())

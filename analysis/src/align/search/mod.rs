@@ -5,6 +5,7 @@
 //! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
 
 mod guesses;
+mod outputs;
 mod remainder;
 mod topology;
 mod window;
@@ -18,7 +19,7 @@ use driftscope_reference::Program;
 use self::topology::Sight;
 use self::window::Window;
 use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale, real};
-use crate::report::{Found, Side, Unaligned};
+use crate::report::{Found, Side};
 use crate::{AnalysisError, Result};
 
 /// The least likeness of a pair, and the least of one that shows no fault.
@@ -378,7 +379,7 @@ pub fn by_value(
         (node.name.is_some() || matches!(node.op, Op::Input)) && !baseline.is_fixed(*value)
     };
     let wanted = graph.nodes().filter(is_wanted).map(|(value, _)| value);
-    let window = Window::new(baseline, sample, wanted.chain(graph.outputs.iter().map(|output| output.value)))?.into();
+    let window = Window::new(baseline, sample, wanted.chain(graph.results()))?.into();
     let ((inputs, links, partners, computed), varies) =
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
     let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
@@ -413,7 +414,7 @@ pub fn by_value(
     if operators.count() > 2 && !search.links.values().any(|link| link.computes) {
         return Err(AnalysisError::Mismatch("nothing aligns: no tensor of the candidate has the values of one of the baseline's. Check that they are the same model with the same weights, or pair nodes with --mapping".to_owned()));
     }
-    let outputs = search.output_pairs();
+    let (outputs, breaches) = search.output_pairs(&feed);
     let mut pairs: Vec<Pair> =
         search.links.values().filter(|link| !link.is_echo).map(|link| link.pair.clone()).collect();
     pairs.extend(search.constant_pairs(baseline)?);
@@ -422,10 +423,5 @@ pub fn by_value(
     pairs.sort_by_key(|pair| pair.candidate);
     let mut left = remainder::unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());
     left.extend(remainder::unaligned(candidate, Side::Candidate, &pairs.iter().map(|pair| pair.candidate).collect()));
-    let paired: HashSet<&String> = outputs.iter().map(|(name, _)| name).collect();
-    let lone = graph.outputs.iter().filter(|output| !paired.contains(&output.name));
-    left.extend(
-        lone.map(|output| Unaligned::new(&output.name, Side::Baseline, "the candidate has no output of its size")),
-    );
-    Ok(Alignment { pairs, outputs, unaligned: left, feed })
+    Ok(Alignment { pairs, outputs, breaches, unaligned: left, feed })
 }

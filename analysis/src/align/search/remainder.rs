@@ -1,12 +1,12 @@
-//! What is left once the activations are paired: repeats, constants and outputs, and the reasons for the rest.
+//! What is left once the activations are paired: repeats and constants, and the reasons for the rest.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use driftscope_graph::{Graph, Node, Op, ValueId};
 use driftscope_reference::Program;
 
 use super::topology::region;
-use super::{Link, STRONG_DB, Search, WEAK_DB, computes, rearranges};
+use super::{STRONG_DB, Search, WEAK_DB, computes, rearranges};
 use crate::Result;
 use crate::align::{Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side, Unaligned};
@@ -118,35 +118,6 @@ impl Search<'_> {
             }
         }
         Ok(pairs)
-    }
-
-    /// By name, or else in order among those of the same size.
-    pub(super) fn output_pairs(&mut self) -> Vec<(String, Pair)> {
-        let (baseline, others) = (self.baseline, &self.candidate.graph().outputs);
-        let by_name: HashMap<&String, usize> = others.iter().map(|other| &other.name).zip(0..).collect();
-        let mut free = BTreeSet::from_iter(0..others.len());
-        self.window.borrow_mut().rewind();
-        let mut pair = |output: &driftscope_graph::Output| {
-            let (length, namesake) =
-                (self.length(output.value), by_name.get(&output.name).filter(|at| free.contains(at)));
-            let sized =
-                |&at: &usize| Some((at, self.own(others[at].value, &[]).filter(|own| Some(own.len()) == length)?));
-            let (at, tensor) = namesake.into_iter().chain(&free).find_map(sized)?;
-            free.remove(&at);
-            let (value, truth) = (others[at].value, self.truth(output.value)?);
-            let codes = baseline[output.value]
-                .inputs
-                .first()
-                .filter(|_| matches!(baseline[output.value].op, Op::Dequantize(_)));
-            let option = codes.copied().filter(|codes| self.length(*codes).is_some()).unwrap_or(output.value);
-            let link =
-                self.link(value, &tensor, option, true, (tensor.shape() == truth.shape()).then(|| vec![Layout::Same]))?;
-            if !self.links.contains_key(&value) && !self.partners.contains_key(&option) && self.is_eligible(value) {
-                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
-            }
-            Some((output.name.clone(), Pair { baseline: output.value, ..link.pair }))
-        };
-        baseline.outputs.iter().filter_map(&mut pair).collect()
     }
 }
 

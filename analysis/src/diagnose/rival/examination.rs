@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
-use driftscope_reference::{Program, Run};
+use driftscope_reference::{Program, Run, compute};
 
 use crate::Result;
 use crate::align::Pair;
@@ -28,15 +28,33 @@ pub struct Examination<'a> {
 
 impl<'a> Examination<'a> {
     pub fn new(hybrid: &'a Hybrid<'a>, probe: &'a Probe, member: usize) -> Result<Self> {
+        Self::given(hybrid, probe, member, &Self::right_values(hybrid, probe, &[member])?)
+    }
+
+    /// The baseline's reals at these members and at those that they read, from one run.
+    pub fn right_values(hybrid: &Hybrid, probe: &Probe, members: &[usize]) -> Result<HashMap<usize, Tensor>> {
+        let (mut right, sources) = (HashMap::new(), |&member: &usize| hybrid.region(&Members::from([member])).1);
+        if let Candidate::Graph(..) = hybrid.candidate {
+            let watched = members.iter().flat_map(sources).chain(members.iter().copied()).collect();
+            hybrid.mix(&probe.inputs, &Members::new(), &watched, &mut |index, reals| {
+                _ = right.insert(index, reals.clone())
+            })?;
+        }
+        Ok(right)
+    }
+
+    pub fn given(
+        hybrid: &'a Hybrid<'a>,
+        probe: &'a Probe,
+        member: usize,
+        right: &HashMap<usize, Tensor>,
+    ) -> Result<Self> {
         let (pair, chosen) = (&hybrid.members[member].pair, Members::from([member]));
-        let (mut program, mut region, mut border, mut right) = (None, Vec::new(), HashMap::new(), HashMap::new());
+        let (mut program, mut region, mut border) = (None, Vec::new(), HashMap::new());
         let [expected, got] = match hybrid.candidate {
             Candidate::Dump(replay) => replay.tensors[&pair.baseline].clone(),
             Candidate::Graph(candidate, alignment) => {
                 let (inside, sources) = hybrid.region(&chosen);
-                hybrid.mix(&probe.inputs, &Members::new(), &(&sources | &chosen), &mut |index, reals| {
-                    _ = right.insert(index, reals.clone())
-                })?;
                 let mut run = Run::new(candidate, &alignment.feed.apply(&probe.inputs));
                 sources.iter().for_each(|&source| run.watch(hybrid.members[source].pair.candidate));
                 for source in sources {
@@ -82,6 +100,27 @@ impl<'a> Examination<'a> {
         run.watch(wanted);
         self.border.iter().for_each(|(&value, [held, _])| run.replace(value, held.clone()));
         run.take(wanted).ok()
+    }
+
+    /// The node's reals from exact operands, with every float that varies in float32.
+    pub fn widened(&self) -> Option<Tensor> {
+        let (program, is_narrow) = (self.program?, |dtype: DType| matches!(dtype, DType::F16 | DType::BF16));
+        let wide = |tensor: Tensor| if is_narrow(tensor.dtype()) { tensor.cast(DType::F32) } else { tensor };
+        let given = |[held, exact]: &[Tensor; 2]| if held.dtype().is_float() { exact.clone() } else { held.clone() };
+        let mut values: HashMap<ValueId, Tensor> =
+            self.border.iter().map(|(&value, own)| (value, given(own))).collect();
+        for (value, node) in self.nodes().filter(|(value, _)| !program.is_fixed(*value)) {
+            let operand = |value: &ValueId| values.get(value).cloned().or_else(|| program.fixed_value(*value).ok());
+            let operands: Vec<Tensor> =
+                node.inputs.iter().map(|input| operand(input).map(wide)).collect::<Option<_>>()?;
+            let result = match node.op {
+                Op::RoundTo(_) => operands[0].clone(),
+                Op::Cast(dtype) if is_narrow(dtype) => operands[0].cast(DType::F32),
+                _ => compute(&node.op, &operands).ok()?.0,
+            };
+            values.insert(value, result);
+        }
+        Some(self.pair.comparable(values.remove(&self.pair.candidate)?, self.expected.shape()))
     }
 
     /// The node's reals with no activation quantized but the one that is `kept`, and that one's reals before it is.

@@ -9,14 +9,14 @@ use driftscope_reference::{Run, compute, dequantize, quantize};
 
 use super::Rival;
 use super::examination::Examination;
-use crate::align::{Pair, real};
+use crate::align::{Pair, UNLIKE_DB, real};
 use crate::diagnose::encodings::{self, Loss};
 use crate::diagnose::map::Map;
 use crate::diagnose::suspect::{Remedy, Suspect, describe};
 use crate::diagnose::symptoms::OVERFLOWED_DB;
 use crate::diagnose::{CLEAR_GAIN_DB, GRAVE_LOSS_DB};
 use crate::lab::{Experiment, Lab};
-use crate::lockstep::{REORDERED_DB, Row, UNLIKE_DB};
+use crate::lockstep::{REORDERED_DB, Row};
 use crate::report::Kind;
 use crate::{Number, Result, figure};
 
@@ -486,4 +486,19 @@ pub fn explain(rival: &Rival, map: &Map, node: &Examination, trial: Option<(&Lab
         .or_else(|| inquiry.operand_layout())
         .unwrap_or_else(|| inquiry.arithmetic());
     Ok(suspect.with_figure("local_sqnr_db", node.row.local.sqnr_db()))
+}
+
+/// For a node that is as wrong without the candidate's rounding.
+pub fn beyond_rounding(rival: &Rival, map: &Map, node: &Examination) -> Result<Suspect> {
+    if rival.float_type == Some(DType::F32) {
+        return explain(rival, map, node, None);
+    }
+    let (origin, local) = (&map.graph[node.pair.baseline].origin, node.row.local.sqnr_db());
+    let summary = format!(
+        "Given the same inputs, {} and the candidate's `{}` agree to only {local:.1} dB, and no better with the candidate's rounding left out. Its operator or one of its arguments differs.",
+        describe(origin),
+        node.row.candidate_name
+    );
+    let advice = Remedy::advice("Compute this node as the baseline does.");
+    Ok(Suspect::new(Kind::OpMismatch, vec![origin.clone()], summary).remedy(advice).with_figure("local_sqnr_db", local))
 }

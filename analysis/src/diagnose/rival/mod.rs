@@ -1,16 +1,18 @@
 //! Examines a second artifact or a dump, whose nodes may be wrong in any way.
 
 mod examination;
+mod excess;
 mod explain;
 
 use std::collections::HashMap;
 
 use driftscope_graph::{DType, NodeSet, ValueId};
-use driftscope_measures::judgement::Judgement;
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement};
 use driftscope_measures::metrics::Stats;
 use driftscope_reference::Program;
 
 use self::examination::Examination;
+use super::contract::broken_baseline;
 use super::map::Map;
 use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
 use super::{Examiner, GRAVE_LOSS_DB, hazards};
@@ -21,8 +23,6 @@ use crate::lockstep::Row;
 
 /// The most groups of mismatches that are explained although they do no damage.
 const MOST_WARNINGS: usize = 4;
-/// Two right float32 kernels agree to this, whatever the order of their sums.
-const FLOAT32_AGREES_DB: f64 = 60.0;
 /// Two right lowerings differ by a tie's rounding, and by less than this many steps and decibels.
 const LOWERINGS_DIFFER: (f64, f64) = (1.5, 6.0);
 /// A right tensor in a dump is off by its own rounding and its operand's.
@@ -51,7 +51,7 @@ impl Rival<'_> {
                 let (steps, decibels) = LOWERINGS_DIFFER;
                 local.largest_error() > own.largest_error() + steps * step && local.sqnr_db() < own.sqnr_db() - decibels
             }
-            (_, Some(DType::F32)) => local.sqnr_db() < FLOAT32_AGREES_DB,
+            (_, Some(DType::F32)) => local.sqnr_db() < FLOAT32_PAIR_DB,
             (_, Some(_)) => is_poor,
             // A dump's tensors are recomputed from its own inputs, so only their own rounding is expected.
             (_, None) => self.measured.program().is_none() && is_poor && local.largest_error() > DUMP_STEPS * step,
@@ -79,7 +79,8 @@ impl Examiner for Rival<'_> {
 
     fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>> {
         let program = self.measured.program();
-        let mut all = hazards::all(map, program, self.float_type.filter(|_| program.is_some()))?;
+        let mut all = Vec::from_iter(broken_baseline(map));
+        all.extend(hazards::all(map, program, self.float_type.filter(|_| program.is_some()))?);
         all.extend(hazards::uncalibrated_inputs(map));
         Ok(all.into_iter().map(Suspect::without_rules).collect())
     }
@@ -131,12 +132,14 @@ impl Examiner for Rival<'_> {
     }
 
     fn mismatches(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
+        let mut suspects = self.wrong_operators(map, known)?;
+        let known = known | &ids(suspects.iter().flat_map(|suspect| &suspect.nodes));
         let rows = map.rows().filter(|row| self.is_mismatch(row) && !known.contains(map.origin(row).id));
-        let (groups, mut suspects) = (grouped(rows, |row| role(map.origin(row))), Vec::new());
+        let groups = grouped(rows, |row| role(map.origin(row)));
         if groups.is_empty() {
             return Ok(suspects);
         }
-        let probes = self.measured.probes(self.job.inputs, &self.measured.baseline.program)?;
+        let probes = self.measured.worst_probes(self.job.inputs, &self.measured.baseline.program, 1)?;
         for rows in groups.into_iter().take(MOST_WARNINGS) {
             let Some(member) = self.hybrid.member_at(rows[0].pair.candidate) else { continue };
             let mut suspect = self.cause(map, &probes.each[0], member, None)?;

@@ -1,0 +1,158 @@
+//! Finds wrong operators that leave the output passable, by what the candidate's types and encodings cannot explain.
+
+use std::collections::HashMap;
+
+use driftscope_graph::{DType, NodeSet, Op, Tensor, ValueId};
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement, compare_output};
+use driftscope_reference::{Program, Run};
+
+use super::examination::Examination;
+use super::{Rival, explain};
+use crate::Result;
+use crate::align::real;
+use crate::diagnose::GRAVE_LOSS_DB;
+use crate::diagnose::map::Map;
+use crate::diagnose::suspect::{Suspect, Verdict, grouped, role};
+use crate::lab::{Experiment, Lab, Members};
+use crate::lockstep::Row;
+use crate::report::Kind;
+
+/// The most kinds of node that are recomputed.
+const MOST_EXAMINED: usize = 12;
+/// A right node in a narrow type may be this poor by itself, and a right layer with 8-bit weights the second.
+const NARROW_NODE_DB: f64 = 45.0;
+const NARROW_LAYER_DB: f64 = 30.0;
+/// A right quantized node is off by its own rounding and its operand's.
+const ROUNDED_STEPS: f64 = 2.0;
+/// A node whose error is this far below the whole candidate's at the outputs hardly reaches them.
+const NEGLIGIBLE_DB: f64 = 20.0;
+/// Outputs that agree to this are the same, whatever the nodes before them do.
+const SAME_OUTPUT_DB: f64 = 90.0;
+
+impl Rival<'_> {
+    /// The constants of a member's nodes that are held in codes or in a narrow float.
+    fn narrow_constants(&self, program: &Program, member: usize) -> Vec<ValueId> {
+        let graph = program.graph();
+        let is_narrow = |&value: &ValueId| match &graph[value].op {
+            Op::Dequantize(encoding) => encoding.bits() < i32::BITS,
+            Op::Constant(tensor, _) => matches!(tensor.dtype(), DType::F16 | DType::BF16) && tensor.len() > 1,
+            _ => false,
+        };
+        let region = self.hybrid.region(&Members::from([member])).0;
+        region.into_iter().filter(|&value| program.is_fixed(value)).filter(is_narrow).collect()
+    }
+
+    fn is_poor(&self, program: &Program, row: &Row, member: usize) -> bool {
+        let (db, step) = (row.local.sqnr_db(), row.pair.encoding.as_ref().map_or(0.0, |encoding| encoding.scale()));
+        match self.float_type {
+            _ if !db.is_finite() || row.local.largest_error() <= ROUNDED_STEPS * step => false,
+            Some(DType::F32) => db < FLOAT32_PAIR_DB,
+            Some(_) => db < NARROW_NODE_DB,
+            None => db < NARROW_LAYER_DB || (db < NARROW_NODE_DB && self.narrow_constants(program, member).is_empty()),
+        }
+    }
+
+    /// The baseline's node with the candidate's constants. `None` if some of those are narrow and not aligned.
+    fn with_candidates_constants(
+        &self,
+        map: &Map,
+        node: &Examination,
+        member: usize,
+        right: &HashMap<usize, Tensor>,
+    ) -> Option<Tensor> {
+        let (program, baseline) = (node.program?, self.measured.baseline);
+        let is_read = |row: &&Row| {
+            baseline.program.is_fixed(row.pair.baseline) && node.region.binary_search(&row.pair.candidate).is_ok()
+        };
+        let (rows, graph) = (Vec::from_iter(map.rows().filter(is_read)), program.graph());
+        let is_aligned = |&constant: &ValueId| {
+            let are_one = |a: ValueId, b: ValueId| graph.behind(a).any(|step| step == b);
+            rows.iter().any(|row| are_one(constant, row.pair.candidate) || are_one(row.pair.candidate, constant))
+        };
+        self.narrow_constants(program, member).iter().all(is_aligned).then_some(())?;
+        let mut run = Run::new(&baseline.program, &node.probe.inputs);
+        run.watch(node.pair.baseline);
+        for source in self.hybrid.region(&Members::from([member])).1 {
+            let value = self.hybrid.members[source].pair.baseline;
+            run.replace(value, baseline.encoded(value, right[&source].clone()));
+        }
+        for row in rows.iter().filter(|_| self.float_type != Some(DType::F32)) {
+            let held = row.pair.comparable(program.fixed_value(row.pair.candidate).ok()?, &row.shape);
+            run.replace(row.pair.baseline, baseline.encoded(row.pair.baseline, held));
+        }
+        Some(real(baseline.graph(), node.pair.baseline, run.take(node.pair.baseline).ok()?))
+    }
+
+    /// The node's reals without the candidate's rounding, if they are as wrong so, and its constants are not why.
+    fn wrong_anyway(
+        &self,
+        map: &Map,
+        node: &Examination,
+        member: usize,
+        right: &HashMap<usize, Tensor>,
+    ) -> Option<Tensor> {
+        let is_integer = |op: &Op| matches!(op, Op::IntProduct(_) | Op::Rescale(_) | Op::Table(_) | Op::IntNorm(_));
+        // Codes that are computed on as they are have no form without their rounding.
+        let reads_codes = |(_, own): (ValueId, &driftscope_graph::Node)| {
+            let has_codes = own.inputs.iter().any(|&input| node.graph()[input].encoding.is_some());
+            is_integer(&own.op) || (has_codes && !matches!(own.op, Op::Dequantize(_) | Op::Identity))
+        };
+        let varying = node.nodes().filter(|(value, _)| node.program.is_some_and(|program| !program.is_fixed(*value)));
+        (!varying.into_iter().any(reads_codes)).then_some(())?;
+        let exact = if self.float_type.is_some() { node.widened()? } else { node.recomputed(None)?.0 };
+        let bar = node.row.local.sqnr_db() + GRAVE_LOSS_DB;
+        let db = |a: &Tensor, b: &Tensor| compare_output(a, b).sqnr_db();
+        (db(&exact, &node.got) >= bar && db(&node.expected, &exact) < bar).then_some(())?;
+        (db(&self.with_candidates_constants(map, node, member, right)?, &exact) < bar).then_some(exact)
+    }
+
+    /// Errors for the nodes, other than the `known`, that compute something else and whose error reaches an output.
+    pub(super) fn wrong_operators(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
+        let baseline = &self.measured.baseline.program;
+        let Some(program) = self.measured.program() else { return Ok(Vec::new()) };
+        // The baseline's own rounding would pass for the candidate's fault.
+        let is_float32 = |(value, node): (ValueId, &driftscope_graph::Node)| {
+            baseline.is_fixed(value) || !(node.encoding.is_some() || matches!(node.dtype, DType::F16 | DType::BF16))
+        };
+        let each = Judgement::of_each(map.outputs, self.measured.limits);
+        if !map.graph.nodes().all(is_float32) || each.iter().all(|own| own.fidelity_db() > SAME_OUTPUT_DB) {
+            return Ok(Vec::new());
+        }
+        let members = map.rows().filter_map(|row| Some((row, self.hybrid.member_at(row.pair.candidate)?)));
+        let is_own = |(row, member): &(&Row, usize)| self.hybrid.members[*member].pair.baseline == row.pair.baseline;
+        let mut poor: Vec<(&Row, usize)> = members
+            .filter(|own| is_own(own) && !known.contains(map.origin(own.0).id) && self.is_poor(program, own.0, own.1))
+            .filter(|(row, _)| !map.graph[row.pair.baseline].inputs.is_empty() && !map.holds_mask(row.pair.baseline))
+            .collect();
+        poor.sort_by(|a, b| a.0.local.sqnr_db().total_cmp(&b.0.local.sqnr_db()));
+        let mut groups = grouped(poor, |(row, _)| role(map.origin(row)));
+        groups.truncate(MOST_EXAMINED);
+        if groups.is_empty() {
+            return Ok(Vec::new());
+        }
+        let probes = self.measured.worst_probes(self.job.inputs, baseline, 1)?;
+        let lab = Lab::new(&self.hybrid, probes, self.measured.limits, self.job.progress);
+        let (probe, firsts) = (&lab.probes().each[0], Vec::from_iter(groups.iter().map(|alike| alike[0].1)));
+        let (right, mut suspects) = (Examination::right_values(&self.hybrid, probe, &firsts)?, Vec::new());
+        for (alike, member) in groups.iter().zip(firsts) {
+            let node = Examination::given(&self.hybrid, probe, member, &right)?;
+            let Some(exact) = self.wrong_anyway(map, &node, member, &right) else { continue };
+            let trials = [Experiment::patched(node.pair.baseline, &exact), Experiment::whole()];
+            let [Some(alone), Some(whole)] = &lab.measure_each_output(&trials)[..] else { continue };
+            // What does more harm alone than the whole candidate does is undone by a later node.
+            let shows = |(alone, whole): &(&Judgement, &Judgement)| {
+                let (alone, whole) = (alone.fidelity_db(), whole.fidelity_db());
+                whole < SAME_OUTPUT_DB && (whole - GRAVE_LOSS_DB..whole + NEGLIGIBLE_DB).contains(&alone)
+            };
+            let Some((&alone, _)) = alone.iter().zip(whole).find(shows) else { continue };
+            let mut suspect = explain::beyond_rounding(self, map, &node)?;
+            suspect.candidate_node.get_or_insert_with(|| self.hybrid.members[member].candidate_name.clone());
+            let is_as_poor = |row: &&Row| row.local.sqnr_db() < alike[0].0.local.sqnr_db() + GRAVE_LOSS_DB;
+            let repeats = alike[1..].iter().map(|(row, _)| *row).filter(is_as_poor).map(|row| map.origin(row).clone());
+            suspect.absorb(Suspect::new(Kind::OpMismatch, repeats.collect(), String::new()));
+            suspect.record_alone(alone);
+            suspects.push(suspect.judged(Verdict::Certain));
+        }
+        Ok(suspects)
+    }
+}

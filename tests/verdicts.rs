@@ -129,8 +129,7 @@ fn the_gate_fails_on_a_new_error_beside_a_known_one() {
 
 #[test]
 fn tune_does_not_pass_a_damaged_result_in_silence() {
-    let line =
-        "tune models/llama-outlier.pt2 --target htp:8a4w --calibrate @/ids.npy --max-weight-bits 4 --out @/r.toml";
+    let line = "tune models/llama-outlier.pt2 --target fakequant:8a4w --calibrate @/ids.npy --max-weight-bits 4 --out @/r.toml";
     let scratch = Scratch::new();
     let ids = driftscope_formats::Samples::find(&[], &open("models/llama-outlier.pt2")).unwrap();
     let ids = ids.load(0, &open("models/llama-outlier.pt2")).unwrap().inputs;

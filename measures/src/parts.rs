@@ -14,6 +14,8 @@ const FEWEST_IN_ROW: f64 = 8.0;
 const FEWEST_AT_INDEX: f64 = 4.0;
 /// Samples of fewer values are judged by their majority, if there are so many.
 const FEWEST_SMALL_SAMPLES: usize = 4;
+/// Parts within this of each other are ruined alike.
+const AS_RUINED_DB: f64 = 6.0;
 /// A spread below this share of the energy is float32's rounding of a constant.
 const LEAST_SPREAD_SHARE: f64 = 1e-9;
 
@@ -289,9 +291,10 @@ impl Parts {
         let samples = [self.worst_sample(limits), standing_out(&self.samples, 1.0, &Place::Sample)];
         let mut all: Vec<Part> =
             samples.into_iter().chain(self.axes.iter().enumerate().map(along)).chain([row]).flatten().collect();
-        // The widest of the ruined parts says most about the fault.
+        // The widest of the worst parts says most about the fault.
         let least = worst(all.clone())?;
-        all.retain(|own| own.margin < 0.0);
+        let lowest = all.iter().filter(|own| own.margin < 0.0).map(|own| own.figure).fold(f64::INFINITY, f64::min);
+        all.retain(|own| own.margin < 0.0 && own.figure <= lowest + AS_RUINED_DB);
         Some(all.into_iter().next().map_or(least.clone(), |widest| Part { margin: least.margin, ..widest }))
     }
 }

@@ -64,7 +64,7 @@ pub(crate) fn bisect(
     let all: Vec<OriginId> =
         (0..hybrid.members.len()).map(|at| hybrid.origin(at).id).filter(|&id| seen.insert(id)).collect();
     let found = fails.then(|| smallest_set(&lab, &all, (whole.margin + AS_BAD_DB).max(0.0))).flatten();
-    let rest = found.as_ref().and_then(|(nodes, _)| lab.measure(&Experiment::without(nodes)));
+    let rest = found.as_ref().and_then(|(nodes, alone)| lab.measure_like(&Experiment::without(nodes), *alone));
     let found = found.map(|(nodes, alone)| (hybrid.chosen(&Experiment::only(&nodes)), alone));
     let node = |&index: &usize| {
         let (member, origin) = (&hybrid.members[index], hybrid.origin(index));

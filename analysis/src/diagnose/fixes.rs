@@ -88,7 +88,11 @@ impl Inquest<'_> {
             let is_enough = after.margin >= setting.enough;
             let is_better = is_enough || best.as_ref().is_none_or(|best| best.yields_to(best.margin, after.margin));
             if is_better && setting.helps(suspect, before.margin, after.margin) {
-                let fix = Fix::tried(remedy.as_fix(edit.as_ref()), before, after);
+                let fix = Fix::tried(
+                    remedy.as_fix(edit.as_ref()),
+                    before,
+                    lab.measure_like(&both[1], before).unwrap_or(after),
+                );
                 best = Some(Choice { fix, edit, margin: after.margin });
                 if is_enough {
                     break;
@@ -149,6 +153,7 @@ impl Inquest<'_> {
         edits.retain(|edit| *edit != Edit::Recalibrate);
         let both = (!edits.is_empty()).then(|| [Experiment::whole(), Experiment::whole().edited(&edits)])?;
         let [Some(before), Some(after)] = lab.measure_all(&both)[..] else { return None };
+        let (is_enough, after) = (!after.is_damaged(), lab.measure_like(&both[1], before)?);
         Some(JointFix {
             target: self.label.to_owned(),
             sqnr_db_before: Number(before.sqnr_db),
@@ -156,7 +161,7 @@ impl Inquest<'_> {
             agreement: before.agreement.zip(after.agreement).map(|both| <[f64; 2]>::from(both).map(Number)),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
-            is_enough: !after.is_damaged(),
+            is_enough,
         })
     }
 }

@@ -141,6 +141,11 @@ impl<'a, E: Clone + PartialEq + Send + Sync> Lab<'a, E> {
         self.measure_all(std::slice::from_ref(experiment)).remove(0)
     }
 
+    /// Of the output that was the worst `before`, so that the two figures can be printed side by side.
+    pub fn measure_like(&self, experiment: &E, before: Judgement) -> Option<Judgement> {
+        self.measure_each_output(std::slice::from_ref(experiment)).remove(0)?.get(before.output).copied()
+    }
+
     pub fn measure_each_output(&self, experiments: &[E]) -> Vec<Option<Vec<Judgement>>> {
         let each = |outcome| match outcome {
             Outcome::Judged(each) => Some(each),

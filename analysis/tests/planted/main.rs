@@ -65,18 +65,23 @@ fn report(seed: usize, is_planted: bool, input: Input) -> (Report, Vec<String>) 
     let make = |fault| network(random.0 * 31, host, fault, input);
     let (own, baseline) =
         (make(if is_planted { Some(fault) } else { twin }), make(twin.filter(|_| fault == Fault::EmptyRow)));
+    let named_chip = Chip::named("SA8295").ok().filter(|_| is_planted && fault == Fault::OldChip);
+    let name = targets.get(seed / CASES.len() % targets.len().max(1));
+    let target = name.map(|name| Target { named_chip, ..name.parse().unwrap() });
+    let count = match (input, name) {
+        (Input::Text, _) => 8,
+        // Its moving average would keep the first sample's ranges and clip the others, so that no twin were healthy.
+        (_, Some(&("htp:8a8w" | "htp:16a8w"))) => 1,
+        _ => 3,
+    };
     let mut samples = |deviation: f32| -> Vec<Vec<Tensor>> {
         let sample = |_| match input {
             Input::Rows => vec![Tensor::new(own.shape, random.values(own.shape[0] * own.shape[1], deviation))],
             Input::Text => vec![Tensor::vector((0..own.shape[0]).map(|_| random.below(VOCABULARY) as i64).collect())],
         };
-        (0..if input == Input::Text { 8 } else { 3 }).map(sample).collect()
+        (0..count).map(sample).collect()
     };
     let (inputs, faint) = (samples(1.0), samples(0.05));
-    let named_chip = Chip::named("SA8295").ok().filter(|_| is_planted && fault == Fault::OldChip);
-    let target = targets
-        .get(seed / CASES.len() % targets.len().max(1))
-        .map(|name| Target { named_chip, ..name.parse().unwrap() });
     let rules = if fault == Fault::TinyWeights { "[[rule]]\ngranularity = 'channel'" } else { "" };
     let job = Job {
         name: "model",
@@ -104,10 +109,11 @@ fn describe(seed: usize, report: &Report) -> String {
     let (last, first) = (&report.comparisons[report.comparisons.len() - 1], report.findings.first());
     let found = first.map(|first| format!("{:?} {} at {}: {}", first.severity, first.kind, first.node, first.summary));
     format!(
-        "seed {seed}, {:?} on {}, {:.1} dB: {found:?}",
+        "seed {seed}, {:?} on {}, {:.1} dB, {:?}: {found:?}",
         CASES[seed % CASES.len()].0,
         last.candidate,
-        last.outputs[0].sqnr_db.0
+        last.outputs[0].sqnr_db.0,
+        last.outputs[0].damage
     )
 }
 

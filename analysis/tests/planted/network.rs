@@ -103,7 +103,7 @@ impl Maker {
             weight
                 .iter_mut()
                 .enumerate()
-                .for_each(|(at, value)| *value += 0.03 * (shape[1] as f32).powf(-0.5) * (at as f32 * 7.3).sin());
+                .for_each(|(at, value)| *value += 0.001 * (shape[1] as f32).powf(-0.5) * (at as f32 * 7.3).sin());
         }
         change(&mut weight, &mut bias);
         let weight = self.stored(&format!("{line}_weight"), Tensor::new(shape, weight), ConstantKind::Parameter);

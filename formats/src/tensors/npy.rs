@@ -30,7 +30,8 @@ pub fn is_cut_short(bytes: &[u8]) -> bool {
         Ok(header) => header.dtype().num_bytes().is_some_and(|size| {
             header.shape().iter().fold(size as u64, |bytes, &size| bytes.saturating_mul(size)) > rest.len() as u64
         }),
-        Err(error) => error.kind() == std::io::ErrorKind::UnexpectedEof && MAGIC.iter().zip(bytes).all(|(a, b)| a == b),
+        // A header ends in a newline.
+        Err(_) => MAGIC.iter().zip(bytes).all(|(a, b)| a == b) && !bytes.contains(&b'\n'),
     }
 }
 

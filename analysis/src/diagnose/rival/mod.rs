@@ -68,7 +68,11 @@ impl Rival<'_> {
     }
 
     fn local_db(&self, map: &Map, member: usize) -> f64 {
-        map.row(self.hybrid.members[member].pair.baseline).map_or(f64::INFINITY, |row| row.local.sqnr_db())
+        let pair = &self.hybrid.members[member].pair;
+        // An output that the candidate makes by further nodes has no row, so its whole error stands in.
+        let of_output = || map.outputs.iter().find(|output| output.value == pair.baseline).map(|output| &output.stats);
+        let own = map.row(pair.baseline).filter(|row| row.pair.candidate == pair.candidate).map(|row| &row.local);
+        own.or_else(of_output).map_or(f64::INFINITY, Stats::sqnr_db)
     }
 }
 

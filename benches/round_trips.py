@@ -109,9 +109,7 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
         subprocess.run(
             [os.environ["DRIFTSCOPE"], "export", str(scratch / "vit.onnx"), *arguments], check=True, capture_output=True
         )
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        session = onnxruntime.InferenceSession(scratch / "qdq.onnx", options)
+        session = onnxruntime.InferenceSession(scratch / "qdq.onnx")
         return [session.run(None, {"x": x.numpy()})[0] for x in xs]
 
     torch.onnx.export(program, (), scratch / "vit.onnx", input_names=["x"], opset_version=21, verbose=False)

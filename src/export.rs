@@ -2,13 +2,18 @@
 
 use std::path::PathBuf;
 
-use driftscope_analysis::{Progress, SampleSource, calibrated, compare_output};
+use driftscope_analysis::{Progress, SampleSource, WithoutVnni, calibrated, compare_output};
 use driftscope_formats::{Artifact, Assigned, write_atomically, write_encodings, write_qdq};
+use driftscope_graph::Tensor;
 use driftscope_reference::Program;
 use driftscope_targets::{has_own_encodings, settings_by_node};
 
 use crate::Error;
 use crate::setup::{Setup, failure};
+
+const CHECKED_SAMPLES: usize = 8;
+/// A smaller loss is within what the order of a runtime's sums changes.
+const NOTICEABLE_DB: f64 = 0.5;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -38,22 +43,30 @@ impl ExportOptions {
     }
 }
 
+type Outputs<'a> = &'a dyn Fn(&[Tensor]) -> Result<Vec<Tensor>, Error>;
+
 /// The worst output of `candidate`, over the first few samples.
-fn sqnr_db(baseline: &Program, candidate: &Program, samples: &dyn SampleSource) -> Result<f64, Error> {
-    let mut totals =
-        vec![
-            compare_output(&driftscope_graph::Tensor::scalar(0f32), &driftscope_graph::Tensor::scalar(0f32));
-            baseline.graph().outputs.len()
-        ];
-    for index in 0..samples.count().min(8) {
+fn sqnr_db(baseline: &Program, candidate: Outputs, samples: &dyn SampleSource) -> Result<f64, Error> {
+    let nothing = compare_output(&Tensor::scalar(0f32), &Tensor::scalar(0f32));
+    let mut totals = vec![nothing; baseline.graph().outputs.len()];
+    for index in 0..samples.count().min(CHECKED_SAMPLES) {
         let inputs = samples.load(index).map_err(Error::of)?;
-        let [expected, got] = [baseline, candidate].map(|program| program.run(&inputs).map_err(Error::of));
-        totals
-            .iter_mut()
-            .zip(expected?.iter().zip(&got?))
-            .for_each(|(total, (expected, got))| total.merge(&compare_output(expected, got)));
+        let (expected, got) = (baseline.run(&inputs).map_err(Error::of)?, candidate(&inputs)?);
+        for (total, (expected, got)) in totals.iter_mut().zip(expected.iter().zip(&got)) {
+            total.merge(&compare_output(expected, got));
+        }
     }
     Ok(totals.iter().map(|total| total.sqnr_db()).fold(f64::INFINITY, f64::min))
+}
+
+/// What to expect of the file where ONNX Runtime's 8-bit products saturate, if that is less than `written_db`.
+fn saturation_note(float: &Program, written: &Program, written_db: f64, samples: &dyn SampleSource) -> Result<Option<String>, Error> {
+    let Some(saturating) = WithoutVnni::new(written) else { return Ok(None) };
+    let outputs = |inputs: &[Tensor]| saturating.run(inputs, &mut |_, _| {}).map_err(Error::of)?.outputs().map_err(Error::of);
+    let saturated_db = sqnr_db(float, &outputs, samples)?;
+    Ok((saturated_db < written_db - NOTICEABLE_DB).then(|| format!(
+        "On x86 without VNNI, ONNX Runtime's products of uint8 by int8 saturate, and leave {saturated_db:.1} dB. Its session option `session.x64quantprecision` prevents that."
+    )))
 }
 
 /// Calibrates a model, and writes it or its encodings for other tools. Gives what the user should know of the files.
@@ -101,14 +114,12 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
         write_qdq(file, &artifact, &assigned).map_err(Error::of)?;
         let written = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
         let float = Program::new(artifact.graph.clone());
-        let [written, planned] = [written, Program::new(lowered.graph())]
-            .map(|program| sqnr_db(&float, &program, inputs.as_ref().unwrap_or(&samples)));
-        notes.push(format!(
-            "{} gives {:.1} dB as it is written, and the recipe {:.1} dB on {target}.",
-            file.display(),
-            written?,
-            planned?
-        ));
+        let samples = inputs.as_ref().unwrap_or(&samples);
+        let measure = |program: &Program| sqnr_db(&float, &|inputs| program.run(inputs).map_err(Error::of), samples);
+        let (written_db, planned_db) = (measure(&written)?, measure(&Program::new(lowered.graph()))?);
+        let file = file.display();
+        notes.push(format!("{file} gives {written_db:.1} dB as it is written, and the recipe {planned_db:.1} dB on {target}."));
+        notes.extend(saturation_note(&float, &written, written_db, samples)?);
     }
     if let Some(file) = &options.overrides {
         write_encodings(file, &artifact, &assigned).map_err(Error::of)?;

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::path::PathBuf;
 
-use driftscope_analysis::refusals;
+use driftscope_analysis::{refusals, unusable_scales};
 use driftscope_analysis::report::{Finding, Severity};
 use driftscope_formats::{Artifact, Contents, Instruction, Port};
 use driftscope_graph::{Granularity, Graph, Op};
 use driftscope_targets::{Flow, Recipe, Target, TargetError};
 use serde::Serialize;
 
+use crate::setup::file_name;
 use crate::{Error, Setup};
 
 /// What an artifact holds. It displays as text, and serializes as the command's JSON.
@@ -26,7 +27,7 @@ pub struct Inspection {
     cannot_run: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     instruction: Option<Instruction>,
-    /// What the targets' chips refuse or leave to the CPU.
+    /// Scales that cannot be used, and what the targets' chips refuse or leave to the CPU.
     findings: Vec<Finding>,
     /// The targets that were checked, each with its chip.
     targets: Vec<String>,
@@ -50,7 +51,7 @@ impl InspectOptions {
 }
 
 impl Inspection {
-    /// Whether a chip would refuse the artifact.
+    /// Whether a chip would refuse the artifact, or it has a scale that ruins it.
     pub fn has_errors(&self) -> bool {
         self.findings.iter().any(|finding| finding.severity == Severity::Error)
     }
@@ -97,6 +98,7 @@ pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
         Err(error) => return Ok(Inspection { cannot_run: Some(error.problem), ..inspection }),
     };
     let (recipe, graph) = (setup.recipe(&artifact)?, artifact.graph);
+    inspection.findings = unusable_scales(&graph, &file_name(path));
     targets
         .into_iter()
         .try_for_each(|target| inspection.check(&graph, target, &recipe))

@@ -34,6 +34,8 @@ pub struct Setup {
     pub arch: Option<String>,
     /// The version of Qualcomm's SDK whose rules apply, such as `2.35`. Without one, the newest.
     pub sdk: Option<String>,
+    /// Whose quantizer a target follows: `executorch` or `onnxruntime`. Without one, the model's format decides.
+    pub flow: Option<String>,
     /// Which method of a `.pte` to read.
     pub method: Option<String>,
     /// An ETRecord that gives a `.pte` its names.
@@ -79,7 +81,11 @@ impl Setup {
     pub(crate) fn targets(&self, names: &[String]) -> Result<Vec<Target>, Error> {
         let (named_chip, sdk) =
             (self.chip()?, self.sdk.as_deref().map_or(Ok(Sdk::NEWEST), str::parse).map_err(Error::of)?);
-        let target = |name: &String| Ok(Target { named_chip, sdk, ..name.parse().map_err(Error::of)? });
+        let flow = self.flow.as_deref().map(str::parse).transpose().map_err(Error::of)?;
+        let target = |name: &String| {
+            let target = Target { named_chip, sdk, flow, ..name.parse().map_err(Error::of)? };
+            target.check_flow().map(|()| target).map_err(Error::of)
+        };
         let targets = names.iter().map(target).collect::<Result<Vec<_>, Error>>()?;
         let mut on_chips = targets.iter().filter(|target| target.is_accelerator()).peekable();
         match named_chip.zip(on_chips.peek().copied()) {

@@ -131,6 +131,7 @@ impl Measurement {
             candidate: label.to_owned(),
             target: None,
             role,
+            flow: None,
             previous: None,
             outputs: self.reported_outputs(baseline, samples),
             tensors: self.rows.iter().map(with_steps).collect(),

@@ -41,7 +41,7 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
     if flow.keeps_own_encodings() {
         results.notes.push(OWN_ENCODINGS.to_owned());
     }
-    results.notes.extend(lowered.note());
+    results.notes.extend(flow.note(job.graph).into_iter().chain(lowered.note()));
     let decomposed = flow.decomposed().map(|graph| Baseline::new("decomposed", graph.clone()));
     let fake_quant = lowered.has_integer_stage().then(|| Program::new(lowered.fake_quant()));
     let program = &Program::new(lowered.graph());
@@ -62,6 +62,7 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
     let last = stages.len() - 1;
     let comparison = |at: usize| Comparison {
         target: (at < last).then(|| target.to_string()),
+        flow: flow.name().map(str::to_owned),
         previous: at.checked_sub(1).map(|before| labelled[before].0.clone()),
         ..measurements[at].comparison(baseline, decomposed.as_ref(), &labelled[at].0, labelled[at].1, job.inputs)
     };

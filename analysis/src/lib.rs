@@ -18,10 +18,11 @@ pub mod report;
 mod results;
 mod tune;
 mod versus;
+mod without_vnni;
 
 pub use bisect::{Repro, ReproSide};
 pub use decode::{DecodeJob, Feeding, Io, Model, StepFolder, Vocabulary, decode, whole_sequence_inputs};
-pub use diagnose::refusals;
+pub use diagnose::{refusals, unusable_scales};
 pub use diff::diff;
 use driftscope_graph::{ErrorKind, Tensor};
 pub use driftscope_measures::judgement::{Thresholds, compare_output};
@@ -32,6 +33,7 @@ pub use job::{Job, Purpose, calibrated};
 pub use results::Results;
 pub use tune::{Draft, Entry, Goal, tune};
 pub use versus::{diff_artifacts, diff_dump};
+pub use without_vnni::WithoutVnni;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AnalysisError {

@@ -66,6 +66,7 @@ def diff(
     recipe: File | None = None,
     encodings: File | None = None,
     soc: str | None = None,
+    flow: str | None = None,
     min_sqnr: float | None = None,
     max_kl: float | None = None,
     diagnose: bool = True,
@@ -76,8 +77,9 @@ def diff(
         options = [f"--target={target}" for target in ([targets] if isinstance(targets, str) else targets)]
         for flag, samples in (("inputs", inputs), ("calibrate", calibrate)):
             options += [f"--{flag}={_saved_sample(sample, next(files))}" for sample in _each(samples)]
-        given = {"recipe": recipe, "encodings": encodings, "soc": soc, "min-sqnr": min_sqnr, "max-kl": max_kl}
-        options += [f"--{flag}={value}" for flag, value in given.items() if value is not None]
+        given = {"recipe": recipe, "encodings": encodings, "soc": soc, "flow": flow}
+        limits = {"min-sqnr": min_sqnr, "max-kl": max_kl}
+        options += [f"--{flag}={value}" for flag, value in (given | limits).items() if value is not None]
         options += [] if diagnose else ["--no-diagnose"]
         models = {"baseline": baseline, "candidate": candidate}
         paths = [

@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod error;
+mod byte_pairs;
 mod gemm;
 mod kernels;
 mod program;
@@ -9,6 +10,7 @@ mod run;
 mod simd;
 mod store;
 
+pub use byte_pairs::BytePairs;
 pub use error::{KernelError, RunError};
 pub use kernels::quantize::{Groups, dequantize, quantize};
 pub use kernels::unary::{apply as apply_unary, apply_in_place};

@@ -5,7 +5,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::target::{Scheme, Target};
-use crate::vendors::Vendor;
+use crate::vendors::Tools;
 
 /// What a rule sets.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -159,8 +159,8 @@ pub struct Settings {
 impl Settings {
     /// What a target gives a node that no rule selects.
     pub(crate) fn new(graph: &Graph, target: Target) -> Self {
-        let (observer, grouping) = match target.vendor() {
-            Some(vendor) => (vendor.quantizer.defaults)(graph),
+        let (observer, grouping) = match target.tools() {
+            Some(tools) => (tools.quantizer.defaults)(graph),
             None => (ObserverKind::Histogram, Some(Grouping::Channel)),
         };
         let mut settings = Self {
@@ -183,8 +183,8 @@ impl Settings {
         settings
     }
 
-    pub(crate) fn activation(&self, vendor: &Vendor) -> Format {
-        let symmetric = self.activation_symmetric.unwrap_or((vendor.quantizer.is_symmetric)(self.activation_bits));
+    pub(crate) fn activation(&self, tools: &Tools) -> Format {
+        let symmetric = self.activation_symmetric.unwrap_or((tools.quantizer.is_symmetric)(self.activation_bits));
         Format { bits: self.activation_bits, symmetric }
     }
 

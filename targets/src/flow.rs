@@ -14,7 +14,7 @@ use crate::quantize::{Memo, Plan, pairs};
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::{Scheme, Target};
-use crate::vendors::Vendor;
+use crate::vendors::Tools;
 use crate::{Result, TargetError};
 
 /// The graph in float32: half-precision tensors are widened, and activations are no longer quantized.
@@ -32,7 +32,7 @@ enum Source {
         program: Arc<Program>,
         calibration: Arc<Calibration>,
         memo: Arc<Memo>,
-        vendor: &'static Vendor,
+        tools: &'static Tools,
     },
 }
 
@@ -53,6 +53,8 @@ impl Flow {
             let problem = "`qnn-sim` runs a model as it is, and serves only `diff` and `run`; use `htp` here";
             return Err(TargetError::Unfit(problem.to_owned()));
         }
+        target.check_flow()?;
+        let target = target.for_graph(graph);
         let (settings, wide) = (Arc::new(SettingsTable::new(graph, target, recipe)), widened(graph));
         if target.float_type().is_none() && pairs::has_own_encodings(&wide) {
             let source = Source::Quantized(pairs::named_by_producer(&wide).into());
@@ -66,12 +68,12 @@ impl Flow {
             )));
         };
         let Prepared { graph, replaced, dropped } = prepare(&float_baseline(graph), target, &settings, recipe);
-        let source = match (scheme, target.vendor()) {
-            (Scheme::Integer { .. }, Some(vendor)) => Source::Calibrated {
-                calibration: Calibration::new(&graph, &settings).into(),
+        let source = match (scheme, target.tools()) {
+            (Scheme::Integer { .. }, Some(tools)) => Source::Calibrated {
+                calibration: Calibration::new(&graph, &settings, tools).into(),
                 memo: Arc::default(),
                 program: Arc::new(Program::new(graph)),
-                vendor,
+                tools,
             },
             _ => Source::Float(graph.into()),
         };
@@ -85,7 +87,7 @@ impl Flow {
     /// The graph in float32 as the vendor's flow has it before it quantizes or rounds, where that is a stage to report.
     pub fn decomposed(&self) -> Option<&Graph> {
         match &self.source {
-            Source::Float(graph) if self.target.vendor().is_some_and(|vendor| vendor.rewrites.is_float_stage) => {
+            Source::Float(graph) if self.target.tools().is_some_and(|tools| tools.rewrites.is_float_stage) => {
                 Some(graph)
             }
             Source::Calibrated { program, .. } if self.target.is_accelerator() => Some(program.graph()),
@@ -131,16 +133,30 @@ impl Flow {
 
     pub fn lower(&self) -> Result<Lowered> {
         let settings = &self.settings;
-        let (simulated, nonfinite) = match &self.source {
-            Source::Float(graph) => ((**graph).clone(), Vec::new()),
-            Source::Quantized(graph) => {
-                (pairs::exempted(graph, &|origin| settings.of(origin).float.is_some()), Vec::new())
+        let lowered = |simulated| Lowered::new(simulated, self.target, settings.clone(), self.keeps_own_encodings());
+        Ok(match &self.source {
+            Source::Float(graph) => lowered((**graph).clone()),
+            Source::Quantized(graph) => lowered(pairs::exempted(graph, &|origin| settings.of(origin).float.is_some())),
+            Source::Calibrated { program, calibration, memo, tools } => {
+                let (graph, plan) = (program.graph(), Plan::new(program, calibration, settings, tools, memo)?);
+                let mut lowered = lowered(plan.insert_pairs(graph));
+                lowered.nonfinite = calibration.trails(graph, |value| plan.quantizes(value));
+                lowered.composites = plan.composites;
+                lowered
             }
-            Source::Calibrated { program, calibration, memo, vendor } => {
-                let plan = Plan::new(program, calibration, settings, vendor, memo)?;
-                (plan.insert_pairs(program.graph()), calibration.trails(program.graph(), |value| plan.quantizes(value)))
-            }
-        };
-        Ok(Lowered::new(simulated, self.target, settings.clone(), self.keeps_own_encodings(), nonfinite))
+        })
+    }
+
+    /// The flow that is predicted, unless the model has been through one or the target has none.
+    pub fn name(&self) -> Option<&'static str> {
+        Some(self.target.flow.filter(|_| !self.keeps_own_encodings())?.name)
+    }
+
+    /// Says whose quantizer is predicted for this graph.
+    pub fn note(&self, graph: &Graph) -> Option<String> {
+        let Source::Calibrated { tools: Tools { flow, title, .. }, .. } = &self.source else { return None };
+        let is_own_format = graph.nodes().any(|(_, node)| node.origin.class == flow.reads);
+        let caveat = " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
+        Some(format!("{} follows {title} (--flow {}).{}", self.target, flow.name, if is_own_format { "" } else { caveat }))
     }
 }

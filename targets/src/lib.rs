@@ -31,7 +31,7 @@ pub use recipe::{Options, Recipe, Scales, scales_key};
 pub use settings::settings_by_node;
 pub use target::{Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
-pub use vendors::{BACKENDS, Backend, Runner};
+pub use vendors::{BACKENDS, Backend, FlowName, Runner};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {

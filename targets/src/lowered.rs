@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Graph, Op, Origin, OriginId};
+use driftscope_graph::{DType, Graph, NodeSet, Op, Origin, OriginId};
 
 use crate::calibrate::Trail;
 use crate::chips::Refusal;
 use crate::quantize::pairs;
 use crate::settings::SettingsTable;
 use crate::target::Target;
-use crate::vendors::Arithmetic;
+use crate::vendors::{Arithmetic, ONNX_RUNTIME};
 use crate::{integer, narrowing, rounding};
 
 /// Says of each of the artifact's nodes whether it is chosen.
@@ -22,23 +22,20 @@ pub struct Lowered {
     target: Target,
     settings: Arc<SettingsTable>,
     narrows_matmuls: bool,
+    /// Nodes that the chip runs as one integer operator, and we in float between their encodings.
+    pub(crate) composites: NodeSet,
     /// What the chip refuses, or leaves to the CPU.
     pub refused: Vec<Refusal>,
     pub nonfinite: Vec<Trail>,
 }
 
 impl Lowered {
-    pub(crate) fn new(
-        simulated: Graph,
-        target: Target,
-        settings: Arc<SettingsTable>,
-        has_own_encodings: bool,
-        nonfinite: Vec<Trail>,
-    ) -> Self {
-        let narrows_matmuls = has_own_encodings
+    pub(crate) fn new(simulated: Graph, target: Target, settings: Arc<SettingsTable>, has_own_encodings: bool) -> Self {
+        let narrows_matmuls = (has_own_encodings || target.flow == Some(ONNX_RUNTIME))
             && target.backend.vendor().is_some_and(|vendor| vendor.arithmetic.narrows_matmuls)
             && settings.options.narrow_matmuls != Some(false);
-        let mut lowered = Self { simulated, target, settings, narrows_matmuls, refused: Vec::new(), nonfinite };
+        let (composites, refused, nonfinite) = Default::default();
+        let mut lowered = Self { simulated, target, settings, narrows_matmuls, composites, refused, nonfinite };
         if let Some(chip) = target.chip() {
             let deployed = lowered.as_deployed(lowered.simulated.clone(), &|_| true);
             lowered.refused = chip.refusals(&lowered.rounded(deployed, &|_| false));
@@ -49,7 +46,8 @@ impl Lowered {
     /// The same on the first `length` tokens, if the graph can be cut to them.
     pub fn shortened(&self, length: usize) -> Option<Self> {
         let (simulated, settings) = (self.simulated.shortened(length)?, self.settings.clone());
-        Some(Self { simulated, settings, refused: Vec::new(), nonfinite: Vec::new(), ..*self })
+        let (composites, refused, nonfinite) = Default::default();
+        Some(Self { simulated, settings, composites, refused, nonfinite, ..*self })
     }
 
     fn arithmetic(&self) -> Option<&'static Arithmetic> {
@@ -110,7 +108,7 @@ impl Lowered {
 
     fn rounded(&self, graph: Graph, exact: Choice) -> Graph {
         // A vendor's decompositions run as separate operators, and PyTorch's own composites as one.
-        let within_nodes = self.target.vendor().is_some();
+        let within_nodes = self.target.tools().is_some();
         rounding::Rounding { settings: &self.settings, exact, within_nodes }.apply(graph)
     }
 
@@ -126,6 +124,7 @@ impl Lowered {
             .filter(|(value, node)| node.dtype == DType::F32 && !fixed[value.index()] && computes(&node.op));
         let mut origins: Vec<_> = left.map(|(_, node)| node.origin.clone()).collect();
         origins.dedup();
+        origins.retain(|origin| !self.composites.contains(origin.id));
         origins.retain(|origin| self.has_integer_stage() && self.settings.of(origin).float.is_none());
         origins
     }

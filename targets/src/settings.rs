@@ -46,6 +46,11 @@ impl SettingsTable {
         (settings.observer, settings.percentile) == (self.default.observer, self.default.percentile)
     }
 
+    /// Whether no rule changes how its weights are quantized.
+    pub fn weighs_by_default(&self, settings: &Settings) -> bool {
+        settings.grouping == self.default.grouping && settings.weight == self.default.weight
+    }
+
     /// Whether the float graph that was prepared for `other` serves these settings too.
     pub fn prepares_like(&self, other: &Self, graph: &Graph) -> bool {
         self.options.prepares_like(other.options)
@@ -72,7 +77,7 @@ pub fn settings_by_node(graph: &Graph, target: Target, recipe: &Recipe) -> impl 
         default: Settings,
         nodes: BTreeMap<String, Node>,
     }
-    let table = SettingsTable::new(graph, target, recipe);
+    let table = SettingsTable::new(graph, target.for_graph(graph), recipe);
     let node = |origin: &Origin| {
         (origin.name.clone(), Node { rules: recipe.rules_of(origin, target), settings: table.of(origin).clone() })
     };

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use driftscope_graph::{DType, did_you_mean};
+use driftscope_graph::{DType, Graph, did_you_mean};
 
 use crate::TargetError;
 use crate::chips::{Chip, Sdk};
 use crate::edit::Edit;
-use crate::vendors::{BACKENDS, Backend, FAKE_QUANT, FLOAT, Runner, Vendor};
+use crate::vendors::{BACKENDS, Backend, FAKE_QUANT, FLOAT, FlowName, Runner, Tools, Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -62,21 +62,42 @@ pub struct Target {
     /// The chip that the user named, which may be another back end's.
     pub named_chip: Option<Chip>,
     pub sdk: Sdk,
+    /// Without one, the model's format decides.
+    pub flow: Option<FlowName>,
 }
 
 impl Target {
-    /// Whose export flow it follows.
-    pub(crate) fn vendor(self) -> Option<&'static Vendor> {
-        let has_scheme = |backend: &Backend| self.scheme.is_none_or(|scheme| backend.schemes.contains(&scheme.name()));
-        let accelerators = || BACKENDS.into_iter().filter(|backend| backend.vendor().is_some());
-        match self.backend.runner {
-            // A scheme that no accelerator has gets the flow of the one that has the most.
-            Runner::FakeQuant => accelerators()
-                .find(|backend| has_scheme(backend))
-                .or_else(|| accelerators().max_by_key(|backend| backend.schemes.len()))?
-                .vendor(),
-            _ => self.emulated().vendor(),
+    /// Whose flows it can follow.
+    fn vendor(self) -> Option<&'static Vendor> {
+        let Runner::FakeQuant = self.backend.runner else { return self.emulated().vendor() };
+        let has_scheme = |backend: &&Backend| self.scheme.is_none_or(|scheme| backend.schemes.contains(&scheme.name()));
+        let has_flow = |vendor: &Vendor| self.flow.is_none_or(|flow| vendor.flows.iter().any(|own| own.flow == flow));
+        let accelerators = || BACKENDS.into_iter().filter(|backend| backend.vendor().is_some_and(has_flow));
+        // A scheme that no accelerator has gets the flow of the one that has the most.
+        accelerators().find(has_scheme).or_else(|| accelerators().max_by_key(|backend| backend.schemes.len()))?.vendor()
+    }
+
+    /// The tools of the flow that it follows.
+    pub(crate) fn tools(self) -> Option<&'static Tools> {
+        self.vendor()?.flows.iter().copied().find(|tools| self.flow.is_none_or(|flow| flow == tools.flow))
+    }
+
+    /// Fails if the flow that was asked for does not lead to it.
+    pub fn check_flow(self) -> Result<(), TargetError> {
+        match (self.flow, self.vendor(), self.tools()) {
+            (Some(flow), Some(vendor), None) => Err(TargetError::Invalid(format!(
+                "the {} flow does not lead to {}; leave out --flow, or give {}",
+                flow.name, self.backend.name, vendor.flows[0].flow.name
+            ))),
+            _ => Ok(()),
         }
+    }
+
+    /// With the flow that reads this graph's format, unless one was asked for.
+    pub fn for_graph(self, graph: &Graph) -> Self {
+        let Some(Vendor { flows, .. }) = self.vendor() else { return Self { flow: None, ..self } };
+        let own = flows.iter().find(|tools| graph.nodes().any(|(_, node)| node.origin.class == tools.flow.reads));
+        Self { flow: self.flow.or(Some(own.unwrap_or(&flows[0]).flow)), ..self }
     }
 
     /// Our own back end for the same chips.
@@ -132,7 +153,7 @@ impl FromStr for Target {
             scheme.ok_or_else(|| unknown(&format!("a scheme of {name}"), text, schemes.iter().copied()))
         };
         let scheme = scheme.map(parse).transpose()?.or((*backend == FLOAT).then_some(Scheme::Float(DType::F32)));
-        Ok(Self { backend, scheme, named_chip: None, sdk: Sdk::NEWEST })
+        Ok(Self { backend, scheme, named_chip: None, sdk: Sdk::NEWEST, flow: None })
     }
 }
 

@@ -187,6 +187,7 @@ impl Session<'_> {
             candidate: label.to_owned(),
             target: None,
             role,
+            flow: None,
             previous: None,
             outputs: self.outputs(logits).iter().map(|output| output.report(&|_| "the steps".to_owned())).collect(),
             tensors: caches.iter().map(row).collect(),

@@ -1,17 +1,19 @@
 //! Examines a target: all its errors come from what our own lowering quantizes, rounds or computes in integers.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
 use driftscope_reference::{Program, Run, dequantize};
-use driftscope_targets::{Change, Edit};
+use driftscope_targets::{Change, Edit, named_by_producer};
 
 use super::encodings::{self, Loss};
 use super::map::Map;
 use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
-use super::{CLEAR_GAIN_DB, Examiner, GRAVE_LOSS_DB, symptoms};
+use super::{CLEAR_GAIN_DB, Examiner, GRAVE_LOSS_DB, quantized_file, symptoms};
 use crate::Result;
+use crate::align::Alignment;
 use crate::baseline::Baseline;
 use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, OnTarget, Subject};
@@ -80,7 +82,15 @@ impl Examiner for Lowering<'_> {
     }
 
     fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>> {
-        symptoms::all(self, map)
+        let mut all = Vec::new();
+        if self.subject.flow.keeps_own_encodings() {
+            let file = Program::new(named_by_producer(self.job.graph));
+            let alignment = Alignment::by_name(map.graph, file.graph(), &HashMap::new());
+            all.extend(quantized_file::unusable_scales(map.graph, file.graph()));
+            all.extend(quantized_file::saturation_on_x86(self.job, self.measured, &file, &alignment)?);
+        }
+        all.extend(symptoms::all(self, map)?);
+        Ok(all)
     }
 
     /// The nodes whose tensors the target quantizes or rounds, by role.

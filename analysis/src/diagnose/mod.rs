@@ -8,15 +8,16 @@ mod hazards;
 mod lowering;
 mod map;
 mod noise;
+mod quantized_file;
 mod rival;
 mod search;
 pub mod suspect;
 mod symptoms;
 
-use driftscope_graph::NodeSet;
+use driftscope_graph::{Graph, NodeSet};
 use driftscope_measures::judgement::{Judgement, gain};
 use driftscope_reference::Program;
-use driftscope_targets::{Edit, Lowered, Target};
+use driftscope_targets::{Edit, Lowered, Target, named_by_producer};
 
 pub use self::lowering::Lowering;
 use self::map::Map;
@@ -27,7 +28,7 @@ use crate::Result;
 use crate::breach::{Breach, Fault};
 use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, Subject};
-use crate::report::{JointFix, Kind};
+use crate::report::{Finding, JointFix, Kind};
 
 /// A change by this much is more than chance.
 const CLEAR_GAIN_DB: f64 = 3.0;
@@ -243,4 +244,10 @@ fn is_guilty(lab: &Lab, suspect: &Suspect, whole: Judgement, alone: Judgement, i
 pub fn refusals(lowered: &Lowered, target: Target) -> Vec<Ranked> {
     let suspects = symptoms::unsupported(lowered, &lowered.graph()).into_iter();
     suspects.map(|suspect| suspect.into_finding(&target.to_string())).collect()
+}
+
+/// The scales of a quantized artifact that no back end can use, as findings.
+pub fn unusable_scales(graph: &Graph, label: &str) -> Vec<Finding> {
+    let suspects = quantized_file::unusable_scales(graph, &named_by_producer(graph)).into_iter();
+    suspects.map(|suspect| suspect.into_finding(label).finding).collect()
 }

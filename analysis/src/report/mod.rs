@@ -69,6 +69,9 @@ pub struct Comparison {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
     pub role: Role,
+    /// The flow that the stage follows: `executorch` or `onnxruntime`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow: Option<String>,
     /// The stage before this one, unless that is the baseline.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<String>,

@@ -7,6 +7,7 @@ use driftscope_graph::{Encoding, Graph, Op, ValueId};
 use driftscope_reference::Program;
 
 /// How a node reads one of its operands.
+#[derive(Clone)]
 pub struct Use {
     pub encoding: Arc<Encoding>,
     /// The quantize node.
@@ -41,6 +42,8 @@ fn source(graph: &Graph, mut value: ValueId) -> Option<(String, bool)> {
             }
             Op::Permute(order) if order == &[1, 0] => is_transposed = !is_transposed,
             Op::Quantize(_) | Op::Dequantize(_) | Op::Identity | Op::Cast(_) => {}
+            // A norm's weights, spread along the axis of the channels.
+            Op::Reshape if graph[node.inputs[0]].constant().is_some_and(|vector| vector.rank() == 1) => {}
             _ => return None,
         }
         value = node.inputs[0];

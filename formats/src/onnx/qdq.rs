@@ -70,7 +70,11 @@ struct Writer<'a> {
     nodes: Vec<(proto::Node, Vec<u8>)>,
     initializers: Vec<proto::Tensor>,
     /// By tensor and quantize node.
-    restored: HashMap<(String, usize), String>,
+    restored: HashMap<(String, usize, bool), String>,
+    /// By the result of each `Transpose`: its operand.
+    transposed: HashMap<String, String>,
+    /// Of the initializers.
+    shapes: HashMap<String, Vec<usize>>,
 }
 
 impl Writer<'_> {
@@ -117,8 +121,11 @@ impl Writer<'_> {
     }
 
     /// A stored tensor's codes, and what restores them as `to`.
-    fn stored(&mut self, own: &Use, to: &str) -> Result<()> {
-        let (encoding, codes) = (&own.encoding, self.assigned.program.fixed_value(own.codes)?);
+    fn stored(&mut self, own: &Use, tensor: &str, to: &str) -> Result<()> {
+        let (encoding, mut codes) = (&own.encoding, self.assigned.program.fixed_value(own.codes)?);
+        if let Some(shape) = self.shapes.get(tensor).filter(|shape| shape.len() != codes.rank()) {
+            codes = codes.reshaped(shape.clone())?;
+        }
         let (mut scales, turned) =
             (encoding.scales.clone(), |axis: usize| if own.is_transposed { 1 - axis } else { axis });
         let (shape, attributes) = match &encoding.granularity {
@@ -156,15 +163,21 @@ impl Writer<'_> {
             (self.assigned, |tensor: &String| artifact.aliases.get(tensor).cloned().unwrap_or_default());
         let reader = node.outputs.first().map(ours).unwrap_or_default();
         for tensor in &mut node.inputs {
-            let Some(own) = assigned.uses.get(&(reader.clone(), ours(tensor))) else { continue };
+            let use_of = |tensor: &String| assigned.uses.get(&(reader.clone(), ours(tensor))).cloned();
+            // A `MatMul` on a stored matrix's transpose, as a head that is tied to the embedding, reads the matrix itself.
+            let of_transposed = || {
+                let own = use_of(self.transposed.get(tensor)?).filter(|own| own.is_stored)?;
+                Some(Use { is_transposed: !own.is_transposed, ..own })
+            };
+            let Some(own) = &use_of(tensor).or_else(of_transposed) else { continue };
             let is_input = artifact.graph.inputs.iter().any(|input| input.name == *tensor);
             if !is_input && assigned.activations.get(&ours(tensor)) == Some(&own.encoding) {
                 continue;
             }
-            let (key, fresh) = ((tensor.clone(), own.codes.index()), format!("{tensor}/read_{}", self.restored.len()));
+            let (key, fresh) = ((tensor.clone(), own.codes.index(), own.is_transposed), format!("{tensor}/read_{}", self.restored.len()));
             if !self.restored.contains_key(&key) {
                 if own.is_stored {
-                    self.stored(own, &fresh)?
+                    self.stored(own, tensor, &fresh)?
                 } else {
                     self.pair(tensor, &fresh, &fresh, &own.encoding)?
                 }
@@ -222,7 +235,12 @@ fn with_pairs(artifact: &Artifact, assigned: &Assigned) -> Result<Vec<u8>> {
     let outer = fields(&bytes)?;
     let inner = fields(outer.iter().rfind(|(number, ..)| *number == 7).map_or(&[][..], |(.., payload)| payload))?;
     let of_kind = |wanted: u32| inner.iter().filter(move |(number, ..)| *number == wanted);
-    let mut writer = Writer { assigned, opset, nodes: Vec::new(), initializers: Vec::new(), restored: HashMap::new() };
+    let transposes = source.nodes.iter().filter(|node| node.op == "Transpose");
+    let transposed = transposes.filter_map(|node| node.outputs.first().cloned().zip(node.inputs.first().cloned())).collect();
+    let shape = |stored: &proto::Tensor| stored.shape.iter().map(|&size| size as usize).collect();
+    let shapes = source.initializers.iter().map(|stored| (stored.name.clone(), shape(stored))).collect();
+    let (nodes, initializers, restored) = Default::default();
+    let mut writer = Writer { assigned, opset, nodes, initializers, restored, transposed, shapes };
     let mut live: HashSet<String> = source.outputs.iter().map(|output| output.name.clone()).collect();
     for (node, (.., payload)) in source.nodes.iter().zip(of_kind(1)) {
         live.extend(reads(node).split_off(node.inputs.len()));

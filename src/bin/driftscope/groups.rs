@@ -162,6 +162,9 @@ pub struct Lowering {
     /// The version of Qualcomm's SDK whose rules apply [default: the newest]
     #[arg(long, value_name = "VERSION")]
     sdk: Option<String>,
+    /// Whose quantizer the target follows: executorch or onnxruntime [default: by the model's format]
+    #[arg(long, value_name = "NAME")]
+    flow: Option<String>,
     /// The method of a .pte [default: forward, or the only one]
     #[arg(long, value_name = "NAME")]
     method: Option<String>,
@@ -179,6 +182,7 @@ impl From<Lowering> for Setup {
             soc: own.soc,
             arch: own.arch,
             sdk: own.sdk,
+            flow: own.flow,
             method: own.method,
             etrecord: own.etrecord,
         } = given;

@@ -1,4 +1,4 @@
-//! Observes the range of every activation over a stream of samples, in constant memory.
+//! Observes the range of every activation over a stream of samples, in bounded memory.
 
 mod histogram;
 mod observer;
@@ -7,16 +7,18 @@ mod ranks;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Graph, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{DType, Graph, Node, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{Program, Run, RunError};
 pub use observer::{Extent, Observer};
 use rayon::prelude::*;
 
 use crate::change::ObserverKind;
 use crate::settings::SettingsTable;
+use crate::vendors::Tools;
+use crate::vendors::quantizer::Edge;
 
 /// These take time and memory, and so are kept only if the recipe asks for them.
-const DEAR_OBSERVERS: [ObserverKind; 2] = [ObserverKind::Histogram, ObserverKind::Percentile];
+const DEAR_OBSERVERS: [ObserverKind; 3] = [ObserverKind::Histogram, ObserverKind::Percentile, ObserverKind::MovingAverage];
 
 /// How an infinity or a NaN got to a tensor that is quantized.
 #[derive(Clone, Debug)]
@@ -37,23 +39,27 @@ pub struct Calibration {
     /// Values that are only ever weights, or steps on the way to them. They are measured when they are quantized.
     pub weight_only: Vec<bool>,
     /// Which of the [`DEAR_OBSERVERS`] it has.
-    has_dear: [bool; 2],
-    samples: usize,
+    has_dear: [bool; 3],
+    pub samples: usize,
 }
 
 /// Constants that a lowering works out in float. To the quantizer they are stored values.
-pub fn derived_constants(graph: &Graph) -> Vec<bool> {
-    graph.nodes().zip(graph.fixed_values()).map(|((_, node), fixed)| fixed && node.name.is_none()).collect()
+pub fn derived_constants(graph: &Graph, tools: &Tools) -> Vec<bool> {
+    let is_derived = |node: &Node| tools.rewrites.folds_constants || node.name.is_none();
+    graph.nodes().zip(graph.fixed_values()).map(|((_, node), fixed)| fixed && is_derived(node)).collect()
 }
 
 impl Calibration {
-    pub fn new(graph: &Graph, settings: &SettingsTable) -> Self {
-        let (derived, mut weight_only) = (derived_constants(graph), graph.fixed_values());
+    pub fn new(graph: &Graph, settings: &SettingsTable, tools: &Tools) -> Self {
+        let (derived, mut weight_only) = (derived_constants(graph, tools), graph.fixed_values());
         graph.results().for_each(|result| weight_only[result.index()] = false);
         for (value, node) in graph.nodes().rev() {
             let is_step = weight_only[value.index()] || derived[value.index()];
             for (at, input) in node.inputs.iter().enumerate() {
-                weight_only[input.index()] &= is_step || (node.op.has_weights() && at > 0);
+                // One calibration serves recipes of either width.
+                let edge = |activation_bits| Edge { graph, node, at, is_stored: true, activation_bits };
+                let is_observed = || [8, 16].into_iter().any(|bits| (tools.quantizer.operand)(&edge(bits)).is_observed());
+                weight_only[input.index()] = weight_only[input.index()] && (is_step || !is_observed());
             }
         }
         let mut observed_as: Vec<ValueId> = Vec::new();
@@ -62,8 +68,8 @@ impl Calibration {
                 matches!(node.op, Op::Identity | Op::Reshape | Op::Permute(_)) && !weight_only[node.inputs[0].index()];
             observed_as.push(if rearranges { observed_as[node.inputs[0].index()] } else { value });
         }
-        let has_dear @ [histogram, percentiles] = DEAR_OBSERVERS.map(|kind| settings.uses(kind));
-        let observers = vec![Observer::new(histogram, percentiles); graph.len()];
+        let has_dear = DEAR_OBSERVERS.map(|kind| settings.uses(kind));
+        let observers = vec![Observer::new(has_dear); graph.len()];
         Self { observers, observed_as, weight_only, has_dear, samples: 0 }
     }
 
@@ -72,8 +78,7 @@ impl Calibration {
         for (kind, has) in DEAR_OBSERVERS.into_iter().zip(&mut self.has_dear) {
             *has |= kind == observer;
         }
-        let [histogram, percentiles] = self.has_dear;
-        self.observers.fill(Observer::new(histogram, percentiles));
+        self.observers.fill(Observer::new(self.has_dear));
     }
 
     /// Whether it has observed all that these settings need.
@@ -83,7 +88,7 @@ impl Calibration {
 
     /// The samples run side by side, and are observed in their order.
     pub fn observe(&mut self, program: &Program, samples: &[Vec<Tensor>]) -> Result<(), RunError> {
-        let is_observed = |&(value, node): &(ValueId, &driftscope_graph::Node)| {
+        let is_observed = |&(value, node): &(ValueId, &Node)| {
             node.dtype == DType::F32 && self.observed_as[value.index()] == value && !self.weight_only[value.index()]
         };
         let is_new = |value: ValueId, sample: usize| sample == 0 || !program.is_fixed(value);
@@ -101,6 +106,12 @@ impl Calibration {
         }
         self.samples += samples.len();
         Ok(())
+    }
+
+    /// How many of the last samples have their own extents kept.
+    pub fn remembered(&self) -> Option<usize> {
+        let [.., has_history] = self.has_dear;
+        has_history.then(|| self.samples.min(observer::HISTORY))
     }
 
     pub fn observed_as(&self, value: ValueId) -> ValueId {

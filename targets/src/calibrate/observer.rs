@@ -1,5 +1,7 @@
 //! What is remembered of one tensor's values.
 
+use std::collections::VecDeque;
+
 use driftscope_graph::CHUNK;
 use driftscope_reference::simd;
 use rayon::prelude::*;
@@ -8,8 +10,8 @@ use super::histogram::Histogram;
 use super::ranks::Ranks;
 use crate::change::{ObserverKind, Settings};
 
-/// How far each sample moves a moving average.
-const AVERAGING: f64 = 0.01;
+/// A moving average has all but forgotten what came this many samples before: 0.99 to that power is 3e-5.
+pub const HISTORY: usize = 1024;
 
 /// The least and greatest finite value. Empty when `min > max`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,8 +54,9 @@ impl Extent {
 
 #[derive(Clone)]
 pub struct Observer {
-    extent: Extent,
-    moving: Extent,
+    pub extent: Extent,
+    /// The least and greatest value of each of the last samples. Tensors that share a moving average take turns in it.
+    history: Option<VecDeque<[f32; 2]>>,
     histogram: Option<Histogram>,
     ranks: Option<Ranks>,
     /// The worst value that was not finite, and the first sample that had it.
@@ -61,9 +64,15 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(histogram: bool, percentiles: bool) -> Self {
+    pub fn new([histogram, percentiles, history]: [bool; 3]) -> Self {
         let (histogram, ranks) = (histogram.then(Histogram::default), percentiles.then(Ranks::default));
-        Self { extent: Extent::EMPTY, moving: Extent::EMPTY, histogram, ranks, nonfinite: None }
+        Self { extent: Extent::EMPTY, history: history.then(VecDeque::new), histogram, ranks, nonfinite: None }
+    }
+
+    /// In one of the samples that are remembered. A stored tensor is observed once, and is the same in all.
+    pub fn extent_in(&self, sample: usize) -> Extent {
+        let own = self.history.as_ref().and_then(|history| history.get(sample));
+        own.map_or(self.extent, |&[min, max]| Extent { min: min.into(), max: max.into() })
     }
 
     /// Values that are not finite are noted and left out.
@@ -77,11 +86,13 @@ impl Observer {
             self.nonfinite =
                 worst.map(|&value| f64::from(value)).filter(is_worse).map(|value| (value, sample)).or(self.nonfinite);
         }
+        if let Some(history) = &mut self.history {
+            history.drain(..(history.len() + 1).saturating_sub(HISTORY));
+            history.push_back([extent.min as f32, extent.max as f32]);
+        }
         if extent.min > extent.max {
             return;
         }
-        let moved = |old: f64, new: f64| if old.is_finite() { old + AVERAGING * (new - old) } else { new };
-        self.moving = Extent { min: moved(self.moving.min, extent.min), max: moved(self.moving.max, extent.max) };
         self.extent = self.extent.union(extent);
         let Self { histogram, ranks, extent, .. } = self;
         rayon::join(
@@ -90,21 +101,20 @@ impl Observer {
         );
     }
 
-    /// Takes in the observer of a tensor that shares this one's encoding.
-    pub fn merge(&mut self, other: &Self) {
-        (self.extent, self.moving) = (self.extent.union(other.extent), self.moving.union(other.moving));
-        if let (Some(own), Some(other)) = (&mut self.histogram, &other.histogram) {
-            own.merge(other, self.extent);
+    /// Takes in the observer of a tensor that shares this one's encoding, so many times over.
+    pub fn merge(&mut self, other: &Self, times: usize) {
+        self.extent = self.extent.union(other.extent);
+        if let Some(other) = &other.histogram {
+            self.histogram.get_or_insert_default().merge(other, self.extent, times as f32);
         }
-        if let (Some(own), Some(other)) = (&mut self.ranks, &other.ranks) {
-            own.merge(other);
+        if let Some(other) = &other.ranks {
+            self.ranks.get_or_insert_default().merge(other, times as i64);
         }
     }
 
-    /// The range to encode in `bits` bits.
+    /// The range to encode in `bits` bits, by an observer that counts values.
     pub fn range(&self, settings: &Settings, bits: u32) -> Extent {
         match (settings.observer, &self.histogram, &self.ranks) {
-            (ObserverKind::MovingAverage, ..) => self.moving,
             (ObserverKind::Histogram, Some(histogram), _) => histogram.least_error_range(bits).unwrap_or(self.extent),
             (ObserverKind::Percentile, _, Some(ranks)) => ranks.range(settings.percentile, self.extent),
             _ => self.extent,

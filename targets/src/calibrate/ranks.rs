@@ -23,11 +23,11 @@ impl Ranks {
         let packed = |(bits, count): (u32, u32)| {
             i64::from(ordered(bits as i32) >> DROPPED_BITS) << COUNT_BITS | i64::from(count)
         };
-        self.merge(&Self(finite.map(packed).collect()));
+        self.merge(&Self(finite.map(packed).collect()), 1);
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        self.0.extend(&other.0);
+    pub fn merge(&mut self, other: &Self, times: i64) {
+        self.0.extend(other.0.iter().map(|bucket| bucket + (bucket & COUNT) * (times - 1)));
         self.0.sort();
         self.0.dedup_by(|later, earlier| {
             let is_same = *later >> COUNT_BITS == *earlier >> COUNT_BITS;

@@ -14,7 +14,12 @@ const FINER: f64 = 256.0;
 impl Emitter<'_> {
     pub fn elementwise(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
         let reals = operands.iter().filter(|&&operand| self.b[operand].dtype.is_float());
-        let codes: Vec<Codes> = reals.map(|&real| Codes::per_tensor(self.b, real)).collect::<Option<_>>()?;
+        let codes_of = |(at, &real): (usize, &ValueId)| match (op, at) {
+            // A norm's bias may be an int32.
+            (Op::Norm(_), 2) => Codes::behind(self.b, real).filter(|codes| codes.encoding.is_per_tensor()),
+            _ => Codes::per_tensor(self.b, real),
+        };
+        let codes: Vec<Codes> = reals.enumerate().map(codes_of).collect::<Option<_>>()?;
         let (x, runs_whole) = (codes.first()?, (self.chip.runs_whole)(op));
         Some(match op {
             &Op::Binary(op @ (Binary::Add | Binary::Sub)) => {

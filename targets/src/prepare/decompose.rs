@@ -6,10 +6,10 @@ use driftscope_graph::op::{Binary, Norm, Reduce, SoftmaxKind, Unary};
 use driftscope_graph::{Builder, DType, Graph, Op, ValueId};
 
 use super::masks::masked_scores;
-use crate::vendors::Vendor;
+use crate::vendors::Tools;
 
-pub fn apply(graph: &Graph, vendor: &'static Vendor, masked_softmax: bool) -> Graph {
-    let (style, mut counts) = (Style { vendor, masked_softmax }, HashMap::<String, usize>::new());
+pub fn apply(graph: &Graph, tools: &'static Tools, masked_softmax: bool) -> Graph {
+    let (style, mut counts) = (Style { tools, masked_softmax }, HashMap::<String, usize>::new());
     graph.rewrite(|rw, value| {
         let (node, operands, start) = (&graph[value], rw.moved_inputs(value), rw.graph().len());
         let Some(result) = (node.dtype == DType::F32).then(|| decomposed(rw, style, &node.op, &operands)).flatten()
@@ -29,7 +29,7 @@ pub fn apply(graph: &Graph, vendor: &'static Vendor, masked_softmax: bool) -> Gr
 
 #[derive(Clone, Copy)]
 struct Style {
-    vendor: &'static Vendor,
+    tools: &'static Tools,
     masked_softmax: bool,
 }
 
@@ -48,7 +48,7 @@ fn step_name(op: &Op) -> Option<String> {
 fn decomposed(b: &mut Builder, style: Style, op: &Op, operands: &[ValueId]) -> Option<ValueId> {
     match *op {
         Op::Attention { scale } => attention(b, style, scale, operands),
-        _ => (style.vendor.rewrites.spells_out)(b, op, operands),
+        _ => (style.tools.rewrites.spells_out)(b, op, operands),
     }
 }
 

@@ -1,10 +1,13 @@
 //! Merges several nodes into one.
 
-use driftscope_graph::op::{Binary, Norm, Reduce, Unary};
-use driftscope_graph::{Graph, Op, Rewriter, ValueId};
+use driftscope_graph::op::{Binary, Norm, Reduce, Slide, Unary};
+use driftscope_graph::{Class, Graph, Node, Op, Rewriter, Size, ValueId};
 
-/// Folds a batch norm into the convolution or linear layer before it, or else makes it a multiply and an add.
-pub fn batch_norms(graph: &Graph) -> Graph {
+use crate::vendors::Rewrites;
+
+/// Folds a batch norm into the convolution or linear layer before it. The others become a multiply and an add, unless a
+/// quantizer is to see them whole.
+pub fn batch_norms(graph: &Graph, rewrites: &Rewrites, is_float_target: bool) -> Graph {
     let (fixed, sole) = (graph.fixed_values(), graph.sole_consumers());
     graph.rewrite(|rw, value| {
         let node = &graph[value];
@@ -26,8 +29,9 @@ pub fn batch_norms(graph: &Graph) -> Graph {
             Op::Linear if rank == 2 => Some(0),
             _ => None,
         };
+        let is_due = is_float_target || (rewrites.folds_batch_norm)(&node.origin);
         let stored = || layer.inputs[1..].iter().chain(&node.inputs[1..]).all(|operand| fixed[operand.index()]);
-        let result = match channel_axis.filter(|_| sole[before.index()] == Some(value) && stored()) {
+        let result = match channel_axis.filter(|_| is_due && sole[before.index()] == Some(value) && stored()) {
             Some(axis) => {
                 let (weight, bias) =
                     (unnamed(rw, graph, layer.inputs[1]), layer.inputs.get(2).map(|&bias| unnamed(rw, graph, bias)));
@@ -38,6 +42,7 @@ pub fn batch_norms(graph: &Graph) -> Graph {
                 let (weight, bias) = (rw.add(Op::Identity, &operands[1..2]), rw.add(Op::Identity, &operands[2..]));
                 rw.add(layer.op.clone(), &[operands[0], weight, bias])
             }
+            None if !is_float_target && !rewrites.spells_out_batch_norms => return rw.copy(value),
             None => {
                 let (x, shift) = (rw.moved(before), shifted(rw, None));
                 let (factor, shift) = (rw.along_axis(factor, 1, rank), rw.along_axis(shift, 1, rank));
@@ -45,6 +50,48 @@ pub fn batch_norms(graph: &Graph) -> Graph {
                 rw.binary(Binary::Add, scaled, shift)
             }
         };
+        rw.stand_for(value, result)
+    })
+}
+
+/// Whether a stored factor has one value, or one for each channel of a result of rank 4.
+fn is_by_channel(factor: &Node, channels: usize) -> bool {
+    factor.shape().is_some_and(|shape| {
+        let count: usize = shape.iter().product();
+        shape.len() <= 4 && (count == 1 || (count == channels && shape.iter().rev().nth(2) == Some(&channels)))
+    })
+}
+
+/// Folds a product by a stored factor into the 2-D convolution before it.
+pub fn scaled_convolutions(graph: &Graph) -> Graph {
+    let (fixed, sole) = (graph.fixed_values(), graph.sole_consumers());
+    graph.rewrite(|rw, value| {
+        let node = &graph[value];
+        let is_product = matches!(node.op, Op::Binary(Binary::Mul)) && node.name.is_some() && node.origin.class == Class::Torch;
+        let foldable = |(before, factor): (ValueId, ValueId)| {
+            let (Op::Conv(conv), layer) = (&graph[before].op, &graph[before]) else { return None };
+            // The pass overlooks a call with no argument after the weights.
+            let is_plain = |slide: &Slide| (slide.stride, slide.dilation, slide.before) == (1, 1, 0);
+            let is_bare = layer.inputs.len() == 2 && conv.groups == 1 && conv.slides.iter().all(is_plain);
+            let is_stored = layer.inputs[1..].iter().chain([&factor]).all(|operand| fixed[operand.index()]);
+            let fits = conv.slides.len() == 2 && !conv.transposed && is_by_channel(&graph[factor], layer.size(1)?);
+            (fits && is_stored && !is_bare && sole[before.index()] == Some(value)).then_some((layer, factor))
+        };
+        let orders = is_product.then(|| [(node.inputs[0], node.inputs[1]), (node.inputs[1], node.inputs[0])]);
+        let Some((layer, factor)) = orders.into_iter().flatten().find_map(foldable) else { return rw.copy(value) };
+        let factor = unnamed(rw, graph, factor);
+        let factor = rw.reshape(factor, &[Size::REST]);
+        let mut operands = vec![rw.moved(layer.inputs[0])];
+        for (&stored, rank) in layer.inputs[1..].iter().zip([4, 1]) {
+            let (stored, factor) = (unnamed(rw, graph, stored), rw.along_axis(factor, 0, rank));
+            let stored = rw.cast(stored, node.dtype);
+            operands.push(rw.binary(Binary::Mul, stored, factor));
+        }
+        rw.origin = layer.origin.clone();
+        for stored in &mut operands[1..] {
+            *stored = rw.add(Op::Identity, &[*stored]);
+        }
+        let result = rw.add(layer.op.clone(), &operands);
         rw.stand_for(value, result)
     })
 }

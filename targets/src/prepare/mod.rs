@@ -12,6 +12,7 @@ pub use masks::Replacement;
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::Target;
+use crate::vendors::EXECUTORCH;
 
 pub struct Prepared {
     pub graph: Graph,
@@ -33,20 +34,24 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
         );
         *graph = rewritten;
     };
-    if let Some(vendor) = target.vendor() {
-        let folded = fold::batch_norms(&graph);
+    if let Some(tools) = target.tools() {
+        let folded = fold::batch_norms(&graph, &tools.rewrites, target.float_type().is_some());
         pass(&mut graph, "a batch norm is folded into the weights here", folded);
-        let is_from_torch = graph.nodes().any(|(_, node)| node.origin.class == Class::Torch);
-        if vendor.rewrites.recomposes_norms && recipe.options.recompose_norms.unwrap_or(is_from_torch) {
+        if tools.rewrites.folds_scales && target.float_type().is_none() {
+            let folded = fold::scaled_convolutions(&graph);
+            pass(&mut graph, "a factor is folded into the weights here", folded);
+        }
+        let is_from_torch = tools.flow == EXECUTORCH && graph.nodes().any(|(_, node)| node.origin.class == Class::Torch);
+        if tools.rewrites.recomposes_norms && recipe.options.recompose_norms.unwrap_or(is_from_torch) {
             let recomposed = fold::rms_norms(&graph);
             pass(&mut graph, "it is inside an RMS norm, which the target runs as one operator", recomposed);
         }
-        let masked_softmax = vendor.rewrites.has_masked_softmax && recipe.options.masked_softmax == Some(true);
+        let masked_softmax = tools.rewrites.has_masked_softmax && recipe.options.masked_softmax == Some(true);
         if masked_softmax {
             let masked = masks::masked_softmaxes(&graph);
             pass(&mut graph, "a masked softmax adds no mask to the scores", masked);
         }
-        graph = decompose::apply(&graph, vendor, masked_softmax);
+        graph = decompose::apply(&graph, tools, masked_softmax);
     }
     Prepared { graph, replaced, dropped }
 }

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::calibrate::Extent;
 use crate::change::{FixedEncoding, Format, Grouping, Settings};
 use crate::recipe::{Scales, scales_key};
-use crate::vendors::Vendor;
+use crate::vendors::Tools;
 
 /// The codes of a format, with a placeholder for the scale.
 fn codes(format: Format, signed: bool) -> Encoding {
@@ -22,63 +22,78 @@ fn codes(format: Format, signed: bool) -> Encoding {
 }
 
 /// The scale and zero point of a range, widened to hold zero. Scales are float32, as PyTorch stores them.
-fn fit(extent: Extent, codes: &Encoding, symmetric: bool, least_scale: f64) -> (f64, i32) {
-    let (low, high, steps) = (extent.min.min(0.0), extent.max.max(0.0), f64::from(codes.max - codes.min));
+fn fit(extent: Extent, codes: &Encoding, symmetric: bool, (least_range, least_scale): (f64, f64), rounds_last: bool) -> (f64, i32) {
+    let (low, steps) = (extent.min.min(0.0), f64::from(codes.max - codes.min));
+    let high = extent.max.max(0.0).max(low + least_range);
     let span = if symmetric { 2.0 * high.max(-low) } else { high - low };
     let scale = f64::from((span / steps).max(least_scale) as f32);
-    let zero_point = (f64::from(codes.min) - (low / scale).round_ties_even()).clamp(codes.min.into(), codes.max.into());
+    let steps_below = if rounds_last { low * steps / span } else { f64::from(low as f32 / scale as f32) };
+    let zero_point = (f64::from(codes.min) - steps_below.round_ties_even()).clamp(codes.min.into(), codes.max.into());
     (scale, if symmetric { 0 } else { zero_point as i32 })
 }
 
-fn per_tensor(extent: Extent, format: Format, vendor: &Vendor, least_scale: f64) -> Encoding {
-    let codes = codes(format, vendor.quantizer.has_signed_codes);
-    let (scale, zero_point) = fit(extent, &codes, format.symmetric, least_scale);
+fn per_tensor(extent: Extent, format: Format, tools: &Tools, least: (f64, f64)) -> Encoding {
+    let codes = codes(format, tools.quantizer.has_signed_codes);
+    let (scale, zero_point) = fit(extent, &codes, format.symmetric, least, tools.quantizer.rounds_scales_last);
     Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes }
 }
 
-pub fn activation_encoding(extent: Extent, format: Format, vendor: &Vendor) -> Encoding {
-    per_tensor(extent, format, vendor, (vendor.quantizer.least_scale)(format.bits))
+pub fn activation_encoding(extent: Extent, format: Format, tools: &Tools) -> Encoding {
+    per_tensor(extent, format, tools, (tools.quantizer.least_range, (tools.quantizer.least_scale)(format.bits)))
 }
 
-/// The encoding that the recipe or the vendor prescribes for a node's result.
-pub fn fixed_encoding(node: &Node, settings: &Settings, format: Format, vendor: &Vendor) -> Option<Encoding> {
-    let codes = codes(format, vendor.quantizer.has_signed_codes);
-    let is_own_format = format == settings.activation(vendor);
+fn with_parameters(format: Format, (scale, zero_point): (f64, i32), tools: &Tools) -> Encoding {
+    let codes = codes(format, tools.quantizer.has_signed_codes);
+    Encoding { scales: vec![scale], zero_points: vec![zero_point.clamp(codes.min, codes.max)], ..codes }
+}
+
+/// The encoding that the recipe prescribes for a node's result.
+pub fn ruled_encoding(node: &Node, settings: &Settings, format: Format, tools: &Tools) -> Option<Encoding> {
     // A literal shares its node's name, but the encoding is meant for the result.
-    let (scale, zero_point) = match (settings.encoding.filter(|_| node.name.is_some()), &node.op) {
-        (Some(FixedEncoding::Range { min, max }), _) => {
-            return Some(per_tensor(Extent { min, max }, format, vendor, 1e-30));
+    match settings.encoding.filter(|_| node.name.is_some())? {
+        FixedEncoding::Range { min, max } => Some(per_tensor(Extent { min, max }, format, tools, (0.0, 1e-30))),
+        FixedEncoding::Exact { scale, zero_point } => {
+            (format == settings.activation(tools)).then(|| with_parameters(format, (scale, zero_point), tools))
         }
-        (Some(FixedEncoding::Exact { scale, zero_point }), _) if is_own_format => {
-            (scale, zero_point.clamp(codes.min, codes.max))
-        }
-        (_, op) => (vendor.quantizer.fixed_encoding)(op, format)?,
-    };
-    Some(Encoding { scales: vec![scale], zero_points: vec![zero_point], ..codes })
+    }
 }
 
-fn weight_granularity(shape: &[usize], op: &Op, settings: &Settings) -> Granularity {
-    let (channel_axis, default) = match op {
+/// The encoding that the flow prescribes for an operator's result.
+pub fn fixed_encoding(op: &Op, format: Format, tools: &Tools) -> Option<Encoding> {
+    Some(with_parameters(format, (tools.quantizer.fixed_encoding)(op, format)?, tools))
+}
+
+/// All that a weight's encoding depends on, apart from its values.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct WeightStyle {
+    pub format: Format,
+    pub grouping: Grouping,
+    pub block_size: usize,
+    pub activation_bits: u32,
+}
+
+fn weight_granularity(shape: &[usize], op: &Op, style: WeightStyle) -> Granularity {
+    let channel_axis = match op {
         Op::Conv(conv) if conv.transposed && conv.groups > 1 => return Granularity::Tensor,
-        Op::Conv(conv) => (usize::from(conv.transposed), Grouping::Channel),
-        _ => (0, Grouping::Tensor),
+        Op::Conv(conv) => usize::from(conv.transposed),
+        _ => 0,
     };
-    match settings.grouping.unwrap_or(default) {
+    match style.grouping {
         Grouping::Tensor => Granularity::Tensor,
         Grouping::Block
-            if channel_axis == 0 && shape.get(1).is_some_and(|inputs| inputs.is_multiple_of(settings.block_size)) =>
+            if channel_axis == 0 && shape.get(1).is_some_and(|inputs| inputs.is_multiple_of(style.block_size)) =>
         {
-            Granularity::Blocks((0..shape.len()).map(|axis| if axis == 1 { settings.block_size } else { 1 }).collect())
+            Granularity::Blocks((0..shape.len()).map(|axis| if axis == 1 { style.block_size } else { 1 }).collect())
         }
         _ => Granularity::Axis(channel_axis),
     }
 }
 
 /// By the least and greatest finite value of each group.
-pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: &Vendor) -> Encoding {
-    let (granularity, mut codes) = (weight_granularity(weight.shape(), op, settings), codes(settings.weight, true));
-    let (is_per_tensor, activation_bits) = (granularity == Granularity::Tensor, settings.activation(vendor).bits);
-    if is_per_tensor && (vendor.quantizer.uses_least_code)(activation_bits, settings.weight.bits) {
+pub fn weight_encoding(weight: &Tensor, op: &Op, style: WeightStyle, tools: &Tools) -> Encoding {
+    let (granularity, mut codes) = (weight_granularity(weight.shape(), op, style), codes(style.format, true));
+    let (is_per_tensor, activation_bits) = (granularity == Granularity::Tensor, style.activation_bits);
+    if is_per_tensor && (tools.quantizer.uses_least_code)(activation_bits, style.format.bits) {
         codes.min = -codes.max - 1;
     }
     let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };
@@ -98,10 +113,10 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, settings: &Settings, vendor: &V
     {
         extents[group] = extents[group].union(extent);
     }
-    let least = (vendor.quantizer.least_weight_scale)(is_per_tensor, activation_bits);
+    let least = (tools.quantizer.least_range, (tools.quantizer.least_weight_scale)(is_per_tensor, activation_bits));
     let (scales, mut zero_points): (Vec<f64>, Vec<i32>) =
-        extents.into_iter().map(|extent| fit(extent, &codes, settings.weight.symmetric, least)).unzip();
-    zero_points.truncate(if settings.weight.symmetric { 1 } else { scales.len() });
+        extents.into_iter().map(|extent| fit(extent, &codes, style.format.symmetric, least, tools.quantizer.rounds_scales_last)).unzip();
+    zero_points.truncate(if style.format.symmetric { 1 } else { scales.len() });
     Encoding { granularity, scales, zero_points, ..codes }
 }
 
@@ -113,9 +128,26 @@ pub fn rescaled(encoding: Arc<Encoding>, layer: &str, searched: &Scales) -> Arc<
     }
 }
 
+/// With each scale raised, where need be, until its part of the bias fits an int32.
+pub fn fitting_bias(weight: Arc<Encoding>, input_scale: f64, bias: &Tensor) -> Arc<Encoding> {
+    /// ONNX Runtime's allowance for the rounding of the scales.
+    const SPARE: f64 = 1.0001;
+    let (bias, groups) = (bias.values::<f32>(), weight.scales.len());
+    if matches!(weight.granularity, Granularity::Blocks(_)) || (groups > 1 && groups != bias.len()) {
+        return weight;
+    }
+    let least = |part: &[f32]| {
+        let (Extent { min, max }, _) = Extent::of(part);
+        f64::from((SPARE * max.max(-min) / f64::from(i32::MAX) / input_scale) as f32)
+    };
+    let parts = bias.chunks((bias.len() / groups).max(1));
+    let scales: Vec<f64> = weight.scales.iter().zip(parts).map(|(scale, part)| scale.max(least(part))).collect();
+    if scales.len() < groups || scales == weight.scales { weight } else { Arc::new(Encoding { scales, ..(*weight).clone() }) }
+}
+
 /// A given encoding in the vendor's codes.
-pub fn as_activation(given: &Encoding, vendor: &Vendor) -> Encoding {
-    if vendor.quantizer.has_signed_codes || given.zero_point(0) == 0 {
+pub fn as_activation(given: &Encoding, tools: &Tools) -> Encoding {
+    if tools.quantizer.has_signed_codes || given.zero_point(0) == 0 {
         return given.clone();
     }
     let codes = codes(Format { bits: given.bits(), symmetric: false }, false);
@@ -147,8 +179,8 @@ pub fn bias_encoding(input_scale: f64, weight: &Encoding) -> Option<Encoding> {
 }
 
 /// An int32 that spans the bias's own range, for a quantizer that scales it apart.
-pub fn own_bias_encoding(bias: &Tensor) -> Encoding {
+pub fn own_bias_encoding(bias: &Tensor, least_scale: f64) -> Encoding {
     let (extent, _) = Extent::of(&bias.values());
-    let scale = (extent.max.max(-extent.min) / f64::from(i32::MAX)).max(f32::MIN_POSITIVE.into());
+    let scale = (extent.max.max(-extent.min) / f64::from(i32::MAX)).max(least_scale);
     Encoding::per_tensor(DType::I32, (i32::MIN, i32::MAX), f64::from(scale as f32), 0)
 }

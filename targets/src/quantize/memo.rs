@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use driftscope_graph::{Encoding, ValueId};
 use driftscope_reference::Program;
 
-use super::encodings::weight_encoding;
+use super::encodings::{WeightStyle, weight_encoding};
 use crate::Result;
-use crate::calibrate::{Calibration, Extent};
-use crate::change::{Format, Grouping, ObserverKind, Settings};
-use crate::vendors::Vendor;
+use crate::calibrate::{Calibration, Extent, Observer};
+use crate::change::{ObserverKind, Settings};
+use crate::vendors::Tools;
 
 /// The tensors, the observer, the bits of its percentile, and the bits of the codes.
 type RangeKey = (Vec<ValueId>, ObserverKind, u64, u32);
-/// The layer, its weights' format, grouping and block size, and its activations' bits.
-type WeightKey = (ValueId, Format, Option<Grouping>, usize, u32);
+/// The node that reads them, and as which operand.
+type WeightKey = (ValueId, usize, WeightStyle);
 
 #[derive(Default)]
 pub struct Memo {
@@ -40,9 +40,10 @@ fn recalled<K: Eq + Hash, V: Clone>(
 }
 
 impl Memo {
-    /// The range of tensors that share an encoding.
+    /// The range of tensors that share an observer which counts values.
     pub fn range(
         &self,
+        program: &Program,
         calibration: &Calibration,
         members: &[ValueId],
         settings: &Settings,
@@ -50,11 +51,16 @@ impl Memo {
     ) -> Result<Extent> {
         let mut observed: Vec<ValueId> = members.iter().map(|&member| calibration.observed_as(member)).collect();
         observed.sort_unstable();
-        observed.dedup();
+        // The search does not care if all counts are multiplied alike.
+        if observed.first() == observed.last() {
+            observed.truncate(1);
+        }
         recalled(&self.ranges, (observed, settings.observer, settings.percentile.to_bits(), bits), |(observed, ..)| {
-            let mut observer = calibration.observer(observed[0]).clone();
-            for &other in &observed[1..] {
-                observer.merge(calibration.observer(other));
+            let mut observer = Observer::new([false; 3]);
+            for alike in observed.chunk_by(|a, b| a == b) {
+                // The real observer sees a stored tensor with every sample.
+                let passes = if program.is_fixed(alike[0]) { calibration.samples } else { 1 };
+                observer.merge(calibration.observer(alike[0]), alike.len() * passes);
             }
             Ok(observer.range(settings, bits))
         })
@@ -63,14 +69,13 @@ impl Memo {
     pub fn weight_encoding(
         &self,
         program: &Program,
-        layer: ValueId,
-        settings: &Settings,
-        vendor: &Vendor,
+        (reader, at): (ValueId, usize),
+        style: WeightStyle,
+        tools: &Tools,
     ) -> Result<Arc<Encoding>> {
-        let key = (layer, settings.weight, settings.grouping, settings.block_size, settings.activation(vendor).bits);
-        recalled(&self.weights, key, |_| {
-            let node = &program.graph()[layer];
-            Ok(Arc::new(weight_encoding(&program.fixed_value(node.inputs[1])?, &node.op, settings, vendor)))
+        recalled(&self.weights, (reader, at, style), |_| {
+            let node = &program.graph()[reader];
+            Ok(Arc::new(weight_encoding(&program.fixed_value(node.inputs[at])?, &node.op, style, tools)))
         })
     }
 }

@@ -1,28 +1,33 @@
 //! Decides which tensors are quantized and how, and inserts their quantize and dequantize pairs.
 
+mod activations;
 mod encodings;
 mod memo;
+mod operands;
 pub mod pairs;
+mod roles;
+mod running;
 mod search;
 mod sharing;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use driftscope_graph::op::Unary;
-use driftscope_graph::{Class, DType, Encoding, Graph, Node, Op, Rewriter, ValueId};
+use driftscope_graph::{DType, Encoding, Graph, NodeSet, Op, Rewriter, ValueId};
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
 pub use memo::Memo;
 pub use search::searched_scales;
 
-use self::encodings::{activation_encoding, as_activation, fixed_encoding, own_bias_encoding, rescaled};
-use self::sharing::Sharing;
+use self::activations::Context;
+use self::operands::Operands;
+use self::roles::Roles;
 use crate::Result;
-use crate::calibrate::{Calibration, derived_constants};
+use crate::calibrate::Calibration;
 use crate::change::Format;
 use crate::settings::SettingsTable;
-use crate::vendors::Vendor;
+use crate::vendors::Tools;
+use crate::vendors::quantizer::Annotation;
 
 type Chosen = Option<Arc<Encoding>>;
 
@@ -33,15 +38,10 @@ pub struct Plan {
     operands: Vec<Vec<Chosen>>,
     /// For each value, the encoding in which it is first read.
     first_read: Vec<Chosen>,
-}
-
-/// Which nodes compute on codes.
-struct Roles {
-    quantized: Vec<bool>,
-    /// Layers whose result goes unquantized into the ReLU after them.
-    fused: Vec<bool>,
-    /// With an 8-bit KV cache: matmuls of two activations, and the moves that lead to their second operand.
-    cached: Vec<bool>,
+    /// For each value, whether only its readers can have it quantized, and no recipe keeps it in float.
+    is_left_to_readers: Vec<bool>,
+    /// The artifact's nodes that compute in several steps with no encodings between them.
+    pub composites: NodeSet,
 }
 
 const CACHE_FORMAT: Format = Format { bits: 8, symmetric: true };
@@ -51,145 +51,32 @@ fn given<'a>(graph: &Graph, settings: &'a SettingsTable, value: ValueId) -> Opti
     settings.given.tensors.get(graph[value].name.as_deref()?)
 }
 
-fn cache_path(graph: &Graph) -> Vec<bool> {
-    let (fixed, mut cached) = (graph.fixed_values(), vec![false; graph.len()]);
-    for (value, node) in graph.nodes().rev() {
-        let is_attention = matches!(node.op, Op::MatMul) && node.inputs.iter().all(|input| !fixed[input.index()]);
-        let operands = if is_attention { &node.inputs[1..] } else { &node.inputs[..] };
-        cached[value.index()] |= is_attention;
-        for operand in operands.iter().filter(|_| cached[value.index()]).collect::<Vec<_>>() {
-            cached[operand.index()] |= graph[*operand].op.only_moves_data();
-        }
-    }
-    cached
-}
-
-impl Roles {
-    fn new(graph: &Graph, calibration: &Calibration, settings: &SettingsTable, vendor: &Vendor) -> Self {
-        let (derived, sole) = (derived_constants(graph), graph.sole_consumers());
-        let computes = |(value, node): (ValueId, &Node)| {
-            // What a recipe does to an input's mask stands for a change made before the model gets it.
-            let is_input = node.origin.class == Class::Input;
-            let is_source =
-                is_input || node.inputs.is_empty() || matches!(node.op, Op::Cast(_) | Op::Range | Op::Dequantize(_));
-            let is_stored = derived[value.index()] || calibration.weight_only[value.index()];
-            node.dtype == DType::F32 && !is_source && !is_stored && settings.of(&node.origin).float.is_none()
-        };
-        let quantized: Vec<bool> = graph.nodes().map(computes).collect();
-        let fuses = |(value, node): (ValueId, &Node)| {
-            let mut readers = std::iter::successors(sole[value.index()], |reader| sole[reader.index()]);
-            let is_relu = |reader: ValueId| {
-                quantized[reader.index()] && matches!(graph[reader].op, Op::Unary(Unary::Clamp { min: 0.0, .. }))
-            };
-            let asymmetric = !settings.of(&node.origin).activation(vendor).symmetric;
-            let is_layer = graph[graph.skip_identities(value)].op.has_weights();
-            let relu =
-                readers.find(|&reader| !matches!(graph[reader].op, Op::Identity)).filter(|&reader| is_relu(reader));
-            // AIMET gives a layer and its ReLU one encoding, after both.
-            let is_one_group =
-                |relu: ValueId| given(graph, settings, relu).is_some() && given(graph, settings, value).is_none();
-            is_layer && relu.is_some_and(|relu| (vendor.quantizer.fuses_relu && asymmetric) || is_one_group(relu))
-        };
-        let has_narrow_cache = vendor.quantizer.has_narrow_cache && settings.options.kv_8bit == Some(true);
-        let cached = if has_narrow_cache { cache_path(graph) } else { vec![false; graph.len()] };
-        Self { fused: graph.nodes().map(fuses).collect(), quantized, cached }
-    }
-}
-
 impl Plan {
     pub fn new(
         program: &Program,
         calibration: &Calibration,
         settings: &SettingsTable,
-        vendor: &Vendor,
+        tools: &Tools,
         memo: &Memo,
     ) -> Result<Self> {
-        let graph = program.graph();
-        let roles = Roles::new(graph, calibration, settings, vendor);
-        let sharing = Sharing::new(graph, &roles, settings, vendor);
-        let mut known: HashMap<(ValueId, Format), Arc<Encoding>> = HashMap::new();
-        let mut encoding_of = |value: ValueId, format: Format| {
-            let members = if given(graph, settings, value).is_some() { &[value] } else { sharing.members(value) };
-            let imported = members.iter().find_map(|&member| given(graph, settings, member));
-            // One given encoding serves every reader, whatever format it asks for.
-            let format = imported.map_or(format, |own| Format { bits: own.bits(), symmetric: false });
-            if let Some(encoding) = known.get(&(members[0], format)) {
-                return Ok(encoding.clone());
-            }
-            let own = |member: ValueId| settings.of(&graph[member].origin);
-            let fixed = imported.map(|own| as_activation(own, vendor)).or_else(|| {
-                members.iter().find_map(|&member| fixed_encoding(&graph[member], own(member), format, vendor))
-            });
-            let encoding = Arc::new(match fixed {
-                Some(fixed) => fixed,
-                None => {
-                    // A rule for any tensor of the group sets the group's observer.
-                    let ruled =
-                        members.iter().map(|&member| own(member)).find(|own| !settings.observes_by_default(own));
-                    let range = memo.range(calibration, members, ruled.unwrap_or(own(value)), format.bits)?;
-                    activation_encoding(range, format, vendor)
-                }
-            });
-            known.insert((members[0], format), encoding.clone());
-            Result::Ok(encoding)
-        };
-
-        let mut plan = Self { results: Vec::new(), operands: Vec::new(), first_read: vec![None; graph.len()] };
-        let mut formats = Vec::new();
+        let (graph, roles) = (program.graph(), Roles::new(program.graph(), calibration, settings, tools));
+        let mut chooser = Operands::new(Context { program, calibration, settings, tools, memo }, &roles);
+        let (results, operands, is_left_to_readers) = Default::default();
+        let (first_read, composites) = (vec![None; graph.len()], roles.composites.clone());
+        let mut plan = Self { results, operands, first_read, is_left_to_readers, composites };
         for (value, node) in graph.nodes() {
-            let (own, mut operands) = (settings.of(&node.origin), Vec::<Chosen>::new());
-            let (is_cached, quantized) = (roles.cached[value.index()], roles.quantized[value.index()]);
-            let format = match node.op {
-                _ if is_cached && node.op.only_moves_data() => CACHE_FORMAT,
-                Op::Identity if vendor.quantizer.skips_copies && plan.results[node.inputs[0].index()].is_some() => {
-                    formats[node.inputs[0].index()]
-                }
-                _ => own.activation(vendor),
-            };
-            formats.push(format);
-            for (at, &input) in node.inputs.iter().enumerate() {
-                let stored = node.op.has_weights() && at > 0 && program.is_fixed(input);
-                let mut sources = std::iter::successors(Some(input), |&step| graph[step].inputs.first().copied());
-                let encoding = match &graph
-                    [sources.find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_))).unwrap_or(input)]
-                .op
-                {
-                    _ if !quantized || !graph[input].dtype.is_float() || roles.fused[input.index()] => None,
-                    // The artifact has quantized this weight itself.
-                    Op::Dequantize(_) if stored => None,
-                    _ if stored && at == 1 => Some(match settings.given.weights.get(&node.origin.name) {
-                        Some(given) => Arc::new(given.clone()),
-                        None => rescaled(
-                            memo.weight_encoding(program, value, own, vendor)?,
-                            &node.origin.name,
-                            &settings.scales,
-                        ),
-                    }),
-                    _ if stored
-                        && vendor.quantizer.scales_bias_apart
-                        && operands[1].as_ref().is_some_and(|weight| weight.is_per_tensor()) =>
-                    {
-                        Some(Arc::new(own_bias_encoding(&program.fixed_value(input)?)))
-                    }
-                    _ if stored => operands[0]
-                        .as_ref()
-                        .zip(operands[1].as_ref())
-                        .and_then(|(x, weight)| bias_encoding(x.scale(), weight))
-                        .map(Arc::new),
-                    _ if calibration.weight_only[input.index()] => None,
-                    _ if at == 1 && is_cached => Some(encoding_of(input, CACHE_FORMAT)?),
-                    _ if at == 1 && matches!(node.op, Op::MatMul | Op::Norm(_) | Op::Linear | Op::Conv(_)) => {
-                        let bits = own.second_operand_bits.unwrap_or(format.bits);
-                        Some(encoding_of(input, Format { bits, symmetric: format.symmetric || format.bits == 16 })?)
-                    }
-                    _ => Some(encoding_of(input, format)?),
-                };
+            let (role, own) = (roles[value], settings.of(&node.origin).activation(tools));
+            let format = if role.is_cached && node.op.only_moves_data() { CACHE_FORMAT } else { own };
+            let operands = chooser.of(value, format)?;
+            for (input, encoding) in node.inputs.iter().zip(&operands) {
                 plan.first_read[input.index()] = plan.first_read[input.index()].take().or(encoding.clone());
-                operands.push(encoding);
             }
-            plan.results
-                .push((quantized && !roles.fused[value.index()]).then(|| encoding_of(value, format)).transpose()?);
+            let is_coded_anyway = tools.quantizer.quantizes_for_all_readers && role.computes && role.is_coded;
+            let is_quantized = role.annotation != Annotation::Skipped || is_coded_anyway;
+            let has_pair = is_quantized && node.dtype == DType::F32 && !role.is_inner;
+            plan.results.push(has_pair.then(|| chooser.activations.shared(value, format)).transpose()?);
             plan.operands.push(operands);
+            plan.is_left_to_readers.push(role.computes || node.inputs.is_empty() || program.is_fixed(value));
         }
         Ok(plan)
     }
@@ -200,7 +87,6 @@ impl Plan {
 
     /// A quantized value's name goes to its codes, which is what a comparison should see.
     pub fn insert_pairs(&self, graph: &Graph) -> Graph {
-        let fixed = graph.fixed_values();
         let mut restored: HashMap<(ValueId, *const Encoding), ValueId> = HashMap::new();
         let pair = |rw: &mut Rewriter, x: ValueId, encoding: &Arc<Encoding>, named: Option<ValueId>| {
             let codes = rw.add(Op::Quantize(encoding.clone()), &[x]);
@@ -219,7 +105,7 @@ impl Plan {
                 }
             }
             let real = rw.copy_with(value, &operands);
-            let is_given = node.inputs.is_empty() || fixed[value.index()];
+            let is_given = self.is_left_to_readers[value.index()];
             let own = self.results[value.index()].as_ref();
             let Some(encoding) = own.or(self.first_read[value.index()].as_ref().filter(|_| is_given)) else {
                 return rw.stand_for(value, real);

@@ -1,52 +1,82 @@
-//! Tensors that must have the same encoding, because an operator between them does not rescale.
+//! Tensors that have one observer, and so one encoding.
 
 use driftscope_graph::{DType, Graph, ValueId};
 
-use super::Roles;
-use crate::settings::SettingsTable;
-use crate::vendors::Vendor;
+use super::roles::Roles;
+use crate::vendors::Tools;
+use crate::vendors::quantizer::Annotation;
+
+#[derive(Clone, Default)]
+pub struct Group {
+    /// In graph order.
+    pub members: Vec<ValueId>,
+    /// The tensors that its observer sees, each as often as it is shown them.
+    pub observed: Vec<ValueId>,
+}
 
 pub struct Sharing {
     leaders: Vec<usize>,
-    /// By leader, in graph order.
-    groups: Vec<Vec<ValueId>>,
+    /// By leader.
+    groups: Vec<Group>,
+    /// Constants of which each reader has a copy, so that they join no two groups.
+    copied: Vec<bool>,
+}
+
+fn leader(leaders: &mut [usize], mut at: usize) -> usize {
+    while leaders[at] != at {
+        (leaders[at], at) = (leaders[leaders[at]], leaders[at]);
+    }
+    at
 }
 
 impl Sharing {
-    pub(super) fn new(graph: &Graph, roles: &Roles, settings: &SettingsTable, vendor: &Vendor) -> Self {
-        fn leader(leaders: &mut [usize], mut at: usize) -> usize {
-            while leaders[at] != at {
-                (leaders[at], at) = (leaders[leaders[at]], leaders[at]);
+    pub fn new(graph: &Graph, roles: &Roles, tools: &Tools) -> Self {
+        let copied: Vec<bool> = graph.fixed_values().iter().map(|fixed| *fixed && tools.rewrites.folds_constants).collect();
+        let (mut leaders, mut shown_again) = (Vec::from_iter(0..graph.len()), Vec::new());
+        for (value, node) in graph.nodes() {
+            if roles[value].computes && (tools.quantizer.is_between_views)(node) {
+                shown_again.extend(node.inputs.iter().chain(&node.inputs).chain([&value]).map(|&own| (own, own)));
             }
-            at
-        }
-        let mut leaders: Vec<usize> = (0..graph.len()).collect();
-        for (value, node) in graph
-            .nodes()
-            .filter(|(value, node)| roles.quantized[value.index()] && (vendor.quantizer.shares_encoding)(node))
-        {
-            // A fixed encoding is for this node's result, so its operands are rescaled to it.
-            let stands_apart =
-                settings.of(&node.origin).encoding.is_some() || super::given(graph, settings, value).is_some();
-            for input in node
-                .inputs
-                .iter()
-                .filter(|input| graph[**input].dtype == DType::F32 && !roles.fused[input.index()] && !stands_apart)
-            {
+            let sharers = match roles[value].annotation {
+                Annotation::Shared => usize::MAX,
+                Annotation::Inherited => 1,
+                _ => 0,
+            };
+            for &input in node.inputs.iter().filter(|&&input| graph[input].dtype == DType::F32).take(sharers) {
+                if copied[input.index()] {
+                    shown_again.push((value, input));
+                    continue;
+                }
                 let pair = [leader(&mut leaders, value.index()), leader(&mut leaders, input.index())];
                 leaders[pair[0].max(pair[1])] = pair[0].min(pair[1]);
             }
         }
-        let mut groups = vec![Vec::new(); graph.len()];
-        for (value, _) in graph.nodes() {
+        let mut groups = vec![Group::default(); graph.len()];
+        for (value, node) in graph.nodes() {
             leaders[value.index()] = leader(&mut leaders, value.index());
-            groups[leaders[value.index()]].push(value);
+            let (group, role) = (&mut groups[leaders[value.index()]], roles[value]);
+            group.members.push(value);
+            if node.dtype == DType::F32 && !role.is_inner && role.annotation != Annotation::Inherited {
+                group.observed.push(value);
+            }
         }
-        Self { leaders, groups }
+        for (member, tensor) in shown_again {
+            groups[leaders[member.index()]].observed.push(tensor);
+        }
+        Self { leaders, groups, copied }
     }
 
-    /// The tensors that share an encoding with `value`, itself included.
-    pub fn members(&self, value: ValueId) -> &[ValueId] {
-        &self.groups[self.leaders[value.index()]]
+    /// The same number for all the tensors of a group, below the graph's length.
+    pub fn number(&self, value: ValueId) -> usize {
+        self.leaders[value.index()]
+    }
+
+    pub fn group(&self, value: ValueId) -> &Group {
+        &self.groups[self.number(value)]
+    }
+
+    /// A tensor of the group in whose encoding `reader` reads `input`.
+    pub fn read_as(&self, roles: &Roles, reader: ValueId, input: ValueId) -> ValueId {
+        if self.copied[input.index()] && roles[reader].annotation == Annotation::Shared { reader } else { input }
     }
 }

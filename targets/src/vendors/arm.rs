@@ -1,9 +1,10 @@
 //! ExecuTorch's Arm back end, and TOSA.
 
 use driftscope_graph::op::{Binary, ConstantKind, Reduce, Unary};
-use driftscope_graph::{Builder, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Node, Op, ValueId};
 
-use super::{Arithmetic, Backend, Chips, Quantizer, Rewrites, Runner, Vendor};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, is_product_of_attention, name_in};
+use super::{Arithmetic, Backend, Chips, EXECUTORCH, Rewrites, Runner, Tools, Vendor};
 use crate::change::{Grouping, ObserverKind};
 use crate::prepare::decompose;
 
@@ -14,9 +15,15 @@ pub static TOSA: Backend = Backend {
     runner: Runner::Accelerator(&ARM),
 };
 
-static ARM: Vendor = Vendor {
+static TOSA_QUANTIZER: Tools = Tools {
+    flow: EXECUTORCH,
+    title: "ExecuTorch's Arm quantizer",
     rewrites: Rewrites {
-        replaces: |kind, _| (if kind == ConstantKind::Literal { f32::MAX } else { f32::INFINITY }, 255.0),
+        replaces: |kind, _| Some((if kind == ConstantKind::Literal { f32::MAX } else { f32::INFINITY }, 255.0)),
+        folds_constants: true,
+        folds_batch_norm: |_| true,
+        spells_out_batch_norms: true,
+        folds_scales: true,
         spells_out,
         recomposes_norms: false,
         has_masked_softmax: false,
@@ -24,18 +31,27 @@ static ARM: Vendor = Vendor {
     },
     quantizer: Quantizer {
         defaults: |_| (ObserverKind::Histogram, Some(Grouping::Channel)),
+        annotation,
+        operand,
+        is_whole: |_| false,
+        is_between_views: is_product_of_attention,
+        fuses,
+        fixed_encoding: |_, _| None,
         has_signed_codes: true,
         is_symmetric: |bits| bits == 16,
+        least_range: 0.0,
+        rounds_scales_last: false,
         least_scale,
         least_weight_scale: |_, _| least_scale(8),
         uses_least_code: |_, _| false,
-        fixed_encoding: |_, _| None,
-        shares_encoding,
-        fuses_relu: true,
-        skips_copies: false,
-        scales_bias_apart: false,
+        fits_biases: false,
+        quantizes_for_all_readers: false,
         has_narrow_cache: false,
     },
+};
+
+static ARM: Vendor = Vendor {
+    flows: &[&TOSA_QUANTIZER],
     arithmetic: Arithmetic {
         runs_whole: |_| false,
         has_tosa_rescale: true,
@@ -76,10 +92,38 @@ fn spells_out(b: &mut Builder, op: &Op, operands: &[ValueId]) -> Option<ValueId>
     }
 }
 
-fn shares_encoding(node: &Node) -> bool {
-    match &node.op {
-        Op::Pool(_) | Op::Resize(_) => true,
-        Op::Unary(Unary::Clamp { .. } | Unary::Neg) | Op::Reduce { kind: Reduce::Max | Reduce::Min, .. } => true,
-        op => op.only_moves_data(),
+/// PyTorch's operators that move data, clamp or pool, and that are in none of the quantizer's lists.
+const UNLISTED: &str = "narrow swapaxes swapdims numpy_T mT expand_as reshape_as broadcast_to unfold as_strided diagonal \
+    channel_shuffle tensor_split sort topk triu relu6 clip clamp_min clamp_max avg_pool1d avg_pool3d max_pool3d \
+    adaptive_avg_pool1d adaptive_avg_pool3d adaptive_max_pool2d upsample_bicubic2d upsample_linear1d upsample_nearest1d";
+
+/// Those that have weights or several steps, and that it leaves in float.
+const UNKNOWN: &str = "conv_transpose1d conv_transpose3d rms_norm instance_norm lerp addcmul addcdiv baddbmm outer tensordot \
+    bilinear logsumexp std var_mean std_mean cdist pdist nan_to_num";
+
+fn annotation(node: &Node, _: &[&Node]) -> Annotation {
+    match (&node.op, name_in(Class::Torch, &node.origin)) {
+        (_, Some(name)) if is_among(name, UNKNOWN) => Annotation::Skipped,
+        // Between two quantized nodes, one that is passed over has their observers on both sides.
+        (_, Some(name)) if is_among(name, UNLISTED) || is_among(name, "movedim moveaxis prelu") => Annotation::Observed,
+        (Op::Pool(_) | Op::Resize(_) | Op::Compare(_) | Op::Unary(Unary::Clamp { .. }), _) => Annotation::Shared,
+        (Op::Reduce { kind: Reduce::Max | Reduce::Min, .. }, _) => Annotation::Shared,
+        (op, _) if op.only_moves_data() => Annotation::Shared,
+        _ => Annotation::Observed,
     }
+}
+
+fn operand(edge: &Edge) -> Operand {
+    let is_matmul = name_in(Class::Torch, &edge.node.origin) == Some("matmul");
+    match edge.at {
+        _ if !edge.is_stored || !edge.node.op.has_weights() || is_matmul => Operand::Activation,
+        1 => Operand::Weight(Grouping::Channel),
+        2 => Operand::Bias,
+        _ => Operand::Activation,
+    }
+}
+
+fn fuses(layer: &Node, clamp: &Node) -> bool {
+    let is_relu = name_in(Class::Torch, &clamp.origin).is_none_or(|name| is_among(name, "relu hardtanh"));
+    layer.op.has_weights() && is_relu && matches!(clamp.op, Op::Unary(Unary::Clamp { min: 0.0, .. }))
 }

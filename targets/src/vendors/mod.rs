@@ -1,13 +1,20 @@
 //! What differs from vendor to vendor. The rest of the crate asks these descriptions, and never whose they are.
 
 pub(crate) mod arm;
+mod onnxruntime;
 pub(crate) mod qualcomm;
+pub(crate) mod quantizer;
+
+use std::str::FromStr;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, Graph, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Op, Origin, ValueId};
 
-use crate::change::{Change, Format, Grouping, ObserverKind};
+use self::quantizer::Quantizer;
+use crate::TargetError;
+use crate::change::Change;
 use crate::chips::Chip;
+use crate::target::unknown;
 
 /// The first half of a target's name.
 pub struct Backend {
@@ -64,50 +71,66 @@ impl std::fmt::Debug for Backend {
     }
 }
 
-/// An export flow, and the accelerator that it leads to.
+/// An accelerator, and the flows that lead to it.
 pub struct Vendor {
-    pub(crate) rewrites: Rewrites,
-    pub(crate) quantizer: Quantizer,
+    /// The first serves the models that are in no flow's own format.
+    pub(crate) flows: &'static [&'static Tools],
     pub(crate) arithmetic: Arithmetic,
     pub(crate) chips: Chips,
 }
 
+/// What `--flow` chooses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowName {
+    pub name: &'static str,
+    /// Whose operators it reads.
+    pub(crate) reads: Class,
+}
+
+pub(crate) const EXECUTORCH: FlowName = FlowName { name: "executorch", reads: Class::Torch };
+pub(crate) const ONNX_RUNTIME: FlowName = FlowName { name: "onnxruntime", reads: Class::Onnx };
+
+impl FromStr for FlowName {
+    type Err = TargetError;
+
+    fn from_str(text: &str) -> Result<Self, TargetError> {
+        let (flows, name) = ([EXECUTORCH, ONNX_RUNTIME], text.to_lowercase().replace(['-', '_', ' '], ""));
+        let found = flows.into_iter().find(|flow| flow.name == name);
+        found.ok_or_else(|| unknown("a flow", text, flows.iter().map(|flow| flow.name)))
+    }
+}
+
+/// One flow's tools for one vendor.
+pub(crate) struct Tools {
+    pub flow: FlowName,
+    /// For a report.
+    pub title: &'static str,
+    pub rewrites: Rewrites,
+    pub quantizer: Quantizer,
+}
+
+/// From which magnitude on a constant is replaced, and by which.
+pub(crate) type MaskRule = Option<(f32, f32)>;
+
 /// What the flow does to the float graph.
 pub(crate) struct Rewrites {
-    /// From which magnitude on the quantizer replaces a constant, and by which, given the activations' bits.
-    pub replaces: fn(ConstantKind, u32) -> (f32, f32),
+    /// Given the activations' bits.
+    pub replaces: fn(ConstantKind, u32) -> MaskRule,
+    /// Whether it first works out all that needs no input, and gives each reader a copy of its own.
+    pub folds_constants: bool,
+    /// Whether it folds this batch norm into the layer before it.
+    pub folds_batch_norm: fn(&Origin) -> bool,
+    /// Whether a batch norm that is not folded becomes a product and a sum before it is quantized.
+    pub spells_out_batch_norms: bool,
+    /// Whether it folds a product by a constant into the convolution before it.
+    pub folds_scales: bool,
     /// The steps of an operator that the flow does not run whole.
     pub spells_out: fn(&mut Builder, &Op, &[ValueId]) -> Option<ValueId>,
-    /// Whether it makes one operator of an RMS norm that a PyTorch program spells out.
+    /// Whether an RMS norm that is spelled out can be made one operator.
     pub recomposes_norms: bool,
     pub has_masked_softmax: bool,
     /// Whether the rewritten graph is a stage of its own on a float scheme too.
     pub is_float_stage: bool,
-}
-
-pub(crate) struct Quantizer {
-    /// The observer, and the grouping of weights if it is the same for all layers.
-    pub defaults: fn(&Graph) -> (ObserverKind, Option<Grouping>),
-    pub has_signed_codes: bool,
-    /// Whether activations of so many bits are symmetric by default.
-    pub is_symmetric: fn(u32) -> bool,
-    /// For activations of so many bits.
-    pub least_scale: fn(u32) -> f64,
-    /// Given whether the weight has one scale, and the activations' bits.
-    pub least_weight_scale: fn(bool, u32) -> f64,
-    /// Whether a symmetric weight with one scale has the least code too, given the activations' bits and its own.
-    pub uses_least_code: fn(u32, u32) -> bool,
-    /// The scale and zero point that an operator's result always has.
-    pub fixed_encoding: fn(&Op, Format) -> Option<(f64, i32)>,
-    /// Whether a node's result has its operands' encoding.
-    pub shares_encoding: fn(&Node) -> bool,
-    /// Whether a layer's result goes unquantized into its ReLU, where activations are asymmetric.
-    pub fuses_relu: bool,
-    /// Whether it passes over a dropout or a clone, whose operand then keeps its width.
-    pub skips_copies: bool,
-    /// Whether the bias of a layer with one weight scale has a scale of its own, and not the accumulator's.
-    pub scales_bias_apart: bool,
-    pub has_narrow_cache: bool,
 }
 
 /// How the accelerator computes on codes.
@@ -129,7 +152,7 @@ pub(crate) struct Arithmetic {
     pub has_block_weights: bool,
     /// Whether a 16-bit product's accumulator loses its low bits.
     pub truncates_accumulators: bool,
-    /// Whether a quantized ONNX file's 16-bit matmuls get their second operand in 8 bits.
+    /// Whether ONNX Runtime hands it the second operand of a 16-bit matmul in 8 bits.
     pub narrows_matmuls: bool,
     /// Whether it has the operators for nodes with these settings.
     pub can_express: fn(&Change) -> bool,

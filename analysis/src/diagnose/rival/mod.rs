@@ -15,10 +15,10 @@ use self::examination::Examination;
 use super::contract::broken_baseline;
 use super::map::Map;
 use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
-use super::{Examiner, GRAVE_LOSS_DB, hazards};
+use super::{Examiner, GRAVE_LOSS_DB, hazards, quantized_file};
 use crate::Result;
 use crate::job::Job;
-use crate::lab::{Experiment, Hybrid, Lab, Measured, Probe, Subject};
+use crate::lab::{Candidate, Experiment, Hybrid, Lab, Measured, Probe, Subject};
 use crate::lockstep::Row;
 
 /// The most groups of mismatches that are explained although they do no damage.
@@ -36,6 +36,8 @@ pub struct Rival<'a> {
     pub hybrid: Hybrid<'a>,
     /// The narrowest of either side. `None` if one is quantized.
     pub float_type: Option<DType>,
+    /// Whether the candidate is a file as it is written, and no lowering of ours.
+    pub is_as_written: bool,
     /// Local errors that a right lowering has too.
     pub inherent: HashMap<ValueId, Stats>,
 }
@@ -86,6 +88,12 @@ impl Examiner for Rival<'_> {
         let mut all = Vec::from_iter(broken_baseline(map));
         all.extend(hazards::all(map, program, self.float_type.filter(|_| program.is_some()))?);
         all.extend(hazards::uncalibrated_inputs(map));
+        if let Candidate::Graph(file, alignment) = self.measured.candidate {
+            all.extend(quantized_file::unusable_scales(map.graph, file.graph()));
+            if self.is_as_written {
+                all.extend(quantized_file::saturation_on_x86(self.job, self.measured, file, alignment)?);
+            }
+        }
         Ok(all.into_iter().map(Suspect::without_rules).collect())
     }
 

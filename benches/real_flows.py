@@ -134,7 +134,7 @@ def diff(flow: str, folder: Path, *arguments: object) -> Any:
 def predicted_db(flow: str, folder: Path, *arguments: object) -> float:
     stages = diff(flow, folder, "--no-diagnose", *arguments)["comparisons"]
     figure = float(next(stage for stage in stages if stage["role"] == "fakequant")["outputs"][0]["sqnr_db"])
-    return float(np.nan_to_num(figure, nan=-200, neginf=-200))
+    return float(np.nan_to_num(figure, nan=-200, posinf=200, neginf=-200))
 
 
 def plain_results(folder: Path) -> dict[str, float]:

@@ -6,7 +6,7 @@ use driftscope_analysis::{Progress, SampleSource, WithoutVnni, calibrated, compa
 use driftscope_formats::{Artifact, Assigned, write_atomically, write_encodings, write_qdq};
 use driftscope_graph::Tensor;
 use driftscope_reference::Program;
-use driftscope_targets::{has_own_encodings, settings_by_node};
+use driftscope_targets::{has_own_encodings, settings_by_node, with_rounded_matmul_inputs};
 
 use crate::Error;
 use crate::setup::{Setup, failure};
@@ -60,9 +60,15 @@ fn sqnr_db(baseline: &Program, candidate: Outputs, samples: &dyn SampleSource) -
 }
 
 /// What to expect of the file where ONNX Runtime's 8-bit products saturate, if that is less than `written_db`.
-fn saturation_note(float: &Program, written: &Program, written_db: f64, samples: &dyn SampleSource) -> Result<Option<String>, Error> {
+fn saturation_note(
+    float: &Program,
+    written: &Program,
+    written_db: f64,
+    samples: &dyn SampleSource,
+) -> Result<Option<String>, Error> {
     let Some(saturating) = WithoutVnni::new(written) else { return Ok(None) };
-    let outputs = |inputs: &[Tensor]| saturating.run(inputs, &mut |_, _| {}).map_err(Error::of)?.outputs().map_err(Error::of);
+    let outputs =
+        |inputs: &[Tensor]| saturating.run(inputs, &mut |_, _| {}).map_err(Error::of)?.outputs().map_err(Error::of);
     let saturated_db = sqnr_db(float, &outputs, samples)?;
     Ok((saturated_db < written_db - NOTICEABLE_DB).then(|| format!(
         "On x86 without VNNI, ONNX Runtime's products of uint8 by int8 saturate, and leave {saturated_db:.1} dB. Its session option `session.x64quantprecision` prevents that."
@@ -112,13 +118,20 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     }));
     if let Some(file) = &options.out {
         write_qdq(file, &artifact, &assigned).map_err(Error::of)?;
-        let written = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
+        let plain = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
+        let written = Program::new(with_rounded_matmul_inputs(plain.graph()));
         let float = Program::new(artifact.graph.clone());
         let samples = inputs.as_ref().unwrap_or(&samples);
         let measure = |program: &Program| sqnr_db(&float, &|inputs| program.run(inputs).map_err(Error::of), samples);
         let (written_db, planned_db) = (measure(&written)?, measure(&Program::new(lowered.graph()))?);
         let file = file.display();
-        notes.push(format!("{file} gives {written_db:.1} dB as it is written, and the recipe {planned_db:.1} dB on {target}."));
+        notes.push(format!(
+            "{file} gives {written_db:.1} dB as it is written, and the recipe {planned_db:.1} dB on {target}."
+        ));
+        let plain_db = if written.graph().len() > plain.graph().len() { measure(&plain)? } else { written_db };
+        notes.extend((written_db < plain_db - NOTICEABLE_DB).then(|| format!(
+            "On the CPU, ONNX Runtime rounds the inputs of its MatMuls to 8 bits. With the session option `session.qdq_matmulnbits_accuracy_level` at 1 it does not, and the file gives {plain_db:.1} dB."
+        )));
         notes.extend(saturation_note(&float, &written, written_db, samples)?);
     }
     if let Some(file) = &options.overrides {

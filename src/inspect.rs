@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 use std::path::PathBuf;
 
-use driftscope_analysis::{refusals, unusable_scales};
 use driftscope_analysis::report::{Finding, Severity};
+use driftscope_analysis::{refusals, unusable_scales};
 use driftscope_formats::{Artifact, Contents, Instruction, Port};
 use driftscope_graph::{Granularity, Graph, Op};
 use driftscope_targets::{Flow, Recipe, Target, TargetError};

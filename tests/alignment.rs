@@ -27,7 +27,10 @@ fn the_cnn_aligns_with_each_of_its_forms() {
     ];
     for (pair, least_db) in forms {
         let report = Scratch::new().diff(pair);
-        assert_eq!(report["findings"], serde_json::json!([]), "{pair}");
+        // The QDQ file has uint8 activations and int8 weights, as most do.
+        let is_about_x86 =
+            |finding: &serde_json::Value| finding["severity"] == "warning" && finding["evidence"]["cpu"].is_string();
+        assert!(report["findings"].as_array().unwrap().iter().all(is_about_x86), "{pair}: {}", report["findings"]);
         for node in [
             "relu",
             "max_pool2d",

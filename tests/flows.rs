@@ -4,10 +4,16 @@ mod common;
 
 use std::collections::{BTreeMap, HashMap};
 
-use common::fixture;
+use common::{Scratch, assert_mentions, fixture, number, sqnr_db, tensor};
+use driftscope_analysis::WithoutVnni;
 use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_graph::{DType, Graph, Op, ValueId};
+use driftscope_reference::Program;
 use driftscope_targets::{Flow, Recipe};
+
+/// PyTorch moves a shared histogram to wider bins after each tensor, and we after the last, so the search may stop
+/// a few bins away.
+const HISTOGRAM_SHARE: f64 = 0.02;
 
 /// The zero point is counted from the middle code.
 #[derive(Clone, Debug, PartialEq, serde::Deserialize)]
@@ -49,7 +55,8 @@ fn agree(ours: &Encoding, real: &Encoding, share: f64, levels: f64) -> bool {
 
 #[test]
 fn every_tensor_has_the_encodings_that_the_real_quantizer_gives_it() {
-    let stored: BTreeMap<String, Encodings> = serde_json::from_slice(&std::fs::read(fixture("flows/encodings.json")).unwrap()).unwrap();
+    let stored: BTreeMap<String, Encodings> =
+        serde_json::from_slice(&std::fs::read(fixture("flows/encodings.json")).unwrap()).unwrap();
     let mut failures = Vec::new();
     assert_eq!(stored.len(), 6);
     for (job, real) in stored {
@@ -61,18 +68,25 @@ fn every_tensor_has_the_encodings_that_the_real_quantizer_gives_it() {
         flow.observe(&samples).unwrap();
         let ours = encodings(&flow.lower().unwrap().fake_quant());
         let aliases: &HashMap<String, String> = &artifact.aliases;
-        let real: Encodings = real.into_iter().map(|(name, own)| (aliases.get(&name).cloned().unwrap_or(name), own)).collect();
+        let real: Encodings =
+            real.into_iter().map(|(name, own)| (aliases.get(&name).cloned().unwrap_or(name), own)).collect();
         let prepared = flow.prepared().unwrap();
         let reals = prepared.nodes().filter(|(_, node)| node.dtype == DType::F32);
         let tensors: Vec<String> = reals.filter_map(|(_, node)| Some(node.name.as_deref()?.to_owned())).collect();
-        let (share, levels) = (if target.starts_with("tosa") { HISTOGRAM_SHARE } else { 1e-5 }, if target.contains("16a") { 65536.0 } else { 256.0 });
+        let (share, levels) = (
+            if target.starts_with("tosa") { HISTOGRAM_SHARE } else { 1e-5 },
+            if target.contains("16a") { 65536.0 } else { 256.0 },
+        );
         // The real flow has their second encodings on a view and on a transpose, for which we have no tensor.
         let attention = artifact.graph.nodes().find(|(_, node)| matches!(node.op, Op::Attention { .. }));
         let values = attention.map(|(_, node)| artifact.graph[node.inputs[2]].label());
-        let is_read_through_a_view = |name: &str| job.ends_with("htp:16a8w") && (Some(name) == values || name == "p_parts_turned");
+        let is_read_through_a_view =
+            |name: &str| job.ends_with("htp:16a8w") && (Some(name) == values || name == "p_parts_turned");
         for name in tensors.iter().filter(|name| !is_read_through_a_view(name)) {
             let [ours, real] = [&ours, &real].map(|side| side.get(name).cloned().unwrap_or_default());
-            let covers = |some: &[Encoding], all: &[Encoding]| all.iter().all(|a| some.iter().any(|b| agree(a, b, share, levels)));
+            let covers = |some: &[Encoding], all: &[Encoding]| {
+                all.iter().all(|a| some.iter().any(|b| agree(a, b, share, levels)))
+            };
             if !covers(&ours, &real) || !covers(&real, &ours) {
                 failures.push(format!("{job}: {name}: ours {ours:?}, real {real:?}"));
             }
@@ -82,5 +96,100 @@ fn every_tensor_has_the_encodings_that_the_real_quantizer_gives_it() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
-/// PyTorch moves a shared histogram to wider bins after each tensor, and we after the last, so the search may stop elsewhere.
-const HISTOGRAM_SHARE: f64 = 0.02;
+#[test]
+fn the_flow_follows_the_format_unless_one_is_asked_for() {
+    let scratch = Scratch::new();
+    let flow = |arguments: &str| {
+        let report = scratch.diff(&format!("{arguments} --no-diagnose"));
+        (report["comparisons"][0]["flow"].as_str().map(str::to_owned), report["notes"].to_string())
+    };
+    let onnx = "flows/tied.onnx --inputs flows/tied-x.npy --target";
+    for (arguments, name, note) in [
+        (format!("{onnx} htp:16a8w"), "onnxruntime", "ONNX Runtime's quantizer"),
+        (format!("{onnx} htp:16a8w --flow ExecuTorch"), "executorch", "reads another format"),
+        (format!("{onnx} tosa:8a8w"), "executorch", "Arm quantizer"),
+        (format!("{onnx} fakequant:8a8w --flow onnxruntime"), "onnxruntime", "ONNX Runtime's quantizer"),
+        ("models/cnn.pt2 --target htp:8a8w".to_owned(), "executorch", "Qualcomm quantizer"),
+        ("models/cnn.pt2 --target htp:8a8w --flow onnxruntime".to_owned(), "onnxruntime", "reads another format"),
+    ] {
+        let (flow, notes) = flow(&arguments);
+        assert_eq!(flow.as_deref(), Some(name), "{arguments}");
+        assert_mentions(&notes, &[note]);
+    }
+    assert_eq!(flow("models/cnn.pt2 --target float:fp16").0, None);
+    assert_mentions(&scratch.refusal(&format!("diff {onnx} tosa:8a8w --flow onnxruntime")), &["does not lead to tosa"]);
+    assert_mentions(&scratch.refusal(&format!("diff {onnx} htp:8a8w --flow onnxruntim")), &["did you mean"]);
+}
+
+#[test]
+fn a_bias_that_fills_an_int32_wraps_as_in_pytorch() {
+    let (scratch, job) = (Scratch::new(), "flows/large-bias.pt2 --target htp:16a8w");
+    let real = tensor(&fixture("flows/large-bias-quantized.npy"));
+    assert!(sqnr_db(&real, &scratch.run(job)[0]) > 60.0);
+    let finding = &scratch.diff(job)["findings"][0];
+    assert_eq!([&finding["kind"], &finding["node"], &finding["severity"]], ["overflow", "linear", "error"]);
+    assert_mentions(finding["fix"]["recipe"].as_str().unwrap(), &["granularity = \"channel\""]);
+    assert!(number(&finding["fix"]["sqnr_db_after"]) > 40.0);
+}
+
+#[test]
+fn products_saturate_as_on_a_cpu_without_vnni() {
+    let file = Program::new(Artifact::open(&fixture("flows/saturating-qdq.onnx"), &Reading::default()).unwrap().graph);
+    let [x, real] = ["x", "without-vnni"].map(|name| tensor(&fixture(&format!("flows/saturating-{name}.npy"))));
+    let ours = WithoutVnni::new(&file).unwrap().run(&[x], &mut |_, _| {}).unwrap().outputs().unwrap();
+    assert_eq!(ours[0].values::<f32>(), real.values::<f32>());
+
+    let (scratch, inputs) = (Scratch::new(), "--inputs flows/saturating-x.npy");
+    for job in ["flows/saturating.onnx flows/saturating-qdq.onnx", "flows/saturating-qdq.onnx --target htp"] {
+        let report = scratch.diff(&format!("{job} {inputs}"));
+        let finding = &report["findings"][0];
+        assert_eq!([&finding["kind"], &finding["severity"]], ["overflow", "warning"], "{job}");
+        assert_mentions(finding["summary"].as_str().unwrap(), &["without VNNI"]);
+        assert!(number(&finding["fix"]["sqnr_db_after"]) > number(&finding["fix"]["sqnr_db_before"]) + 6.0, "{job}");
+    }
+    let export = |target: &str| {
+        let outcome =
+            scratch.execute(&format!("export flows/saturating.onnx {inputs} --target {target} --out @/q.onnx"));
+        outcome.stdout + &outcome.stderr
+    };
+    assert!(export("htp:8a8w").contains("without VNNI"));
+    assert!(!export("htp:16a8w").contains("without VNNI"));
+}
+
+#[test]
+fn an_infinite_scale_in_a_file_is_an_error() {
+    let scratch = Scratch::new();
+    for job in ["flows/masked.onnx flows/masked-qdq.onnx", "flows/masked-qdq.onnx --target htp"] {
+        let finding = &scratch.diff(&format!("{job} --inputs flows/masked-x.npy"))["findings"][0];
+        assert_eq!([&finding["kind"], &finding["severity"]], ["nonfinite", "error"], "{job}");
+        assert_mentions(finding["summary"].as_str().unwrap(), &["scale of inf"]);
+    }
+    let outcome = scratch.execute("inspect flows/masked-qdq.onnx");
+    assert_eq!(outcome.status, 1);
+    assert_mentions(&outcome.stdout, &["scale of inf"]);
+}
+
+#[test]
+fn an_export_quantizes_a_tied_head_and_scales_each_bias_as_its_accumulator() {
+    let scratch = Scratch::new();
+    for options in ["htp:8a8w", "htp:16a8w", "htp:8a8w --flow executorch", "tosa:8a8w"] {
+        let line = format!("export flows/tied.onnx --calibrate flows/tied-x.npy --out @/q.onnx --target {options}");
+        assert_eq!(scratch.execute(&line).status, 0, "{options}");
+        let graph = Artifact::open(&scratch.path("q.onnx"), &Reading::default()).unwrap().graph;
+        let scales = |operand: ValueId| {
+            let source = graph.behind(operand).find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_)));
+            let Op::Dequantize(encoding) = &graph[source.unwrap()].op else {
+                panic!("{options}: an operand is in float")
+            };
+            encoding.scales.clone()
+        };
+        let layers = graph.nodes().filter(|(_, node)| node.op.has_weights());
+        let operands: Vec<Vec<_>> = layers.map(|(_, node)| node.inputs.iter().copied().map(scales).collect()).collect();
+        let [gemm, head] = &operands[..] else { panic!("{options}: {operands:?}") };
+        assert_eq!((gemm[1].len(), head.len()), (gemm[2].len(), 2), "{options}");
+        assert!(
+            gemm[1].iter().zip(&gemm[2]).all(|(weight, bias)| (gemm[0][0] * weight / bias - 1.0).abs() < 1e-6),
+            "{options}"
+        );
+    }
+}

@@ -80,7 +80,14 @@ pub fn diff_artifacts(
         let candidate = Candidate::Graph(&program, alignment);
         let measured = Measured { baseline: &baseline, candidate, measurement, limits };
         let inherent = inherent_errors(job, &baseline, &stage[0], limits)?;
-        let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, is_as_written: role == Role::Artifact, inherent };
+        let rival = Rival {
+            job,
+            measured,
+            hybrid: Hybrid::new(measured),
+            float_type,
+            is_as_written: role == Role::Artifact,
+            inherent,
+        };
         results.conclude(job, comparison, measured, diagnose(job, label, measured, &rival)?)?;
         Result::Ok(alignment.feed.clone())
     };
@@ -119,7 +126,14 @@ pub fn diff_dump(
         &measure_dump(job, &baseline, aliases, dump, in_float)?;
     let (candidate, float_type) = (Candidate::Dump(replay), *float_type);
     let measured = Measured { baseline: &baseline, candidate, measurement, limits: *limits };
-    let rival = Rival { job, measured, hybrid: Hybrid::new(measured), float_type, is_as_written: true, inherent: HashMap::new() };
+    let rival = Rival {
+        job,
+        measured,
+        hybrid: Hybrid::new(measured),
+        float_type,
+        is_as_written: true,
+        inherent: HashMap::new(),
+    };
     let comparison = measurement.comparison(&baseline, None, name, role, job.inputs);
     results.conclude(job, comparison, measured, diagnose(job, name, measured, &rival)?)
 }

@@ -50,12 +50,15 @@ fn fused_layer(program: &Program, result: ValueId, consumers: &[Vec<ValueId>]) -
     let reals = (is_bytes && program.is_fixed(node.inputs[1])).then(|| program.fixed_value(node.inputs[1]))?.ok()?;
     let conv = if let Op::Conv(conv) = &node.op { Some(conv.clone()) } else { None };
     let mut readers = std::iter::successors(Some(result), |step| consumers[step.index()].first().copied()).skip(1);
-    let next = readers.find(|&step| !matches!(graph[step].op, Op::Identity | Op::Unary(driftscope_graph::op::Unary::Clamp { .. })));
+    let next = readers
+        .find(|&step| !matches!(graph[step].op, Op::Identity | Op::Unary(driftscope_graph::op::Unary::Clamp { .. })));
     let is_requantized = next.is_some_and(|next| matches!(graph[next].op, Op::Quantize(_)));
     let is_fused = conv.as_ref().is_none_or(|conv| is_requantized && is_by_byte_pairs(conv, &reals));
     let outputs = *reals.shape().first().filter(|&&outputs| is_fused && [1, outputs].contains(&stored.scales.len()))?;
     let group = |index: usize| if stored.is_per_tensor() { 0 } else { index / (reals.len() / outputs) };
-    let code = |(index, real): (usize, &f64)| (real / stored.scales[group(index)]).round() as i32 + stored.zero_point(group(index));
+    let code = |(index, real): (usize, &f64)| {
+        (real / stored.scales[group(index)]).round() as i32 + stored.zero_point(group(index))
+    };
     let codes = Tensor::new(reals.shape(), reals.values::<f64>().iter().enumerate().map(code).collect());
     let offset = if coded.dtype == DType::I8 { SIGNED_OFFSET } else { 0 };
     Some(Layer {
@@ -73,7 +76,8 @@ fn fused_layer(program: &Program, result: ValueId, consumers: &[Vec<ValueId>]) -
 fn integer_layer(program: &Program, result: ValueId) -> Option<Layer> {
     let graph = program.graph();
     // The reader subtracts zero points that are not one stored number.
-    let bytes = |operand: usize| graph.behind(graph[result].inputs[operand]).find(|&step| graph[step].dtype != DType::I32);
+    let bytes =
+        |operand: usize| graph.behind(graph[result].inputs[operand]).find(|&step| graph[step].dtype != DType::I32);
     let codes = bytes(0).filter(|&codes| graph[codes].dtype == DType::U8)?;
     let weight = bytes(1).filter(|&weight| graph[weight].dtype == DType::I8 && program.is_fixed(weight))?;
     let pairs = BytePairs::new(&program.fixed_value(weight).ok()?.permuted(&[1, 0]).ok()?, None);
@@ -84,7 +88,8 @@ impl<'a> WithoutVnni<'a> {
     /// `program` is a file as it is written. `None` if nothing in it can saturate.
     pub fn new(program: &'a Program) -> Option<Self> {
         let (graph, consumers) = (program.graph(), program.graph().consumers());
-        let of_onnx = graph.nodes().filter(|(value, node)| node.origin.class == Class::Onnx && !program.is_fixed(*value));
+        let of_onnx =
+            graph.nodes().filter(|(value, node)| node.origin.class == Class::Onnx && !program.is_fixed(*value));
         let layers = of_onnx.filter_map(|(value, node)| match &node.op {
             Op::Linear | Op::Conv(_) => fused_layer(program, value, &consumers),
             Op::IntProduct(product) if product.product == Product::MatMul => integer_layer(program, value),
@@ -100,7 +105,8 @@ impl<'a> WithoutVnni<'a> {
         self.layers.iter().for_each(|layer| [layer.codes, layer.result].into_iter().for_each(|value| run.watch(value)));
         for layer in &self.layers {
             let (codes, exact) = (run.take(layer.codes)?, run.evaluate(layer.result)?);
-            let unsigned = Tensor::new(codes.shape(), codes.values::<i32>().iter().map(|code| code + layer.offset).collect());
+            let unsigned =
+                Tensor::new(codes.shape(), codes.values::<i32>().iter().map(|code| code + layer.offset).collect());
             let losses = layer.pairs.losses(&unsigned, layer.zero_point, exact.shape());
             let losses = losses.values::<i32>();
             let count = losses.iter().filter(|&&loss| loss != 0).count();
@@ -109,7 +115,11 @@ impl<'a> WithoutVnni<'a> {
                 let places = if layer.is_conv { exact.shape()[2..].iter().product() } else { 1 };
                 let step = |index: usize| layer.steps[index / places % layer.steps.len()];
                 let sums = exact.values::<f64>();
-                let sums = sums.iter().zip(&*losses).enumerate().map(|(index, (sum, &loss))| sum + f64::from(loss) * step(index));
+                let sums = sums
+                    .iter()
+                    .zip(&*losses)
+                    .enumerate()
+                    .map(|(index, (sum, &loss))| sum + f64::from(loss) * step(index));
                 run.replace(layer.result, Tensor::new(exact.shape(), sums.collect()).cast(exact.dtype()));
             }
             run.take(layer.result)?;

@@ -225,7 +225,7 @@ MODELS: dict[str, tuple[Build, Samples]] = {
     "swin": classifier(
         "swin_tiny_patch4_window7_224", img_size=64, window_size=4, embed_dim=24, depths=(2, 2), num_heads=(2, 4)
     ),
-    "poolformer": classifier("poolformer_s12", depths=(1, 1, 2, 1), dims=(16, 32, 48, 64)),
+    "regnet": classifier("regnety_002"),
     "segformer": (segformer, lambda: crops(64)),
     "whisper": (whisper_encoder, spectra),
     "gemma2": language_model(hf.Gemma2Config),

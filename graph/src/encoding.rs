@@ -58,7 +58,8 @@ pub struct Encoding {
     pub scales: Vec<f64>,
     /// One for each scale, or one for all.
     pub zero_points: Vec<i32>,
-    /// ONNX divides by the scale where PyTorch multiplies by its reciprocal, which can round a tie the other way.
+    /// ONNX divides by the scale where PyTorch multiplies by its reciprocal, which can round a tie the other way. And
+    /// it saturates an int32, where PyTorch on x86 turns 2^31 into the least code.
     pub divides: bool,
 }
 

@@ -55,7 +55,9 @@ def with_range(spec: QuantizationSpec, low: torch.Tensor, high: torch.Tensor) ->
 
     def forward(observer: Any, x: torch.Tensor) -> torch.Tensor:
         given.func.forward(observer, x)
-        observer.min_val, observer.max_val = low.reshape(observer.min_val.shape), high.reshape(observer.max_val.shape)
+        # Copies, because the observer updates its ends in place.
+        observer.min_val = low.reshape(observer.min_val.shape).clone()
+        observer.max_val = high.reshape(observer.max_val.shape).clone()
         return x
 
     fixed: Any = type(given.func.__name__, (given.func,), {"forward": forward})

@@ -59,13 +59,16 @@ impl BytePairs {
             let taps = self.taps(conv, sizes, &result[2..], place);
             for (group, sums) in sums.chunks_mut(outputs / conv.groups).enumerate() {
                 let first = (image * conv.groups + group) * channels * plane;
-                let code = |tap: Option<usize>, channel: usize| tap.map_or(padding, |at| values[first + channel * plane + at]);
-                let row: Vec<i32> = taps.iter().flat_map(|&tap| (0..channels).map(move |channel| code(tap, channel))).collect();
+                let code =
+                    |tap: Option<usize>, channel: usize| tap.map_or(padding, |at| values[first + channel * plane + at]);
+                let row: Vec<i32> =
+                    taps.iter().flat_map(|&tap| (0..channels).map(move |channel| code(tap, channel))).collect();
                 let offset = group * sums.len();
                 sums.iter_mut().zip(offset..).for_each(|(sum, channel)| *sum = self.loss(channel, &row));
             }
         });
-        let at = |index: usize| (index / (outputs * places) * places + index % places) * outputs + index / places % outputs;
+        let at =
+            |index: usize| (index / (outputs * places) * places + index % places) * outputs + index / places % outputs;
         Tensor::new(result, (0..losses.len()).map(|index| losses[at(index)]).collect())
     }
 
@@ -78,7 +81,9 @@ impl BytePairs {
                 let at = (position * slide.stride + tap * slide.dilation) as i64 - slide.before;
                 usize::try_from(at).ok().filter(|&at| at < sizes[axis])
             };
-            let extended = |outer: Option<usize>| (0..self.shape[axis + 1]).map(move |tap| Some(outer? * sizes[axis] + along(tap)?));
+            let extended = |outer: Option<usize>| {
+                (0..self.shape[axis + 1]).map(move |tap| Some(outer? * sizes[axis] + along(tap)?))
+            };
             taps = taps.into_iter().flat_map(extended).collect();
         }
         taps

@@ -156,7 +156,13 @@ impl Flow {
     pub fn note(&self, graph: &Graph) -> Option<String> {
         let Source::Calibrated { tools: Tools { flow, title, .. }, .. } = &self.source else { return None };
         let is_own_format = graph.nodes().any(|(_, node)| node.origin.class == flow.reads);
-        let caveat = " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
-        Some(format!("{} follows {title} (--flow {}).{}", self.target, flow.name, if is_own_format { "" } else { caveat }))
+        let caveat =
+            " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
+        Some(format!(
+            "{} follows {title} (--flow {}).{}",
+            self.target,
+            flow.name,
+            if is_own_format { "" } else { caveat }
+        ))
     }
 }

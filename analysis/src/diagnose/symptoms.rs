@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
-use driftscope_targets::{Change, Lowered};
+use driftscope_targets::{Change, Grouping, Lowered};
 
 use super::contract::broken_baseline;
 use super::encodings::{MILD_MASK, keep_in_float, mask_remedy, one_scale, saturation};
@@ -279,8 +279,7 @@ fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
     // A bias is reported at its layer.
     let place = |value: ValueId| {
         let mut readers = std::iter::successors(Some(value), |value| consumers[value.index()].first().copied());
-        let is_layer =
-            |&reader: &ValueId| matches!(graph[reader].op, Op::IntProduct(_)) || graph[reader].op.has_weights();
+        let is_layer = |&reader: &ValueId| !lowering.program.is_fixed(reader);
         readers.find(is_layer).filter(|_| matches!(graph[value].op, Op::Quantize(_))).unwrap_or(value)
     };
     // What wraps in the model itself, such as a hash, is meant to.
@@ -293,6 +292,9 @@ fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
         let (what, largest, bits, count) =
             (describe(&nodes[0]), figure(overflow.magnitude), overflow.bits, overflow.count);
         let summary = match graph[value].op {
+            Op::Quantize(ref encoding) if !encoding.divides => format!(
+                "The bias of {what} needs {largest} steps of its scale, more than an int{bits} holds. {count} of its values are lost: a negative one is cut off, and PyTorch on x86 turns a positive one into the most negative code."
+            ),
             Op::Quantize(_) => format!(
                 "The bias of {what} needs {largest} steps of input scale times weight scale, more than an int{bits} holds. {count} of its values are cut off."
             ),
@@ -311,8 +313,15 @@ fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
             .with("bits", bits)
             .with("count", count);
         suspect.tensors.extend(group.iter().map(|(value, _)| graph[**value].origin.id));
-        if matches!(graph[value].op, Op::Quantize(_) | Op::IntProduct(_)) {
-            suspect.remedies.push(one_scale(&suspect.nodes));
+        match &graph[value].op {
+            // A bias with one scale may have one of its own, which it fills.
+            Op::Quantize(encoding) if encoding.is_per_tensor() => suspect.remedies.push(Remedy::rule(
+                "Give these weights a scale for each channel, from which the bias then takes its own.",
+                ids(&suspect.nodes),
+                Change::grouping(Grouping::Channel),
+            )),
+            Op::Quantize(_) | Op::IntProduct(_) => suspect.remedies.push(one_scale(&suspect.nodes)),
+            _ => {}
         }
         let lift = Remedy::rule(
             "Keep these nodes off the accelerator, in their own types.",

@@ -174,7 +174,10 @@ impl Writer<'_> {
             if !is_input && assigned.activations.get(&ours(tensor)) == Some(&own.encoding) {
                 continue;
             }
-            let (key, fresh) = ((tensor.clone(), own.codes.index(), own.is_transposed), format!("{tensor}/read_{}", self.restored.len()));
+            let (key, fresh) = (
+                (tensor.clone(), own.codes.index(), own.is_transposed),
+                format!("{tensor}/read_{}", self.restored.len()),
+            );
             if !self.restored.contains_key(&key) {
                 if own.is_stored {
                     self.stored(own, tensor, &fresh)?
@@ -236,7 +239,8 @@ fn with_pairs(artifact: &Artifact, assigned: &Assigned) -> Result<Vec<u8>> {
     let inner = fields(outer.iter().rfind(|(number, ..)| *number == 7).map_or(&[][..], |(.., payload)| payload))?;
     let of_kind = |wanted: u32| inner.iter().filter(move |(number, ..)| *number == wanted);
     let transposes = source.nodes.iter().filter(|node| node.op == "Transpose");
-    let transposed = transposes.filter_map(|node| node.outputs.first().cloned().zip(node.inputs.first().cloned())).collect();
+    let transposed =
+        transposes.filter_map(|node| node.outputs.first().cloned().zip(node.inputs.first().cloned())).collect();
     let shape = |stored: &proto::Tensor| stored.shape.iter().map(|&size| size as usize).collect();
     let shapes = source.initializers.iter().map(|stored| (stored.name.clone(), shape(stored))).collect();
     let (nodes, initializers, restored) = Default::default();

@@ -113,7 +113,9 @@ pub fn quantize(x: &Tensor, encoding: &Encoding) -> Result<Tensor> {
         move |x, parameters| ((real(x, parameters) + SHIFT).to_bits() as i32).wrapping_sub(SHIFT.to_bits() as i32);
     Ok(match encoding.dtype {
         _ if min.abs().max(max.abs()) > SHIFT / 4.0 => {
-            by_group(x, groups, parameters, |x, p| real(x, p) as i32).cast(encoding.dtype)
+            // In float32 the greatest int32 is 2^31, which PyTorch's conversion on x86 turns into the least.
+            let whole = move |code: f32| if code >= 2f32.powi(31) && !divides { i32::MIN } else { code as i32 };
+            by_group(x, groups, parameters, |x, p| whole(real(x, p))).cast(encoding.dtype)
         }
         DType::I8 | DType::U8 => {
             by_group(x, groups, parameters, |x, p| small(x, p) as u8).reinterpreted(encoding.dtype)
@@ -132,8 +134,14 @@ pub(super) fn overflow(x: &Tensor, encoding: &Encoding) -> Result<Option<Overflo
     }
     let groups = Groups::of(encoding, x.shape())?;
     let steps = by_group(x, &groups, |group| encoding.scales[group], |x: f64, scale| x / scale);
-    // A value that fills its own range may round just past it, which does no harm.
-    Ok(Overflow::among(steps.bits().iter().copied(), 32).filter(|overflow| overflow.magnitude > 1.001 * 2f64.powi(31)))
+    let (codes, limit) = (quantize(x, encoding)?, 2f64.powi(31));
+    let is_wrapped = |steps: f64, code: i32| steps > 0.0 && code == i32::MIN;
+    // A value that fills its own range may round just past it, which does no harm unless it wraps.
+    let lost = |(&steps, &code): (&f64, &i32)| match is_wrapped(steps, code) {
+        true => Some(steps.max(limit)),
+        false => (steps.abs() > 1.001 * limit).then_some(steps),
+    };
+    Ok(Overflow::among(steps.bits().iter().zip(codes.values::<i32>().iter()).filter_map(lost), 32))
 }
 
 pub fn dequantize(codes: &Tensor, encoding: &Encoding) -> Result<Tensor> {

@@ -72,7 +72,10 @@ impl Histogram {
     pub fn merge(&mut self, other: &Self, extent: Extent, times: f32) {
         if !other.counts.is_empty() {
             *self = self.rebinned(extent);
-            self.counts.iter_mut().zip(other.rebinned(extent).counts).for_each(|(total, count)| *total += count * times);
+            self.counts
+                .iter_mut()
+                .zip(other.rebinned(extent).counts)
+                .for_each(|(total, count)| *total += count * times);
         }
     }
 

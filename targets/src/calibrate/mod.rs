@@ -13,12 +13,14 @@ pub use observer::{Extent, Observer};
 use rayon::prelude::*;
 
 use crate::change::ObserverKind;
+use crate::prepare::folded_constants;
 use crate::settings::SettingsTable;
 use crate::vendors::Tools;
 use crate::vendors::quantizer::Edge;
 
 /// These take time and memory, and so are kept only if the recipe asks for them.
-const DEAR_OBSERVERS: [ObserverKind; 3] = [ObserverKind::Histogram, ObserverKind::Percentile, ObserverKind::MovingAverage];
+const DEAR_OBSERVERS: [ObserverKind; 3] =
+    [ObserverKind::Histogram, ObserverKind::Percentile, ObserverKind::MovingAverage];
 
 /// How an infinity or a NaN got to a tensor that is quantized.
 #[derive(Clone, Debug)]
@@ -45,8 +47,8 @@ pub struct Calibration {
 
 /// Constants that a lowering works out in float. To the quantizer they are stored values.
 pub fn derived_constants(graph: &Graph, tools: &Tools) -> Vec<bool> {
-    let is_derived = |node: &Node| tools.rewrites.folds_constants || node.name.is_none();
-    graph.nodes().zip(graph.fixed_values()).map(|((_, node), fixed)| fixed && is_derived(node)).collect()
+    let (fixed, folded) = (graph.fixed_values(), folded_constants(graph, tools));
+    graph.nodes().map(|(value, node)| folded[value.index()] || (fixed[value.index()] && node.name.is_none())).collect()
 }
 
 impl Calibration {
@@ -58,7 +60,8 @@ impl Calibration {
             for (at, input) in node.inputs.iter().enumerate() {
                 // One calibration serves recipes of either width.
                 let edge = |activation_bits| Edge { graph, node, at, is_stored: true, activation_bits };
-                let is_observed = || [8, 16].into_iter().any(|bits| (tools.quantizer.operand)(&edge(bits)).is_observed());
+                let is_observed =
+                    || [8, 16].into_iter().any(|bits| (tools.quantizer.operand)(&edge(bits)).is_observed());
                 weight_only[input.index()] = weight_only[input.index()] && (is_step || !is_observed());
             }
         }

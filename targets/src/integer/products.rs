@@ -92,7 +92,7 @@ impl Emitter<'_> {
                 let steps = self.b.unary(Unary::Round, steps);
                 self.b.cast(steps, DType::I64)
             }
-            None => self.b.add(Op::Quantize(Arc::new(wanted.clone())), &[bias]),
+            None => self.b.add(Op::Quantize(Arc::new(Encoding { divides: true, ..wanted.clone() })), &[bias]),
         }
     }
 }

@@ -3,7 +3,21 @@
 use driftscope_graph::op::{Binary, Norm, Reduce, Slide, Unary};
 use driftscope_graph::{Class, Graph, Node, Op, Rewriter, Size, ValueId};
 
-use crate::vendors::Rewrites;
+use crate::vendors::{Rewrites, Tools};
+
+/// For each value, whether the flow works it out before it quantizes: if it comes from stored tensors alone. What starts
+/// from a constructor, such as `arange` or `zeros`, is left to run.
+pub fn folded_constants(graph: &Graph, tools: &Tools) -> Vec<bool> {
+    let (fixed, mut folded) = (graph.fixed_values(), Vec::<bool>::with_capacity(graph.len()));
+    for (value, node) in graph.nodes() {
+        let mut tensors =
+            node.inputs.iter().filter(|input| folded[input.index()] || graph[**input].name.is_some()).peekable();
+        let is_from_stored = tensors.peek().is_some() && tensors.all(|input| folded[input.index()]);
+        let is_stored = matches!(node.origin.class, Class::Parameter | Class::Stored);
+        folded.push(tools.rewrites.folds_constants && fixed[value.index()] && (is_stored || is_from_stored));
+    }
+    folded
+}
 
 /// Folds a batch norm into the convolution or linear layer before it. The others become a multiply and an add, unless a
 /// quantizer is to see them whole.
@@ -67,7 +81,8 @@ pub fn scaled_convolutions(graph: &Graph) -> Graph {
     let (fixed, sole) = (graph.fixed_values(), graph.sole_consumers());
     graph.rewrite(|rw, value| {
         let node = &graph[value];
-        let is_product = matches!(node.op, Op::Binary(Binary::Mul)) && node.name.is_some() && node.origin.class == Class::Torch;
+        let is_product =
+            matches!(node.op, Op::Binary(Binary::Mul)) && node.name.is_some() && node.origin.class == Class::Torch;
         let foldable = |(before, factor): (ValueId, ValueId)| {
             let (Op::Conv(conv), layer) = (&graph[before].op, &graph[before]) else { return None };
             // The pass overlooks a call with no argument after the weights.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Compare, ConstantKind, Reduce};
-use driftscope_graph::{Builder, Class, DType, Graph, Node, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{Builder, DType, Graph, Node, Op, Origin, Tensor, ValueId};
 
+use super::folded_constants;
 use crate::settings::SettingsTable;
 use crate::target::Target;
 use crate::vendors::MaskRule;
@@ -20,17 +21,17 @@ pub struct Replacement {
     pub to: f64,
 }
 
-/// The flow's rule for a constant with these readers.
-fn flow_rule(target: Target, node: &Node, kind: ConstantKind, is_read_by_fixed: bool, settings: &SettingsTable) -> MaskRule {
+/// The flow's rule for a constant.
+fn flow_rule(target: Target, node: &Node, kind: ConstantKind, is_folded: bool, settings: &SettingsTable) -> MaskRule {
     let tools = target.tools().filter(|_| target.float_type().is_none())?;
     // A number that is folded into a tensor is no operator's argument any more.
-    let is_folded = tools.rewrites.folds_constants && node.origin.class == Class::Torch && (is_read_by_fixed || node.name.is_some());
     let kind = if is_folded { ConstantKind::Stored } else { kind };
     (tools.rewrites.replaces)(kind, settings.of(&node.origin).activation(tools).bits)
 }
 
 pub fn replace(graph: &Graph, target: Target, settings: &SettingsTable) -> (Graph, Vec<Replacement>) {
-    let (consumers, fixed, mut replaced) = (graph.consumers(), graph.fixed_values(), Vec::new());
+    let (consumers, mut replaced) = (graph.consumers(), Vec::new());
+    let folded = target.tools().map_or_else(|| vec![false; graph.len()], |tools| folded_constants(graph, tools));
     let rewritten = graph.rewrite(|rw, value| {
         let (node, mask_value) = (&graph[value], settings.of(&graph[value].origin).mask_value);
         let only_compared = consumers[value.index()].iter().all(|&reader| matches!(graph[reader].op, Op::Compare(_)));
@@ -45,8 +46,9 @@ pub fn replace(graph: &Graph, target: Target, settings: &SettingsTable) -> (Grap
                 rw.select(hidden, filler, input)
             }
             (&Op::Constant(ref tensor, kind), _) if kind != ConstantKind::Parameter && node.dtype != DType::F64 => {
-                let is_read_by_fixed = consumers[value.index()].iter().all(|reader| fixed[reader.index()]);
-                let (values, rule) = (tensor.values::<f32>(), flow_rule(target, node, kind, is_read_by_fixed, settings));
+                let is_folded =
+                    node.name.is_none() && consumers[value.index()].iter().all(|reader| folded[reader.index()]);
+                let (values, rule) = (tensor.values::<f32>(), flow_rule(target, node, kind, is_folded, settings));
                 let by_recipe = |value: f32| mask_value.filter(|_| value <= MASK_THRESHOLD).map(|mask| mask as f32);
                 let by_vendor = |value: f32| {
                     rule.filter(|(limit, _)| value.abs() >= *limit).map(|(_, bound)| bound.copysign(value))

@@ -7,6 +7,7 @@ mod masks;
 use std::collections::HashMap;
 
 use driftscope_graph::{Class, DType, Graph, Op};
+pub use fold::folded_constants;
 pub use masks::Replacement;
 
 use crate::recipe::Recipe;
@@ -41,7 +42,8 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
             let folded = fold::scaled_convolutions(&graph);
             pass(&mut graph, "a factor is folded into the weights here", folded);
         }
-        let is_from_torch = tools.flow == EXECUTORCH && graph.nodes().any(|(_, node)| node.origin.class == Class::Torch);
+        let is_from_torch =
+            tools.flow == EXECUTORCH && graph.nodes().any(|(_, node)| node.origin.class == Class::Torch);
         if tools.rewrites.recomposes_norms && recipe.options.recompose_norms.unwrap_or(is_from_torch) {
             let recomposed = fold::rms_norms(&graph);
             pass(&mut graph, "it is inside an RMS norm, which the target runs as one operator", recomposed);

@@ -90,8 +90,14 @@ impl<'a> Activations<'a> {
         let observer = self.context.observer_of(members);
         let encoding = Arc::new(match prescribed {
             Some(prescribed) => prescribed,
-            None if averages(observer).is_some() => activation_encoding(self.running[self.sharing.number(value)], format, tools),
-            None => activation_encoding(memo.range(program, calibration, &group.observed, observer, format.bits)?, format, tools),
+            None if averages(observer).is_some() => {
+                activation_encoding(self.running[self.sharing.number(value)], format, tools)
+            }
+            None => activation_encoding(
+                memo.range(program, calibration, &group.observed, observer, format.bits)?,
+                format,
+                tools,
+            ),
         });
         self.known.insert(key, encoding.clone());
         Ok(encoding)

@@ -22,7 +22,13 @@ fn codes(format: Format, signed: bool) -> Encoding {
 }
 
 /// The scale and zero point of a range, widened to hold zero. Scales are float32, as PyTorch stores them.
-fn fit(extent: Extent, codes: &Encoding, symmetric: bool, (least_range, least_scale): (f64, f64), rounds_last: bool) -> (f64, i32) {
+fn fit(
+    extent: Extent,
+    codes: &Encoding,
+    symmetric: bool,
+    (least_range, least_scale): (f64, f64),
+    rounds_last: bool,
+) -> (f64, i32) {
     let (low, steps) = (extent.min.min(0.0), f64::from(codes.max - codes.min));
     let high = extent.max.max(0.0).max(low + least_range);
     let span = if symmetric { 2.0 * high.max(-low) } else { high - low };
@@ -114,8 +120,10 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, style: WeightStyle, tools: &Too
         extents[group] = extents[group].union(extent);
     }
     let least = (tools.quantizer.least_range, (tools.quantizer.least_weight_scale)(is_per_tensor, activation_bits));
-    let (scales, mut zero_points): (Vec<f64>, Vec<i32>) =
-        extents.into_iter().map(|extent| fit(extent, &codes, style.format.symmetric, least, tools.quantizer.rounds_scales_last)).unzip();
+    let (scales, mut zero_points): (Vec<f64>, Vec<i32>) = extents
+        .into_iter()
+        .map(|extent| fit(extent, &codes, style.format.symmetric, least, tools.quantizer.rounds_scales_last))
+        .unzip();
     zero_points.truncate(if style.format.symmetric { 1 } else { scales.len() });
     Encoding { granularity, scales, zero_points, ..codes }
 }
@@ -142,7 +150,11 @@ pub fn fitting_bias(weight: Arc<Encoding>, input_scale: f64, bias: &Tensor) -> A
     };
     let parts = bias.chunks((bias.len() / groups).max(1));
     let scales: Vec<f64> = weight.scales.iter().zip(parts).map(|(scale, part)| scale.max(least(part))).collect();
-    if scales.len() < groups || scales == weight.scales { weight } else { Arc::new(Encoding { scales, ..(*weight).clone() }) }
+    if scales.len() < groups || scales == weight.scales {
+        weight
+    } else {
+        Arc::new(Encoding { scales, ..(*weight).clone() })
+    }
 }
 
 /// A given encoding in the vendor's codes.

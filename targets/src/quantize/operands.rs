@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{DType, Encoding, Op, OriginId, ValueId};
+use driftscope_graph::{Class, DType, Encoding, Op, OriginId, ValueId};
 
 use super::activations::{Activations, Context};
 use super::encodings::{WeightStyle, bias_encoding, fitting_bias, own_bias_encoding, rescaled};
@@ -54,7 +54,8 @@ impl<'a> Operands<'a> {
         let Context { program, settings, tools, calibration, .. } = self.context;
         let (graph, node) = (program.graph(), &program.graph()[reader]);
         let (input, is_stored) = (node.inputs[at], program.is_fixed(node.inputs[at]));
-        let is_number = matches!(graph[input].op, Op::Constant(_, ConstantKind::Literal)) && graph[input].name.is_none();
+        let is_number =
+            matches!(graph[input].op, Op::Constant(_, ConstantKind::Literal)) && graph[input].name.is_none();
         let is_layers = is_stored && at > 0 && node.op.has_weights();
         let mut sources = graph.behind(input).map(|step| &graph[step].op);
         let source = sources.find(|op| !matches!(op, Op::Identity | Op::Permute(_)));
@@ -65,9 +66,17 @@ impl<'a> Operands<'a> {
             _ if is_number && self.roles.composites.contains(node.origin.id) => Operand::Float,
             _ if !is_layers && given(graph, settings, input).is_some() => Operand::Activation,
             // A rule for a layer's weights means them, whatever the flow takes them for.
-            role if role.is_observed() && is_layers && at == 1 && self.has_weight_rule(reader) => Operand::Weight(Grouping::Tensor),
-            role if role.is_observed() && (calibration.weight_only[input.index()] || graph[input].dtype != DType::F32) => {
-                if is_layers { Operand::Weight(Grouping::Tensor) } else { Operand::Float }
+            role if role.is_observed() && is_layers && at == 1 && self.has_weight_rule(reader) => {
+                Operand::Weight(Grouping::Tensor)
+            }
+            role if role.is_observed()
+                && (calibration.weight_only[input.index()] || graph[input].dtype != DType::F32) =>
+            {
+                if is_layers {
+                    Operand::Weight(Grouping::Tensor)
+                } else {
+                    Operand::Float
+                }
             }
             role => role,
         }
@@ -97,28 +106,40 @@ impl<'a> Operands<'a> {
         };
         Ok(match self.role(reader, at, format.bits) {
             Operand::Float => None,
-            role if role.is_observed() && at == 1 && reading.is_cached => Some(self.activations.shared(input, CACHE_FORMAT)?),
-            Operand::SymmetricApart if given(program.graph(), settings, input).is_none() => {
-                Some(self.activations.apart(input, Format { bits: second_bits.unwrap_or(format.bits), symmetric: true }))
+            role if role.is_observed() && at == 1 && reading.is_cached => {
+                Some(self.activations.shared(input, CACHE_FORMAT)?)
             }
+            Operand::SymmetricApart if given(program.graph(), settings, input).is_none() => Some(
+                self.activations.apart(input, Format { bits: second_bits.unwrap_or(format.bits), symmetric: true }),
+            ),
             Operand::Activation | Operand::SymmetricApart => {
                 let ruled = second_bits.map(|bits| Format { bits, symmetric: format.symmetric || format.bits == 16 });
                 Some(self.activations.shared(member, ruled.unwrap_or(format))?)
             }
             Operand::Weight(default) => {
-                let grouping = own.grouping.unwrap_or(if self.has_channel_scales(reader) { Grouping::Channel } else { default });
+                let grouping =
+                    own.grouping.unwrap_or(if self.has_channel_scales(reader) { Grouping::Channel } else { default });
                 Some(self.weight(reader, at, style(own.weight, grouping))?)
             }
             Operand::Gain => {
                 let bits = second_bits.unwrap_or(own.weight.bits.max(8));
                 Some(self.weight(reader, at, style(Format { bits, ..own.weight }, Grouping::Tensor))?)
             }
-            Operand::BiasApart if !node.op.has_weights() || self.layer.weight.as_ref().is_some_and(|own| own.is_per_tensor()) => {
-                Some(Arc::new(own_bias_encoding(&program.fixed_value(input)?, (tools.quantizer.least_scale)(format.bits))))
+            Operand::BiasApart
+                if !node.op.has_weights() || self.layer.weight.as_ref().is_some_and(|own| own.is_per_tensor()) =>
+            {
+                Some(Arc::new(own_bias_encoding(
+                    &program.fixed_value(input)?,
+                    (tools.quantizer.least_scale)(format.bits),
+                )))
             }
             Operand::Bias | Operand::BiasApart => {
                 let factors = self.layer.input.as_ref().zip(self.layer.weight.as_ref());
-                factors.and_then(|(x, weight)| bias_encoding(x.scale(), weight)).map(Arc::new)
+                // Only PyTorch's own conversion wraps a bias that is too large.
+                let divides = node.origin.class != Class::Torch || tools.quantizer.fits_biases;
+                factors
+                    .and_then(|(x, weight)| bias_encoding(x.scale(), weight))
+                    .map(|own| Arc::new(Encoding { divides, ..own }))
             }
         })
     }
@@ -128,7 +149,8 @@ impl<'a> Operands<'a> {
         let (graph, bits) = (self.context.program.graph(), self.context.settings_of(layer).weight.bits);
         let key = |channels: usize| format!("{}/{bits}/{channels}", graph[layer].origin.name);
         let scales = &self.context.settings.scales;
-        !scales.is_empty() && graph[graph[layer].inputs[1]].size(0).is_some_and(|channels| scales.contains_key(&key(channels)))
+        !scales.is_empty()
+            && graph[graph[layer].inputs[1]].size(0).is_some_and(|channels| scales.contains_key(&key(channels)))
     }
 
     fn weight(&mut self, reader: ValueId, at: usize, style: WeightStyle) -> Result<Arc<Encoding>> {
@@ -139,7 +161,8 @@ impl<'a> Operands<'a> {
         }
         let measured = memo.weight_encoding(program, (reader, at), style, tools)?;
         let mut encoding = rescaled(measured, &node.origin.name, &settings.scales);
-        if let (true, Some(&bias), Some(input)) = (tools.quantizer.fits_biases, node.inputs.get(at + 1), &self.layer.input)
+        if let (true, Some(&bias), Some(input)) =
+            (tools.quantizer.fits_biases, node.inputs.get(at + 1), &self.layer.input)
             && self.role(reader, at + 1, style.activation_bits) == Operand::Bias
         {
             encoding = fitting_bias(encoding, input.scale(), &program.fixed_value(bias)?);

@@ -59,7 +59,8 @@ fn computing(graph: &Graph, calibration: &Calibration, settings: &SettingsTable,
             is_input || node.inputs.is_empty() || matches!(node.op, Op::Cast(_) | Op::Range | Op::Dequantize(_));
         let is_stored = derived[value.index()] || calibration.weight_only[value.index()];
         // A test for infinities or NaN has no form in codes.
-        let is_real = |&input: &ValueId| graph[input].dtype == DType::F32 && calibration.observer(input).nonfinite.is_none();
+        let is_real =
+            |&input: &ValueId| graph[input].dtype == DType::F32 && calibration.observer(input).nonfinite.is_none();
         let orders = matches!(node.op, Op::Compare(_) | Op::ArgExtreme { .. } | Op::ArgSort { .. });
         let is_on_reals = node.dtype == DType::F32 || (orders && node.inputs.iter().all(is_real));
         is_on_reals && !is_source && !is_stored && settings.of(&node.origin).float.is_none()
@@ -131,7 +132,8 @@ impl Roles {
 
     fn annotate(&mut self, graph: &Graph, value: ValueId, settings: &SettingsTable, tools: &Tools) {
         let (node, own) = (&graph[value], settings.of(&graph[value].origin));
-        let reals: Vec<ValueId> = node.inputs.iter().copied().filter(|&input| graph[input].dtype == DType::F32).collect();
+        let reals: Vec<ValueId> =
+            node.inputs.iter().copied().filter(|&input| graph[input].dtype == DType::F32).collect();
         let operands: Vec<&Node> = node.inputs.iter().map(|&input| &graph[graph.skip_identities(input)]).collect();
         let described = match names_a_result(graph, node) && self[node.inputs[0]].is_inner {
             true if self[node.inputs[0]].annotation == Annotation::Joined => Annotation::Observed,
@@ -150,13 +152,23 @@ impl Roles {
             settled => settled,
         };
         self.roles[value.index()].annotation = annotation;
+        if annotation == Annotation::Joined {
+            reals.iter().for_each(|part| self.roles[part.index()].is_inner = false);
+        }
         if annotation != Annotation::Skipped {
             reals.into_iter().chain([value]).for_each(|coded| self.roles[coded.index()].is_coded = true);
         }
     }
 
     /// Takes the encoding from between a clamp and the node that feeds it alone.
-    fn fuse(&mut self, graph: &Graph, clamp: ValueId, sole: &[Option<ValueId>], settings: &SettingsTable, tools: &Tools) {
+    fn fuse(
+        &mut self,
+        graph: &Graph,
+        clamp: ValueId,
+        sole: &[Option<ValueId>],
+        settings: &SettingsTable,
+        tools: &Tools,
+    ) {
         let (x, producer) = (graph[clamp].inputs[0], graph.skip_identities(graph[clamp].inputs[0]));
         let between: Vec<ValueId> = graph.behind(x).take_while(|&step| step != producer).chain([producer]).collect();
         let is_asymmetric = !settings.of(&graph[producer].origin).activation(tools).symmetric;

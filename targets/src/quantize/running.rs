@@ -67,7 +67,9 @@ pub fn ranges(
     for (first, node) in graph.nodes().filter(|&(value, _)| sharing.number(value) == value.index()) {
         let update = match kind(first) {
             None => continue,
-            _ if roles[first].annotation == Annotation::Joined && node.dtype == DType::F32 => Update::Join(&node.inputs),
+            _ if roles[first].annotation == Annotation::Joined && node.dtype == DType::F32 => {
+                Update::Join(&node.inputs)
+            }
             // A fixed encoding moves no average. Its range serves only a reader of another width.
             Some((true, false)) => Update::Average,
             Some(_) => Update::Widen,

@@ -3,6 +3,7 @@
 use driftscope_graph::{DType, Graph, ValueId};
 
 use super::roles::Roles;
+use crate::prepare::folded_constants;
 use crate::vendors::Tools;
 use crate::vendors::quantizer::Annotation;
 
@@ -31,7 +32,7 @@ fn leader(leaders: &mut [usize], mut at: usize) -> usize {
 
 impl Sharing {
     pub fn new(graph: &Graph, roles: &Roles, tools: &Tools) -> Self {
-        let copied: Vec<bool> = graph.fixed_values().iter().map(|fixed| *fixed && tools.rewrites.folds_constants).collect();
+        let copied = folded_constants(graph, tools);
         let (mut leaders, mut shown_again) = (Vec::from_iter(0..graph.len()), Vec::new());
         for (value, node) in graph.nodes() {
             if roles[value].computes && (tools.quantizer.is_between_views)(node) {

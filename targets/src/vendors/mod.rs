@@ -116,7 +116,7 @@ pub(crate) type MaskRule = Option<(f32, f32)>;
 pub(crate) struct Rewrites {
     /// Given the activations' bits.
     pub replaces: fn(ConstantKind, u32) -> MaskRule,
-    /// Whether it first works out all that needs no input, and gives each reader a copy of its own.
+    /// Whether it first works out what comes from stored tensors alone, and gives each reader a copy of its own.
     pub folds_constants: bool,
     /// Whether it folds this batch norm into the layer before it.
     pub folds_batch_norm: fn(&Origin) -> bool,

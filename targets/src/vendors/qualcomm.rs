@@ -146,7 +146,9 @@ fn annotation(node: &Node, _: &[&Node]) -> Annotation {
         _ if is_among(name, OBSERVED_ANEW) || node.origin.op.ends_with("to.dtype") => Annotation::Observed,
         _ if is_among(name, UNKNOWN) => Annotation::Skipped,
         // The steps of an operator that the flow spells out.
-        _ if is_among(name, "scaled_dot_product_attention softmax safe_softmax einsum glu matmul roll") => by_kind(&node.op),
+        _ if is_among(name, "scaled_dot_product_attention softmax safe_softmax einsum glu matmul roll") => {
+            by_kind(&node.op)
+        }
         _ if node.op.only_moves_data() && is_among(name, UNKNOWN_MOVES) => Annotation::Skipped,
         _ => Annotation::Observed,
     }

@@ -9,7 +9,7 @@ use driftscope_analysis::WithoutVnni;
 use driftscope_formats::{Artifact, Reading, Samples};
 use driftscope_graph::{DType, Graph, Op, ValueId};
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Recipe};
+use driftscope_targets::{Flow, Recipe, with_rounded_matmul_inputs};
 
 /// PyTorch moves a shared histogram to wider bins after each tensor, and we after the last, so the search may stop
 /// a few bins away.
@@ -154,6 +154,15 @@ fn products_saturate_as_on_a_cpu_without_vnni() {
     };
     assert!(export("htp:8a8w").contains("without VNNI"));
     assert!(!export("htp:16a8w").contains("without VNNI"));
+}
+
+#[test]
+fn a_wide_matmul_has_its_input_rounded_as_on_the_runtimes_cpu() {
+    let file = Artifact::open(&fixture("flows/outlier-qdq.onnx"), &Reading::default()).unwrap().graph;
+    let [x, real] = ["x", "on-cpu"].map(|name| tensor(&fixture(&format!("flows/outlier-{name}.npy"))));
+    let agreement = |graph: Graph| sqnr_db(&real, &Program::new(graph).run(std::slice::from_ref(&x)).unwrap()[0]);
+    assert!(agreement(with_rounded_matmul_inputs(&file)) > 80.0);
+    assert!(agreement(file) < 50.0);
 }
 
 #[test]

@@ -184,7 +184,7 @@ fn float_overflows(map: &Map, dtype: DType) -> Vec<Suspect> {
             .with_figure("largest", peak)
             .with_figure("limit", limit)
             .with("nonfinite", first.candidate.nonfinite());
-        suspect.tensors = ids(&map.origins(&all));
+        suspect.tensors = ids(map.origins(&all));
         suspect.is_grave = !is_mask;
         if is_mask {
             suspect.remedies.push(mask_remedy(&suspect.nodes, FP16_MASK));
@@ -210,7 +210,7 @@ fn underflows(map: &Map, dtype: DType) -> Vec<Suspect> {
             describe(&nodes[0])
         );
         let mut suspect = Suspect::new(Kind::Underflow, nodes, summary).with("zeroed", zeroed).with("epsilon", epsilon);
-        suspect.tensors = ids(&map.origins(&all));
+        suspect.tensors = ids(map.origins(&all));
         let lift = keep_in_float(map, &suspect.tensors);
         suspect.remedy(lift).remedy(Remedy::advice(format!("Use an epsilon that {dtype} can hold, such as 1e-4.")))
     };

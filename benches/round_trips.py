@@ -8,6 +8,7 @@ quantizer, and as a QDQ export on ONNX Runtime. Exits 1 unless each is within 1 
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -77,6 +78,9 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
     program, xs = torch.export.load(model), [torch.from_numpy(np.load(path)) for path in sorted(samples.iterdir())]
     exact, met = np.stack([program.module()(x).numpy() for x in xs]), []
 
+    # What `export` says of its file on the CPU, which is not what the chip gives.
+    printed: list[float] = []
+
     def row(flow: str, target: str, model: Path, goal: str, run: Any) -> float:
         report = tuned(model, target, samples, samples, goal, recipe)
         stage = report["comparisons"][-1 if "Arm" in flow else -2]
@@ -85,6 +89,7 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
             stage["outputs"][0]["sqnr_db"],
         )
         real = sqnr_db(exact, np.stack(run(target)))
+        predicted = printed.pop() if printed else predicted
         print(f"| {flow} | `{target} {goal}` | {before:.1f} | {predicted:.1f} | {real:.1f} |", flush=True)
         met.append(abs(predicted - real) <= 1)
         return real - before
@@ -106,9 +111,9 @@ def vit(folder: Path, scratch: Path) -> list[bool]:
 
     def on_runtime(target: str) -> list[Any]:
         arguments = [f"--target={target}", f"--calibrate={samples}", f"--recipe={recipe}", f"--out={scratch}/qdq.onnx"]
-        subprocess.run(
-            [os.environ["DRIFTSCOPE"], "export", str(scratch / "vit.onnx"), *arguments], check=True, capture_output=True
-        )
+        command = [os.environ["DRIFTSCOPE"], "export", str(scratch / "vit.onnx"), *arguments]
+        said = subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+        printed.extend(map(float, re.findall(r"gives (\S+) dB as it is written", said)))
         session = onnxruntime.InferenceSession(scratch / "qdq.onnx")
         return [session.run(None, {"x": x.numpy()})[0] for x in xs]
 
@@ -128,7 +133,7 @@ def smollm2(folder: Path, scratch: Path) -> list[bool]:
         folder / "exported.pt2", "htp:16a4w-block", samples, inputs, "--max-weight-bits=5.64", scratch / "recipe.toml"
     )
     seconds, kl = time.perf_counter() - start, report["comparisons"][-1]["outputs"][0]["kl"]
-    print(f"\nSmolLM2: {report['mean_weight_bits']:.2f} bits a weight, KL {kl:.3f}, {seconds:.0f} s")
+    print(f"\nSmolLM2: {report['mean_weight_bits']:.2f} bits a weight, KL {kl:.4f}, {seconds:.0f} s")
     return [report["mean_weight_bits"] <= 5.64, kl <= 0.14, seconds < 600]
 
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::op::{Conv, Product};
+use driftscope_graph::op::{Conv, Product, Unary};
 use driftscope_graph::{Class, DType, Encoding, Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{BytePairs, Program, Run};
 
@@ -50,8 +50,7 @@ fn fused_layer(program: &Program, result: ValueId, consumers: &[Vec<ValueId>]) -
     let reals = (is_bytes && program.is_fixed(node.inputs[1])).then(|| program.fixed_value(node.inputs[1]))?.ok()?;
     let conv = if let Op::Conv(conv) = &node.op { Some(conv.clone()) } else { None };
     let mut readers = std::iter::successors(Some(result), |step| consumers[step.index()].first().copied()).skip(1);
-    let next = readers
-        .find(|&step| !matches!(graph[step].op, Op::Identity | Op::Unary(driftscope_graph::op::Unary::Clamp { .. })));
+    let next = readers.find(|&step| !matches!(graph[step].op, Op::Identity | Op::Unary(Unary::Clamp { .. })));
     let is_requantized = next.is_some_and(|next| matches!(graph[next].op, Op::Quantize(_)));
     let is_fused = conv.as_ref().is_none_or(|conv| is_requantized && is_by_byte_pairs(conv, &reals));
     let outputs = *reals.shape().first().filter(|&&outputs| is_fused && [1, outputs].contains(&stored.scales.len()))?;

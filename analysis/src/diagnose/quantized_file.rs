@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use driftscope_graph::{Graph, Op, Origin, Tensor};
-use driftscope_reference::Program;
+use driftscope_measures::OutputRow;
+use driftscope_measures::judgement::Judgement;
+use driftscope_reference::{Program, Run};
 
 use super::CLEAR_GAIN_DB;
 use super::suspect::{Remedy, Suspect, Verdict, describe, grouped};
 use crate::align::Alignment;
 use crate::job::Job;
-use crate::lab::{Attempt, Lab, Measured, Runner, Subject};
+use crate::lab::{Attempt, Failure, Lab, Measured, Runner, Subject};
 use crate::report::{Fix, Kind};
 use crate::without_vnni::WithoutVnni;
 use crate::{Result, figure, percent};
@@ -82,16 +84,15 @@ struct OnX86<'a> {
 impl Subject<bool> for OnX86<'_> {
     fn set_up<'a>(&'a self, &saturates: &'a bool, _: Option<usize>) -> Attempt<Runner<'a>> {
         let outputs = self.measured.outputs();
-        let pair = |output: &driftscope_measures::OutputRow| {
+        let pair = |output: &OutputRow| {
             self.alignment.outputs.iter().map(|(_, pair)| pair).find(|pair| pair.baseline == output.value)
         };
-        let pairs: Vec<_> =
-            outputs.iter().map(pair).collect::<Option<_>>().ok_or(crate::lab::Failure::Inexpressible)?;
+        let pairs: Vec<_> = outputs.iter().map(pair).collect::<Option<_>>().ok_or(Failure::Inexpressible)?;
         Ok(Box::new(move |inputs: &[Tensor]| {
             let inputs = self.alignment.feed.apply(inputs);
             let mut run = match saturates {
                 true => self.saturating.run(&inputs, &mut |_, _| {})?,
-                false => driftscope_reference::Run::new(self.file, &inputs),
+                false => Run::new(self.file, &inputs),
             };
             let mut reals = Vec::new();
             for pair in &pairs {
@@ -117,8 +118,7 @@ pub fn saturation_on_x86(
     let probes = measured.worst_probes(job.inputs, &measured.baseline.program, SATURATED_PROBES)?;
     let lab = Lab::new(&subject, probes, measured.limits, job.progress);
     let Some(saturated) = lab.measure(&true) else { return Ok(None) };
-    let is_better =
-        |exact: &driftscope_measures::judgement::Judgement| exact.margin >= saturated.margin + CLEAR_GAIN_DB / 2.0;
+    let is_better = |exact: &Judgement| exact.margin >= saturated.margin + CLEAR_GAIN_DB / 2.0;
     let Some(exact) = lab.measure_like(&false, saturated).filter(is_better) else { return Ok(None) };
     let mut layers = Vec::new();
     let inputs = alignment.feed.apply(&lab.probes().each[0].inputs);

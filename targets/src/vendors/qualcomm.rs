@@ -138,6 +138,11 @@ const UNKNOWN: &str = "erf erfc special_erf reciprocal mish softplus log_sigmoid
     baddbmm outer tensordot bilinear logsumexp logit nan_to_num std var_mean std_mean cosine_similarity lstm gru rnn_tanh \
     rnn_relu lstm_cell gru_cell weight_norm embedding_bag";
 
+/// Those that copy or move data, and that it has no rule for.
+const UNKNOWN_MOVES: &str = "dropout feature_dropout clone contiguous alias detach lift_fresh_copy copy to to_copy type_as \
+    t mT numpy_T movedim moveaxis swapdims view_as reshape_as broadcast_to tile repeat_interleave unfold tril \
+    tensor_split concatenate meshgrid new_zeros new_ones new_full";
+
 fn annotation(node: &Node, _: &[&Node]) -> Annotation {
     let Some(name) = name_in(Class::Torch, &node.origin) else { return by_kind(&node.op) };
     match name {
@@ -153,11 +158,6 @@ fn annotation(node: &Node, _: &[&Node]) -> Annotation {
         _ => Annotation::Observed,
     }
 }
-
-/// Those that copy or move data, and that it has no rule for.
-const UNKNOWN_MOVES: &str = "dropout feature_dropout clone contiguous alias detach lift_fresh_copy copy to to_copy type_as \
-    t mT numpy_T movedim moveaxis swapdims view_as reshape_as broadcast_to tile repeat_interleave unfold tril \
-    tensor_split concatenate meshgrid new_zeros new_ones new_full";
 
 /// For another format's operator: as for the one of PyTorch's that does the same.
 fn by_kind(op: &Op) -> Annotation {

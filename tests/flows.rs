@@ -186,11 +186,11 @@ fn an_export_quantizes_a_tied_head_and_scales_each_bias_as_its_accumulator() {
         assert_eq!(scratch.execute(&line).status, 0, "{options}");
         let graph = Artifact::open(&scratch.path("q.onnx"), &Reading::default()).unwrap().graph;
         let scales = |operand: ValueId| {
-            let source = graph.behind(operand).find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_)));
-            let Op::Dequantize(encoding) = &graph[source.unwrap()].op else {
-                panic!("{options}: an operand is in float")
-            };
-            encoding.scales.clone()
+            graph
+                .dequantized_from(operand)
+                .unwrap_or_else(|| panic!("{options}: an operand is in float"))
+                .scales
+                .clone()
         };
         let layers = graph.nodes().filter(|(_, node)| node.op.has_weights());
         let operands: Vec<Vec<_>> = layers.map(|(_, node)| node.inputs.iter().copied().map(scales).collect()).collect();

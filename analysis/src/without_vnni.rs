@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::{Conv, Product, Unary};
-use driftscope_graph::{Class, DType, Encoding, Graph, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{Class, DType, Op, Origin, Tensor, ValueId};
 use driftscope_reference::{BytePairs, Program, Run};
 
 use crate::Result;
@@ -29,13 +29,6 @@ pub struct WithoutVnni<'a> {
     layers: Vec<Layer>,
 }
 
-/// The dequantize that a layer's operand comes from.
-fn dequantized(graph: &Graph, operand: ValueId) -> Option<(ValueId, &Encoding)> {
-    let source = graph.behind(operand).find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_)))?;
-    let Op::Dequantize(encoding) = &graph[source].op else { return None };
-    Some((source, encoding))
-}
-
 /// Depthwise and transposed convolutions have kernels that widen their bytes first.
 fn is_by_byte_pairs(conv: &Conv, weight: &Tensor) -> bool {
     !conv.transposed && (conv.groups == 1 || weight.shape()[1] > 1 || weight.shape()[0] != conv.groups)
@@ -44,7 +37,7 @@ fn is_by_byte_pairs(conv: &Conv, weight: &Tensor) -> bool {
 /// A float layer between quantize and dequantize pairs, which the runtime fuses.
 fn fused_layer(program: &Program, result: ValueId, consumers: &[Vec<ValueId>]) -> Option<Layer> {
     let (graph, node) = (program.graph(), &program.graph()[result]);
-    let (x, (_, stored)) = (&graph[graph.skip_identities(node.inputs[0])], dequantized(graph, node.inputs[1])?);
+    let (x, stored) = (&graph[graph.skip_identities(node.inputs[0])], graph.dequantized_from(node.inputs[1])?);
     let Op::Dequantize(coded) = &x.op else { return None };
     let is_bytes = coded.dtype.size() == 1 && coded.is_per_tensor() && stored.dtype == DType::I8 && stored.bits() == 8;
     let reals = (is_bytes && program.is_fixed(node.inputs[1])).then(|| program.fixed_value(node.inputs[1]))?.ok()?;

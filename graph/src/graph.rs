@@ -189,6 +189,12 @@ impl Graph {
         std::iter::successors(Some(value), |&step| self[step].inputs.first().copied())
     }
 
+    /// The encoding that a value is dequantized from, if it is only copied or transposed afterwards.
+    pub fn dequantized_from(&self, value: ValueId) -> Option<&Encoding> {
+        let source = self.behind(value).find(|&step| !matches!(self[step].op, Op::Identity | Op::Permute(_)))?;
+        if let Op::Dequantize(encoding) = &self[source].op { Some(encoding) } else { None }
+    }
+
     /// The indices that pick rows of a stored table, which is how tokens enter a model.
     pub fn token_lookups(&self) -> Vec<ValueId> {
         let fixed = self.fixed_values();

@@ -26,7 +26,11 @@ pub type Scales = BTreeMap<String, Tensor>;
 
 /// Scales are searched for one width and one grouping, and a rule that changes either leaves them unused.
 pub fn scales_key(layer: &str, encoding: &Encoding) -> String {
-    format!("{layer}/{}/{}", encoding.bits(), encoding.scales.len())
+    key_of_scales(layer, encoding.bits(), encoding.scales.len())
+}
+
+pub(crate) fn key_of_scales(layer: &str, bits: u32, count: usize) -> String {
+    format!("{layer}/{bits}/{count}")
 }
 
 /// Switches of Qualcomm's flow.

@@ -1,15 +1,10 @@
 //! What ONNX Runtime's default options do to a QDQ file on the CPU, beyond what the file says.
 
 use driftscope_graph::op::{Binary, PadMode, Reduce, Unary};
-use driftscope_graph::{Builder, Class, DType, Encoding, Granularity, Graph, Op, Size, ValueId};
+use driftscope_graph::{Builder, Class, DType, Granularity, Graph, Op, Size, ValueId};
 
 /// Unless the weights have blocks of their own.
 const BLOCK: usize = 32;
-
-fn encoding_behind(graph: &Graph, operand: ValueId) -> Option<&Encoding> {
-    let source = graph.behind(operand).find(|&step| !matches!(graph[step].op, Op::Identity | Op::Permute(_)))?;
-    if let Op::Dequantize(encoding) = &graph[source].op { Some(encoding) } else { None }
-}
 
 /// Each block of the last axis, rounded to 8 symmetric bits over its own range.
 fn rounded_in_blocks(b: &mut Builder, x: ValueId, rank: usize, length: usize, block: usize) -> ValueId {
@@ -40,8 +35,8 @@ pub fn with_rounded_matmul_inputs(graph: &Graph) -> Graph {
             let is_matmul = node.origin.class == Class::Onnx && node.origin.short_op() == "MatMul";
             let is_layer = is_matmul && matches!(node.op, Op::Linear) && fixed[node.inputs[1].index()];
             let weight =
-                is_layer.then(|| encoding_behind(graph, node.inputs[1]))?.filter(|own| own.dtype.size() == 1)?;
-            let has_byte_input = encoding_behind(graph, node.inputs[0]).is_some_and(|own| own.dtype.size() == 1);
+                is_layer.then(|| graph.dequantized_from(node.inputs[1]))?.filter(|own| own.dtype.size() == 1)?;
+            let has_byte_input = graph.dequantized_from(node.inputs[0]).is_some_and(|own| own.dtype.size() == 1);
             let block = match &weight.granularity {
                 Granularity::Blocks(block) => *block.iter().max()?,
                 _ if has_byte_input && weight.bits() == 8 => return None,

@@ -1,5 +1,6 @@
 //! What can be wrong with a file that is quantized already, whatever it is compared with.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{Graph, Op, Origin, Tensor};
@@ -21,7 +22,9 @@ const SATURATED_PROBES: usize = 2;
 
 /// The baseline's node of the same name, if it has one. Another artifact's numbers mean nothing to an experiment.
 fn reported_at(baseline: &Graph, nodes: Vec<Arc<Origin>>, kind: Kind, summary: String) -> Suspect {
-    let own = |origin: &Arc<Origin>| baseline.nodes().map(|(_, node)| &node.origin).find(|own| own.name == origin.name);
+    let by_name: HashMap<&str, &Arc<Origin>> =
+        baseline.nodes().map(|(_, node)| (&*node.origin.name, &node.origin)).collect();
+    let own = |origin: &Arc<Origin>| by_name.get(&*origin.name).copied();
     let known: Vec<Arc<Origin>> = nodes.iter().filter_map(own).cloned().collect();
     if known.len() == nodes.len() {
         Suspect::new(kind, known, summary)

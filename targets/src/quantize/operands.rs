@@ -11,6 +11,7 @@ use super::roles::Roles;
 use super::{CACHE_FORMAT, Chosen, given};
 use crate::Result;
 use crate::change::{Format, Grouping};
+use crate::recipe::key_of_scales;
 use crate::vendors::quantizer::{Annotation, Edge, Operand};
 
 /// What a bias's scale is made of. One of the artifact's nodes may read these in different steps.
@@ -57,12 +58,10 @@ impl<'a> Operands<'a> {
         let is_number =
             matches!(graph[input].op, Op::Constant(_, ConstantKind::Literal)) && graph[input].name.is_none();
         let is_layers = is_stored && at > 0 && node.op.has_weights();
-        let mut sources = graph.behind(input).map(|step| &graph[step].op);
-        let source = sources.find(|op| !matches!(op, Op::Identity | Op::Permute(_)));
         match (tools.quantizer.operand)(&Edge { graph, node, at, is_stored, activation_bits }) {
             _ if !graph[input].dtype.is_float() || self.roles[input].is_inner => Operand::Float,
             // The artifact has quantized this weight itself.
-            _ if is_layers && matches!(source, Some(Op::Dequantize(_))) => Operand::Float,
+            _ if is_layers && graph.dequantized_from(input).is_some() => Operand::Float,
             _ if is_number && self.roles.composites.contains(node.origin.id) => Operand::Float,
             _ if !is_layers && given(graph, settings, input).is_some() => Operand::Activation,
             // A rule for a layer's weights means them, whatever the flow takes them for.
@@ -147,7 +146,7 @@ impl<'a> Operands<'a> {
     /// Whether a recipe has searched a scale for each of the layer's channels, in a flow where that was the default.
     fn has_channel_scales(&self, layer: ValueId) -> bool {
         let (graph, bits) = (self.context.program.graph(), self.context.settings_of(layer).weight.bits);
-        let key = |channels: usize| format!("{}/{bits}/{channels}", graph[layer].origin.name);
+        let key = |channels: usize| key_of_scales(&graph[layer].origin.name, bits, channels);
         let scales = &self.context.settings.scales;
         !scales.is_empty()
             && graph[graph[layer].inputs[1]].size(0).is_some_and(|channels| scales.contains_key(&key(channels)))

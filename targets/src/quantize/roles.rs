@@ -87,8 +87,8 @@ impl Roles {
         };
         let roles = computing(graph, calibration, settings, tools).into_iter().zip(cached).map(role).collect();
         let mut roles = Self { roles, composites: NodeSet::default() };
-        roles.find_inner_steps(graph, tools);
         let sole = graph.sole_consumers();
+        roles.find_inner_steps(graph, &sole, tools);
         for (value, node) in graph.nodes() {
             if roles[value].computes {
                 roles.annotate(graph, value, settings, tools);
@@ -100,7 +100,7 @@ impl Roles {
         roles
     }
 
-    fn find_inner_steps(&mut self, graph: &Graph, tools: &Tools) {
+    fn find_inner_steps(&mut self, graph: &Graph, sole: &[Option<ValueId>], tools: &Tools) {
         let (mut calculating, mut recurrent) = (NodeSet::default(), NodeSet::default());
         let mut is_inner: Vec<bool> = graph.nodes().map(|(_, node)| node.name.is_none()).collect();
         graph.results().for_each(|result| is_inner[result.index()] = false);
@@ -116,7 +116,6 @@ impl Roles {
                 is_inner[input.index()] &= continues || graph[input].origin.id == node.origin.id;
             }
         }
-        let sole = graph.sole_consumers();
         for (value, node) in graph.nodes() {
             let (origin, role) = (&node.origin, &mut self.roles[value.index()]);
             let is_last = sole[value.index()].is_some_and(|reader| names_a_result(graph, &graph[reader]));

@@ -95,7 +95,8 @@ fn spells_out(b: &mut Builder, op: &Op, operands: &[ValueId]) -> Option<ValueId>
 /// PyTorch's operators that move data, clamp or pool, and that are in none of the quantizer's lists.
 const UNLISTED: &str = "narrow swapaxes swapdims numpy_T mT expand_as reshape_as broadcast_to unfold as_strided diagonal \
     channel_shuffle tensor_split sort topk triu relu6 clip clamp_min clamp_max avg_pool1d avg_pool3d max_pool3d \
-    adaptive_avg_pool1d adaptive_avg_pool3d adaptive_max_pool2d upsample_bicubic2d upsample_linear1d upsample_nearest1d";
+    adaptive_avg_pool1d adaptive_avg_pool3d adaptive_max_pool2d upsample_bicubic2d upsample_linear1d upsample_nearest1d \
+    scatter scatter_add scatter_reduce diagonal_scatter im2col col2im";
 
 /// Those that have weights or several steps, and that it leaves in float.
 const UNKNOWN: &str = "conv_transpose1d conv_transpose3d rms_norm instance_norm lerp addcmul addcdiv baddbmm outer tensordot \

@@ -13,7 +13,7 @@ use crate::baseline::{Baseline, float_type};
 use crate::diagnose::{Rival, diagnose, refusals};
 use crate::dump::{DumpMeasurement, DumpSource, measure_dump};
 use crate::job::{Job, calibrated};
-use crate::lab::{Candidate, Hybrid, Measured};
+use crate::lab::{Candidate, Hybrid, Measured, OnTarget, Ruled};
 use crate::lockstep::{Stage, measure};
 use crate::report::{Comparison, Role};
 use crate::results::Results;
@@ -57,7 +57,7 @@ pub fn diff_artifacts(
     results: &mut Results,
 ) -> Result<()> {
     let (baseline, sample) = (Baseline::as_written(job, named_by_producer(job.graph)), job.inputs.load(0)?);
-    let compare = |results: &mut Results, label: &str, graph: Graph, role: Role, target: Option<Target>| {
+    let compare = |results: &mut Results, label: &str, graph: Graph, role: Role, on: Option<&OnTarget>| {
         let program = Program::new(graph);
         job.progress.start(&format!("aligning {label}"), None);
         let stage = [Stage { program: &program, alignment: by_value(&baseline.program, &program, &sample, mapping)? }];
@@ -74,33 +74,33 @@ pub fn diff_artifacts(
         let measurement = &measure(&baseline, None, &stage, limits, job.inputs, job.progress)?[0];
         let comparison = measurement.comparison(&baseline, None, label, role, job.inputs);
         if role == Role::Fakequant {
-            results.comparisons.push(Comparison { target: target.map(|target| target.to_string()), ..comparison });
+            results.comparisons.push(Comparison { target: on.map(|on| on.flow.target.to_string()), ..comparison });
             return Ok(alignment.feed.clone());
         }
-        let candidate = Candidate::Graph(&program, alignment);
+        let (file, candidate) = (candidate, Candidate::Graph(&program, alignment));
         let measured = Measured { baseline: &baseline, candidate, measurement, limits };
         let inherent = inherent_errors(job, &baseline, &stage[0], limits)?;
-        let rival = Rival {
-            job,
-            measured,
-            hybrid: Hybrid::new(measured),
-            float_type,
-            is_as_written: role == Role::Artifact,
-            inherent,
-        };
+        let known = Vec::from_iter(results.ranked.iter().filter_map(|own| own.finding.difference.clone()));
+        let (hybrid, lowering) = (&Hybrid::new(measured), on.map(|_| (file, &known[..])));
+        let rival =
+            Rival { job, measured, hybrid, subject: Ruled { hybrid, lowering: on }, float_type, lowering, inherent };
         results.conclude(job, comparison, measured, diagnose(job, label, measured, &rival)?)?;
         Result::Ok(alignment.feed.clone())
     };
     let feed = compare(results, name, named_by_producer(candidate), Role::Artifact, None)?;
     for &target in job.targets {
-        let samples = Fed(job.calibration_samples(), &feed);
-        let lowered = calibrated(candidate, target, job.recipe, &samples, job.progress)?.lower()?;
+        let (inputs, calibration) = (Fed(job.inputs, &feed), job.calibration.map(|samples| Fed(samples, &feed)));
+        let calibration = calibration.as_ref().map(|samples| samples as &dyn SampleSource);
+        let own = Job { graph: candidate, inputs: &inputs, calibration, ..*job };
+        let on =
+            OnTarget::new(&own, calibrated(candidate, target, job.recipe, own.calibration_samples(), job.progress)?)?;
+        let lowered = &on.lowered;
         results.notes.extend(lowered.note());
         if lowered.has_integer_stage() {
-            compare(results, &target.fake_quant().to_string(), lowered.fake_quant(), Role::Fakequant, Some(target))?;
+            compare(results, &target.fake_quant().to_string(), lowered.fake_quant(), Role::Fakequant, Some(&on))?;
         }
-        compare(results, &target.to_string(), lowered.graph(), Role::Target, None)?;
-        results.ranked.extend(refusals(&lowered, target));
+        compare(results, &target.to_string(), lowered.graph(), Role::Target, Some(&on))?;
+        results.ranked.extend(refusals(lowered, target));
     }
     Ok(())
 }
@@ -126,13 +126,15 @@ pub fn diff_dump(
         &measure_dump(job, &baseline, aliases, dump, in_float)?;
     let (candidate, float_type) = (Candidate::Dump(replay), *float_type);
     let measured = Measured { baseline: &baseline, candidate, measurement, limits: *limits };
+    let (hybrid, inherent) = (&Hybrid::new(measured), HashMap::new());
     let rival = Rival {
         job,
         measured,
-        hybrid: Hybrid::new(measured),
+        hybrid,
+        subject: Ruled { hybrid, lowering: None },
         float_type,
-        is_as_written: true,
-        inherent: HashMap::new(),
+        lowering: None,
+        inherent,
     };
     let comparison = measurement.comparison(&baseline, None, name, role, job.inputs);
     results.conclude(job, comparison, measured, diagnose(job, name, measured, &rival)?)

@@ -51,6 +51,9 @@ pub struct Origin {
     pub module: String,
     /// `file:line: code`
     pub source: Option<String>,
+    /// The attributes or arguments that the artifact states, by its own names and as it writes them.
+    #[serde(skip)]
+    pub settings: Vec<(String, String)>,
     #[serde(skip)]
     pub class: Class,
     #[serde(skip)]
@@ -71,6 +74,10 @@ impl Origin {
 
     pub fn input(name: impl Into<String>) -> Self {
         Self::new(Class::Input, name, "input")
+    }
+
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find(|(own, _)| own == name).map(|(_, value)| value.as_str())
     }
 
     /// The operator without namespace, overload or in-place mark: `add` for `aten.add_.Tensor`.

@@ -88,14 +88,15 @@ fn change_of_agreement([before, after]: [Number; 2]) -> String {
 }
 
 pub(crate) fn trial(fix: &Fix) -> String {
-    match (fix.sqnr_db_before, fix.sqnr_db_after) {
-        _ if let Some(agreement) = fix.agreement => format!("tried: {}", change_of_agreement(agreement)),
-        _ if let Some(slice) = fix.slice_sqnr_db => format!("tried: the worst part from {}", change(slice, None)),
-        (Some(before), Some(after)) if fix.verified => {
-            format!("tried: {}", change([before, after], fix.kl_before.zip(fix.kl_after)))
-        }
-        _ => "not verified".to_owned(),
-    }
+    let effect = match (fix.sqnr_db_before, fix.sqnr_db_after) {
+        _ if let Some(agreement) = fix.agreement => change_of_agreement(agreement),
+        _ if let Some(slice) = fix.slice_sqnr_db => format!("the worst part from {}", change(slice, None)),
+        (Some(before), Some(after)) if fix.verified => change([before, after], fix.kl_before.zip(fix.kl_after)),
+        _ => return "not verified".to_owned(),
+    };
+    let Some(alone) = &fix.alone else { return format!("tried: {effect}") };
+    let own = alone.agreement.map_or_else(|| change(alone.sqnr_db, alone.kl.map(Into::into)), change_of_agreement);
+    format!("tried alone: {own}; with the other errors mended: {effect}")
 }
 
 pub(crate) fn joint_fix(fix: &JointFix) -> String {

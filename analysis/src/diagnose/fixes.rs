@@ -8,7 +8,7 @@ use super::suspect::{Action, Remedy, Suspect, Verdict};
 use super::{CLEAR_GAIN_DB, Inquest, SAFE_MARGIN_DB};
 use crate::Number;
 use crate::lab::{Experiment, Lab};
-use crate::report::{Fix, JointFix, Kind};
+use crate::report::{Alone, Fix, JointFix, Kind};
 
 /// Within this of the limit every bit of margin is worth a dearer remedy.
 const NEAR_LIMIT_DB: f64 = 1.0;
@@ -41,13 +41,14 @@ impl Setting<'_> {
     }
 }
 
-struct Choice {
+struct Choice<'r> {
+    remedy: &'r Remedy,
     fix: Fix,
     edit: Option<Edit>,
     margin: f64,
 }
 
-impl Choice {
+impl Choice<'_> {
     /// Whether a dearer remedy is worth its price.
     fn yields_to(&self, own: f64, dearer: f64) -> bool {
         gain(own, dearer) >= if self.margin.abs() < NEAR_LIMIT_DB { SLIGHT_GAIN_DB } else { CLEAR_GAIN_DB / 2.0 }
@@ -57,10 +58,13 @@ impl Choice {
 impl Inquest<'_> {
     /// `None` if the remedy cannot be tried, or the chip would refuse more nodes with it.
     fn with_remedy(&self, suspect: &Suspect, remedy: &Remedy, setting: &Setting) -> Option<Experiment> {
-        if remedy.action == Action::AsBaseline {
-            return Some(Experiment::without(&(&setting.exact | &suspect.tensors)).edited(setting.edits));
-        }
-        let after = setting.before().edited([&remedy.edit(self.job.graph)?]);
+        let after = match &remedy.action {
+            Action::AsBaseline => {
+                return Some(Experiment::without(&(&setting.exact | &suspect.tensors)).edited(setting.edits));
+            }
+            Action::Alter(alterations) => return Some(setting.before().altered(alterations)),
+            _ => setting.before().edited([&self.examiner.edit(self.job.graph, remedy)?]),
+        };
         let lifted = usize::from(suspect.kind == Kind::Unsupported);
         (self.examiner.refused_nodes(&after.edits)? + lifted <= self.examiner.refused_nodes(&[])?).then_some(after)
     }
@@ -93,13 +97,28 @@ impl Inquest<'_> {
                     before,
                     lab.measure_like(&both[1], before).unwrap_or(after),
                 );
-                best = Some(Choice { fix, edit, margin: after.margin });
+                best = Some(Choice { remedy, fix, edit, margin: after.margin });
                 if is_enough {
                     break;
                 }
             }
         }
-        best.map(|best| (best.fix, best.edit))
+        best.map(|best| (Fix { alone: self.alone(lab, suspect, best.remedy, setting), ..best.fix }, best.edit))
+    }
+
+    /// What a remedy gives with no other error mended, if the setting mends any.
+    fn alone(&self, lab: &Lab, suspect: &Suspect, remedy: &Remedy, setting: &Setting) -> Option<Alone> {
+        (setting.before() != Experiment::whole()).then_some(())?;
+        let after =
+            self.with_remedy(suspect, remedy, &Setting { edits: &[], exact: NodeSet::default(), ..*setting })?;
+        let before = lab.measure(&Experiment::whole())?;
+        let after = lab.measure_like(&after, before)?;
+        let both = |before: Option<f64>, after: Option<f64>| Some([before?, after?].map(Number));
+        Some(Alone {
+            sqnr_db: [before.sqnr_db, after.sqnr_db].map(Number),
+            agreement: both(before.agreement, after.agreement),
+            kl: both(before.kl, after.kl),
+        })
     }
 
     /// Gives a suspect its fix, and says whether that is verified.

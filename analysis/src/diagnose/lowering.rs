@@ -189,7 +189,6 @@ impl Examiner for Lowering<'_> {
     }
 
     fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {
-        let can_take = edits.iter().all(|edit| self.subject.can_take(edit));
-        Some(can_take.then(|| self.subject.lowered_with(edits))?.ok()?.refused_nodes())
+        self.subject.refused_nodes(edits)
     }
 }

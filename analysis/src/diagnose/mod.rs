@@ -2,6 +2,7 @@
 //! experiment, search for what they leave unexplained, explain that, and try the fixes.
 
 mod contract;
+mod difference;
 mod encodings;
 mod fixes;
 mod hazards;
@@ -23,7 +24,7 @@ pub use self::lowering::Lowering;
 use self::map::Map;
 pub use self::rival::Rival;
 pub use self::suspect::Ranked;
-use self::suspect::{Nodes, Suspect, Verdict};
+use self::suspect::{Nodes, Remedy, Suspect, Verdict};
 use crate::Result;
 use crate::breach::{Breach, Fault};
 use crate::job::Job;
@@ -58,6 +59,10 @@ pub trait Examiner {
     /// Whether its nodes compute in integers that a simulation in float can stand in for.
     fn has_integer_stage(&self) -> bool {
         false
+    }
+    /// A remedy for the baseline's nodes as a change to the recipe.
+    fn edit(&self, baseline: &Graph, remedy: &Remedy) -> Option<Edit> {
+        remedy.edit(baseline)
     }
     /// How many nodes the chip refuses with these edits, if they can be made.
     fn refused_nodes(&self, _: &[Edit]) -> Option<usize> {
@@ -221,7 +226,9 @@ impl<'a> Inquest<'a> {
         errors
             .into_iter()
             .chain(warnings)
-            .map(|suspect| suspect.spelled_out(self.job.graph).into_finding(self.label))
+            .map(|suspect| {
+                suspect.spelled_out(|remedy| self.examiner.edit(self.job.graph, remedy)).into_finding(self.label)
+            })
             .collect()
     }
 }

@@ -3,7 +3,7 @@
 use driftscope_graph::NodeSet;
 use driftscope_measures::judgement::{Judgement, gain};
 
-use super::suspect::{Nodes, Suspect, Verdict, ids, role};
+use super::suspect::{Nodes, Suspect, Verdict, ids};
 use super::{CLEAR_GAIN_DB, Inquest, encodings};
 use crate::Result;
 use crate::lab::{Arithmetic, Experiment, Lab};
@@ -219,9 +219,11 @@ impl Inquest<'_> {
 
     /// Several groups may be one cause, such as all that a mask passes through.
     fn add(&mut self, suspect: Suspect) {
-        let is_same =
-            |known: &&mut Suspect| known.kind == suspect.kind && role(&known.nodes[0]) == role(&suspect.nodes[0]);
-        match self.suspects.iter_mut().find(is_same) {
+        let is_fault = |known: &&mut Suspect| known.is_error() && known.difference.is_some();
+        if let Some(fault) = self.suspects.iter_mut().rfind(is_fault).filter(|_| suspect.is_downstream) {
+            return fault.absorb_consequence(&suspect);
+        }
+        match self.suspects.iter_mut().find(|known| known.is_repeated_by(&suspect)) {
             Some(known) if known.is_error() => known.absorb(suspect),
             Some(known) => *known = suspect,
             None => self.suspects.push(suspect),

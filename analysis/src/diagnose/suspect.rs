@@ -11,7 +11,8 @@ use driftscope_targets::{Change, Cure, Edit};
 use serde::Serialize;
 
 use crate::Number;
-use crate::report::{Finding, Fix, Kind, Severity};
+use crate::lab::Alteration;
+use crate::report::{Difference, Finding, Fix, Kind, Severity, What};
 
 /// A part that is this much worse than its whole output is where the damage is, so a fix gives its figures.
 const RUINED_SLICE_DB: f64 = 10.0;
@@ -47,7 +48,9 @@ pub enum Action {
     Cure(Cure, NodeSet),
     Everywhere(Change),
     Recalibrate,
-    /// Computing the suspect's nodes as the baseline does, which no recipe can say but an experiment can try.
+    /// Edits to a second artifact.
+    Alter(Vec<Alteration>),
+    /// Giving it the baseline's nodes, where it is known how those differ.
     AsBaseline,
     /// It cannot be tried.
     Advice,
@@ -85,7 +88,7 @@ impl Remedy {
             Action::Cure(cure, nodes) => (!nodes.is_empty()).then(|| cure.for_nodes(graph, nodes)),
             Action::Everywhere(change) => Some(Edit::everywhere(*change)),
             Action::Recalibrate => Some(Edit::Recalibrate),
-            Action::AsBaseline | Action::Advice => None,
+            Action::Alter(_) | Action::AsBaseline | Action::Advice => None,
         }
     }
 
@@ -97,6 +100,7 @@ impl Remedy {
     fn absorb(&mut self, other: &Self) -> bool {
         match (&mut self.action, &other.action) {
             (Action::Cure(cure, nodes), Action::Cure(same, more)) if cure == same => nodes.extend(more.iter()),
+            (Action::Alter(own), Action::Alter(more)) => own.extend_from_slice(more),
             (own, other) => return own == other,
         }
         true
@@ -134,7 +138,8 @@ pub struct Suspect {
     /// The nodes whose tensors have to be exact for it to go away.
     pub tensors: NodeSet,
     pub summary: String,
-    evidence: BTreeMap<String, serde_json::Value>,
+    pub difference: Option<Difference>,
+    pub evidence: BTreeMap<String, serde_json::Value>,
     pub verdict: Verdict,
     /// Whether to blame it for damage when no experiment is run.
     pub is_grave: bool,
@@ -143,7 +148,9 @@ pub struct Suspect {
     pub fix: Option<Fix>,
     /// The fix, if it is one.
     pub edit: Option<Edit>,
-    margin: f64,
+    /// Whether its encoding may have been calibrated on values that an earlier fault had changed.
+    pub is_downstream: bool,
+    pub margin: f64,
 }
 
 impl Suspect {
@@ -154,12 +161,14 @@ impl Suspect {
             nodes,
             candidate_node: None,
             summary,
+            difference: None,
             evidence: BTreeMap::new(),
             verdict: Verdict::Open,
             is_grave: true,
             remedies: Vec::new(),
             fix: None,
             edit: None,
+            is_downstream: false,
             margin: f64::INFINITY,
         }
     }
@@ -221,6 +230,23 @@ impl Suspect {
         }
     }
 
+    /// Whether another is the same fault, at the same node or at one like it.
+    pub fn is_repeated_by(&self, other: &Self) -> bool {
+        let is_same_role = role(&self.nodes[0]) == role(&other.nodes[0]);
+        let is_same = match (&self.difference, &other.difference) {
+            (None, None) => is_same_role,
+            (Some(own), Some(other)) if own == other => true,
+            // Each constant has its own name and values, and each encoding its own scale.
+            (Some(own), Some(other)) if is_same_role && own.what == other.what => match own.what {
+                What::Constant => self.kind == Kind::WeightMismatch,
+                What::Encoding => own.name == other.name || own.candidate == other.candidate,
+                _ => own.candidate == other.candidate,
+            },
+            _ => false,
+        };
+        self.kind == other.kind && is_same
+    }
+
     /// Takes in a repeat of the same cause.
     pub fn absorb(&mut self, repeat: Self) {
         let mut known = ids(&self.nodes);
@@ -236,6 +262,18 @@ impl Suspect {
         }
     }
 
+    /// Takes in an encoding that is wrong only because it was calibrated after this fault.
+    pub fn absorb_consequence(&mut self, later: &Self) {
+        const AGAIN: &str =
+            " Then calibrate again: later ranges were made for the wrong values, and were left out of this trial.";
+        self.tensors.extend(later.tensors.iter());
+        if let Some(last) = self.remedies.last().filter(|last| !last.summary.ends_with(AGAIN)) {
+            let again = Remedy::new(last.summary.clone() + AGAIN, Action::AsBaseline);
+            self.remedies.retain(|remedy| remedy.action != Action::AsBaseline);
+            self.remedies.push(again);
+        }
+    }
+
     /// Whether a warning says nothing more than this error.
     pub fn explains(&self, warning: &Self) -> bool {
         let covers = self.nodes.contains(&warning.nodes[0]) || self.tensors.contains(warning.nodes[0].id);
@@ -248,9 +286,9 @@ impl Suspect {
     }
 
     /// With its first remedy as the fix, if none was tried.
-    pub fn spelled_out(mut self, graph: &Graph) -> Self {
+    pub fn spelled_out(mut self, edit: impl Fn(&Remedy) -> Option<Edit>) -> Self {
         if let (None, Some(first)) = (&self.fix, self.remedies.first()) {
-            self.edit = first.edit(graph);
+            self.edit = edit(first);
             self.fix = Some(first.as_fix(self.edit.as_ref()));
         }
         self
@@ -258,7 +296,10 @@ impl Suspect {
 
     /// What is left to say when no remedy has helped.
     pub fn failed_fix(&self) -> Fix {
-        let advice = self.remedies.iter().find(|remedy| matches!(remedy.action, Action::Advice | Action::AsBaseline));
+        let advice = self
+            .remedies
+            .iter()
+            .find(|remedy| matches!(remedy.action, Action::Advice | Action::Alter(_) | Action::AsBaseline));
         advice.unwrap_or(&Remedy::advice("None of the recipe rules that were tried helps enough.")).as_fix(None)
     }
 
@@ -276,6 +317,7 @@ impl Suspect {
             nodes: self.nodes.iter().map(|origin| origin.name.clone()).collect(),
             summary: self.summary,
             evidence: self.evidence,
+            difference: self.difference,
             fix: self.fix.or(untried).unwrap_or_default(),
         };
         Ranked { finding, margin: self.margin, edit: self.edit }

@@ -3,6 +3,8 @@
 use driftscope_graph::{NodeSet, OriginId, Tensor, ValueId};
 use driftscope_targets::Edit;
 
+use super::Alteration;
+
 /// Which nodes are the candidate's and which the baseline's, in which arithmetic, and with which edits.
 #[derive(Clone, PartialEq, Default)]
 pub struct Experiment {
@@ -11,6 +13,8 @@ pub struct Experiment {
     is_only: bool,
     pub arithmetic: Arithmetic,
     pub edits: Vec<Edit>,
+    /// To a second artifact.
+    pub alterations: Vec<Alteration>,
     pub patch: Option<Patch>,
 }
 
@@ -63,6 +67,17 @@ impl Experiment {
 
     pub fn edited<'a>(mut self, edits: impl IntoIterator<Item = &'a Edit>) -> Self {
         self.edits.extend(edits.into_iter().cloned());
+        self
+    }
+
+    pub fn altered(mut self, alterations: &[Alteration]) -> Self {
+        self.alterations.extend_from_slice(alterations);
+        self
+    }
+
+    /// With these nodes exact too.
+    pub fn also_without(mut self, exact: &NodeSet) -> Self {
+        self.nodes = if self.is_only { &self.nodes - exact } else { &self.nodes | exact };
         self
     }
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Compare};
-use driftscope_graph::{DType, Op, Origin, Tensor, ValueId};
-use driftscope_reference::{Run, compute};
+use driftscope_graph::{DType, NodeSet, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{Program, Run, compute};
 
+use super::alteration::altered;
 use super::experiment::Patch;
 use super::{Arithmetic, Attempt, Candidate, Experiment, Failure, Measured, Runner, Subject};
 use crate::Result;
@@ -14,6 +15,7 @@ use crate::align::{Pair, real};
 use crate::baseline::Baseline;
 
 /// An aligned tensor, which stands for the nodes between it and the aligned tensors before it.
+#[derive(Clone)]
 pub struct Member {
     pub pair: Pair,
     pub candidate_name: String,
@@ -66,8 +68,16 @@ impl<'a> Hybrid<'a> {
             }
             Candidate::Dump(replay) => members.retain(|member| replay.tensors.contains_key(&member.pair.baseline)),
         }
+        Self::of_members(baseline, candidate, members, measured.outputs().iter().map(|output| output.value).collect())
+    }
+
+    fn of_members(
+        baseline: &'a Baseline,
+        candidate: Candidate<'a>,
+        members: Vec<Member>,
+        outputs: Vec<ValueId>,
+    ) -> Self {
         let by_candidate = members.iter().enumerate().map(|(index, member)| (member.pair.candidate, index)).collect();
-        let outputs = measured.outputs().iter().map(|output| output.value).collect();
         Self { baseline, candidate, members, by_candidate, outputs }
     }
 
@@ -78,6 +88,18 @@ impl<'a> Hybrid<'a> {
     /// The members that run as the candidate.
     pub fn chosen(&self, experiment: &Experiment) -> Members {
         (0..self.members.len()).filter(|&member| !experiment.is_exact(self.origin(member).id)).collect()
+    }
+
+    /// The members whose tensors these nodes of the baseline make, or else go into first.
+    pub fn standing_for(&self, nodes: &NodeSet) -> Members {
+        let graph = self.baseline.graph();
+        let aligned: HashSet<ValueId> = self.members.iter().map(|member| member.pair.baseline).collect();
+        let mut is_reached = Vec::with_capacity(graph.len());
+        for (_, node) in graph.nodes() {
+            let follows = |input: &ValueId| is_reached[input.index()] && !aligned.contains(input);
+            is_reached.push(nodes.contains(node.origin.id) || node.inputs.iter().any(follows));
+        }
+        (0..self.members.len()).filter(|&member| is_reached[self.members[member].pair.baseline.index()]).collect()
     }
 
     pub fn member_at(&self, candidate: ValueId) -> Option<usize> {
@@ -172,22 +194,43 @@ impl<'a> Hybrid<'a> {
         }
         Ok(own)
     }
-}
 
-impl Subject for Hybrid<'_> {
-    fn set_up<'a>(&'a self, experiment: &'a Experiment, tokens: Option<usize>) -> Attempt<Runner<'a>> {
+    fn judged_outputs(&self, inputs: &[Tensor], experiment: &Experiment) -> Attempt<Vec<Tensor>> {
+        let mut run = self.mix(inputs, &self.chosen(experiment), &Members::new(), &mut |_, _| {})?;
+        if let Some(Patch(value, reals)) = &experiment.patch {
+            run.replace(*value, self.baseline.encoded(*value, reals.clone()));
+        }
+        self.outputs.iter().map(|&output| Ok(real(self.baseline.graph(), output, run.evaluate(output)?))).collect()
+    }
+
+    pub(super) fn runner(&self, experiment: Experiment, tokens: Option<usize>) -> Attempt<Runner<'_>> {
         // Another tool's graph computes in one way, and no recipe changes it.
         let is_as_written = matches!(experiment.arithmetic, Arithmetic::Own | Arithmetic::Simulated);
         if !is_as_written || !experiment.edits.is_empty() || tokens.is_some() {
             return Err(Failure::Inexpressible);
         }
-        let (chosen, graph) = (self.chosen(experiment), self.baseline.graph());
+        if experiment.alterations.is_empty() {
+            return Ok(Box::new(move |inputs| self.judged_outputs(inputs, &experiment)));
+        }
+        let Candidate::Graph(file, alignment) = self.candidate else { return Err(Failure::Inexpressible) };
+        let aligned: Vec<ValueId> = self.members.iter().map(|member| member.pair.candidate).collect();
+        let (graph, moved) = altered(file.graph(), &experiment.alterations, &aligned);
+        let mut members = self.members.clone();
+        for (Member { pair, .. }, value) in members.iter_mut().zip(moved) {
+            pair.candidate = value;
+            pair.encoding = graph[value].encoding.clone().or(pair.encoding.take());
+        }
+        let program = Program::new(graph);
         Ok(Box::new(move |inputs| {
-            let mut run = self.mix(inputs, &chosen, &Members::new(), &mut |_, _| {})?;
-            if let Some(Patch(value, reals)) = &experiment.patch {
-                run.replace(*value, self.baseline.encoded(*value, reals.clone()));
-            }
-            self.outputs.iter().map(|&output| Ok(real(graph, output, run.evaluate(output)?))).collect()
+            let candidate = Candidate::Graph(&program, alignment);
+            Hybrid::of_members(self.baseline, candidate, members.clone(), self.outputs.clone())
+                .judged_outputs(inputs, &experiment)
         }))
+    }
+}
+
+impl Subject for Hybrid<'_> {
+    fn set_up<'a>(&'a self, experiment: &'a Experiment, tokens: Option<usize>) -> Attempt<Runner<'a>> {
+        self.runner(experiment.clone(), tokens)
     }
 }

@@ -1,9 +1,11 @@
 //! Runs experiments and judges them. Every answer that is more than a measurement comes from here.
 
+mod alteration;
 mod experiment;
 mod hybrid;
 mod on_target;
 mod probes;
+mod ruled;
 
 use std::cell::RefCell;
 
@@ -12,10 +14,12 @@ use driftscope_measures::judgement::{Judgement, Limits};
 use driftscope_reference::Program;
 use rayon::prelude::*;
 
+pub use self::alteration::{Alteration, Operand, reencoded};
 pub use self::experiment::{Arithmetic, Experiment};
 pub use self::hybrid::{Hybrid, Members};
 pub use self::on_target::OnTarget;
 pub use self::probes::{Candidate, Measured, Probe, Probes, reals};
+pub use self::ruled::Ruled;
 use crate::{AnalysisError, Progress};
 
 /// A glance that is this much too kind does not show what damages the probes.

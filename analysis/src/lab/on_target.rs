@@ -73,6 +73,12 @@ impl<'a> OnTarget<'a> {
         Ok(lowered)
     }
 
+    /// How many nodes the chip refuses with these edits, if they can be made.
+    pub fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {
+        let can_take = edits.iter().all(|edit| self.can_take(edit));
+        Some(can_take.then(|| self.lowered_with(edits))?.ok()?.refused_nodes())
+    }
+
     pub fn graph(lowered: &Lowered, experiment: &Experiment) -> Graph {
         let is_exact = |node| experiment.is_exact(node);
         match &experiment.arithmetic {

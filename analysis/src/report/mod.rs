@@ -266,6 +266,12 @@ pub enum Side {
     Candidate,
 }
 
+impl Side {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Baseline { Self::Candidate } else { Self::Baseline }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Finding {
@@ -285,7 +291,51 @@ pub struct Finding {
     pub summary: String,
     /// The figures behind the summary. The keys depend on the kind.
     pub evidence: BTreeMap<String, serde_json::Value>,
+    /// How a second artifact or a dump differs from the baseline, where that was found.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub difference: Option<Difference>,
     pub fix: Fix,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Difference {
+    pub what: What,
+    /// Of the attribute, operator, constant, input or part of an encoding.
+    pub name: String,
+    /// Each side's value, in the words of its own format.
+    pub baseline: String,
+    pub candidate: String,
+}
+
+impl Difference {
+    pub(crate) fn new(what: What, name: impl Into<String>, [baseline, candidate]: [impl Into<String>; 2]) -> Self {
+        Self { what, name: name.into(), baseline: baseline.into(), candidate: candidate.into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum What {
+    MissingNode,
+    ExtraNode,
+    /// The same operator with another setting.
+    Attribute,
+    Operator,
+    /// The same elements in another order.
+    Order,
+    Constant,
+    /// Another scale, zero point or width.
+    Encoding,
+    /// The candidate was fed something else.
+    Input,
+}
+
+impl std::fmt::Display for What {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -353,4 +403,20 @@ pub struct Fix {
     pub kl_before: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl_after: Option<Number>,
+    /// Where those figures assume that other errors are mended: the figures with this fix and no other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub alone: Option<Alone>,
+}
+
+/// The worst output without and with one fix, while all other errors stay.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Alone {
+    pub sqnr_db: [Number; 2],
+    /// If it is ids or a mask.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agreement: Option<[Number; 2]>,
+    /// If it is logits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kl: Option<[Number; 2]>,
 }

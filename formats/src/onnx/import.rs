@@ -57,12 +57,27 @@ fn module(node: &Node) -> String {
     (0..parts.len()).filter(|&at| !is_repeated(at)).map(|at| parts[at]).collect::<Vec<_>>().join(".")
 }
 
+/// An attribute's value in words, unless it is a tensor or a graph.
+fn written(attribute: &Attribute) -> Option<String> {
+    let text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).into_owned();
+    Some(match attribute.kind {
+        1 => attribute.float.to_string(),
+        2 => attribute.int.to_string(),
+        3 => text(&attribute.text),
+        6 => format!("{:?}", attribute.floats),
+        7 => format!("{:?}", attribute.ints),
+        8 => format!("[{}]", attribute.texts.iter().map(text).collect::<Vec<_>>().join(", ")),
+        _ => return None,
+    })
+}
+
 fn origin(node: &Node, prefix: &str) -> Origin {
     let name = if node.name.is_empty() { node.outputs.first().map_or("", String::as_str) } else { &node.name };
     let source = lookup(&node.metadata, "pkg.torch.onnx.stack_trace").and_then(source);
     Origin {
         module: module(node),
         source,
+        settings: node.attributes.iter().filter_map(|own| Some((own.name.clone(), written(own)?))).collect(),
         ..Origin::new(Class::Onnx, format!("{prefix}{name}"), format!("onnx.{}", node.op))
     }
 }

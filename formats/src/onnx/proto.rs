@@ -103,7 +103,7 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub texts: Vec<Vec<u8>>,
-    /// Only written, as 2 for an integer.
+    /// Which field holds the value: 1 to 3 a float, an integer or text, and 6 to 8 lists of those.
     #[prost(int32, tag = "20")]
     pub kind: i32,
     /// In a function: the caller's attribute that this one stands for.

@@ -3,15 +3,28 @@
 use driftscope_graph::{Class, Origin};
 
 use super::import::bindings;
-use super::schema::Node;
+use super::schema::{Argument, Node};
 
 pub fn of(node: &Node) -> Origin {
     let result = || node.outputs.iter().flat_map(bindings).flatten().map(|(name, _)| name.to_owned()).next();
     Origin {
         module: node.metadata.nn_module_stack.as_deref().and_then(module).unwrap_or_default().to_owned(),
         source: node.metadata.stack_trace.as_deref().and_then(source),
+        settings: node.inputs.iter().filter_map(|own| Some((own.name.clone(), written(&own.arg)?))).collect(),
         ..Origin::new(Class::Torch, node.name.clone().or_else(result).unwrap_or_default(), operator(&node.target))
     }
+}
+
+/// An argument's value in words, if the program states it.
+fn written(argument: &Argument) -> Option<String> {
+    Some(match argument {
+        Argument::Int(value) => value.to_string(),
+        Argument::Ints(values) => format!("{values:?}"),
+        Argument::Float(value) => value.value().ok()?.to_string(),
+        Argument::Bool(value) => value.to_string(),
+        Argument::Text(text) => text.clone(),
+        _ => return None,
+    })
 }
 
 pub fn operator(target: &str) -> &str {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driftscope_graph::{Tensor, ValueId};
 
-use super::{Choice, Link, REACH, STRONG_DB, Search, Sight};
+use super::{Choice, HELPED_DB, Link, REACH, STRONG_DB, Search, Sight};
 use crate::align::{Feed, Layout, Pair, Scale};
 use crate::report::Found;
 
@@ -15,8 +15,6 @@ const GUESSES: usize = 300;
 /// For one node, the nearest so many partners are guessed, each in its likeliest layouts.
 const GUESSED_PARTNERS: usize = 4;
 const GUESSED_LAYOUTS: usize = 6;
-/// A guess is right if a later pair gains this much by it.
-const HELPED_DB: f64 = 10.0;
 
 impl Search<'_> {
     /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
@@ -80,7 +78,7 @@ impl Search<'_> {
             );
             self.restore(upstream.clone(), value);
             let (options, is_computed, _) = self.options(value, Sight::All).unwrap_or_default();
-            let tensor = self.own(value, &[]);
+            let tensor = self.own(value);
             let each_layout = |&(option, _): &Choice| {
                 let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
                 let links = Layout::options(tensor.shape(), truth.shape())
@@ -97,19 +95,24 @@ impl Search<'_> {
                 .take(GUESSED_PARTNERS)
                 .flatten()
                 .collect();
-            let helped = proposals.into_iter().any(|link| {
+            // A wrong layout may still suit the elementwise nodes that come next, so the best guess is taken.
+            let mut best: Option<(usize, BTreeMap<ValueId, Link>)> = None;
+            for link in proposals {
                 guesses += 1;
                 self.restore(upstream.clone(), value);
                 self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
                 self.scan(Some(value), LOOK_AHEAD);
-                let is_better = |(own, link): (&ValueId, &Link)| {
-                    link.computes
-                        && link.db >= STRONG_DB
-                        && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
+                let is_better = |(own, link): &(&ValueId, &Link)| {
+                    link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
                 };
-                self.links.range(value..).skip(1).any(is_better)
-            });
-            if helped {
+                let better = || self.links.range(value..).skip(1).filter(is_better);
+                let helped = if better().any(|(_, link)| link.computes) { better().count() } else { 0 };
+                if helped > best.as_ref().map_or(0, |(most, _)| *most) {
+                    best = Some((helped, self.links.clone()));
+                }
+            }
+            if let Some((_, links)) = best {
+                self.restore(links, value);
                 let last = self.links.keys().rfind(|own| !self.inputs.contains_key(own)).copied();
                 self.scan(last, usize::MAX);
             } else {

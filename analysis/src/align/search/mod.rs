@@ -13,6 +13,7 @@ mod window;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
 use driftscope_reference::Program;
 
@@ -33,6 +34,8 @@ const SKIPPING_DB: f64 = 60.0;
 /// No later node takes the partner of a pair that is this good, and none unless it fits that this much better.
 const SETTLED_DB: f64 = 90.0;
 const CLEARLY_BETTER_DB: f64 = 3.0;
+/// A change to the pairs is right if a later pair gains this much by it.
+const HELPED_DB: f64 = 10.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
@@ -85,6 +88,10 @@ fn rearranges(op: &Op) -> bool {
     )
 }
 
+fn clamps(op: &Op) -> bool {
+    matches!(op, Op::Unary(Unary::Clamp { .. }) | Op::Binary(Binary::Min | Binary::Max))
+}
+
 fn computes(op: &Op) -> bool {
     !rearranges(op) && !op.only_moves_data() || matches!(op, Op::Where | Op::Scatter { .. } | Op::Pad(_))
 }
@@ -108,46 +115,56 @@ impl Search<'_> {
         self.links.get(&value).filter(|link| !link.is_echo)
     }
 
-    /// The candidate's value from replaced operands, except those in `restored`.
-    fn own(&mut self, value: ValueId, restored: &[ValueId]) -> Option<Tensor> {
-        if let Some(known) = self.inputs.get(&value).or(self.computed.get(&value).filter(|_| restored.is_empty())) {
+    /// The candidate's value from replaced operands.
+    fn own(&mut self, value: ValueId) -> Option<Tensor> {
+        if let Some(known) = self.inputs.get(&value).or(self.computed.get(&value)) {
             return Some(known.clone());
         }
+        let tensor = self.computed_from(value, None, &mut Self::own)?;
+        if !self.candidate.is_fixed(value) {
+            self.computed.insert(value, tensor.clone());
+        }
+        Some(tensor)
+    }
+
+    /// The same, but with the candidate's own value at `restored`. `known` has what follows from that.
+    fn loose(&mut self, value: ValueId, restored: ValueId, known: &mut HashMap<ValueId, Tensor>) -> Option<Tensor> {
+        if value <= restored || self.inputs.contains_key(&value) {
+            return self.own(value);
+        }
+        if !known.contains_key(&value) {
+            let mut operand = |search: &mut Self, operand: ValueId| search.loose(operand, restored, known);
+            let tensor = self.computed_from(value, Some(restored), &mut operand)?;
+            known.insert(value, tensor);
+        }
+        known.get(&value).cloned()
+    }
+
+    /// From the baseline's tensor for each operand that is paired and not `restored`, and from `other` for the rest.
+    fn computed_from(
+        &mut self,
+        value: ValueId,
+        restored: Option<ValueId>,
+        other: &mut dyn FnMut(&mut Self, ValueId) -> Option<Tensor>,
+    ) -> Option<Tensor> {
         let candidate = self.candidate;
         if candidate.is_fixed(value) || candidate.operands(value).is_empty() {
             return candidate.fixed_value(value).ok();
         }
         let mut operands = Vec::new();
         for &operand in candidate.operands(value) {
-            operands.push(match self.pair_of(operand) {
-                // The baseline's reals go in unquantized, in case the encoding is the fault.
-                Some(link)
-                    if !restored.contains(&operand)
-                        && matches!(self.graph()[value].op, Op::Dequantize(_))
-                        && link.pair.encoding.is_some() =>
-                {
-                    return Some(
-                        link.pair
-                            .layout
-                            .inverse()
-                            .apply(&self.truth(link.pair.baseline)?, &link.shape)?
-                            .cast(DType::F32),
-                    );
-                }
-                Some(link) if !restored.contains(&operand) => {
-                    link.pair.substitute(&self.truth(link.pair.baseline)?, &link.shape, self.graph()[operand].dtype)?
-                }
-                Some(_) => self.own(operand, &[])?,
-                None => {
-                    self.own(operand, if restored.iter().all(|&restored| operand < restored) { &[] } else { restored })?
-                }
-            });
+            let Some(link) = self.pair_of(operand).filter(|_| restored != Some(operand)) else {
+                operands.push(other(self, operand)?);
+                continue;
+            };
+            let truth = self.truth(link.pair.baseline)?;
+            // The baseline's reals go in unquantized, in case the encoding is the fault.
+            if matches!(self.graph()[value].op, Op::Dequantize(_)) && link.pair.encoding.is_some() {
+                return Some(link.pair.layout.inverse().apply(&truth, &link.shape)?.cast(DType::F32));
+            }
+            operands.push(link.pair.substitute(&truth, &link.shape, self.graph()[operand].dtype)?);
         }
-        let tensor = candidate.compute(value, &operands).ok()?;
-        if restored.is_empty() {
-            self.computed.insert(value, tensor.clone());
-        }
-        Some(tensor)
+        candidate.compute(value, &operands).ok()
     }
 
     fn link(
@@ -231,7 +248,7 @@ impl Search<'_> {
 
     fn visit(&mut self, value: ValueId) -> Option<()> {
         if let Some(&option) = self.dictated.get(&value) {
-            let tensor = self.own(value, &[])?;
+            let tensor = self.own(value)?;
             let link = self.link(value, &tensor, option, true, None)?;
             self.insert(Link {
                 pair: Pair { found: Found::Mapping, ..link.pair.clone() },
@@ -242,7 +259,7 @@ impl Search<'_> {
             return Some(());
         }
         let (mut options, is_computed, anchors) = self.options(value, Sight::Near)?;
-        let (tensor, node) = (self.own(value, &[])?, &self.candidate.graph()[value]);
+        let (tensor, node) = (self.own(value)?, &self.candidate.graph()[value]);
         let matches = |&(option, _): &Choice| {
             self.link(value, &tensor, option, is_computed, None)
                 .is_some_and(|link| link.db >= STRONG_DB && !link.is_echo)
@@ -268,7 +285,7 @@ impl Search<'_> {
         let mut best = best_of(self, links.clone());
         // Values that an encoding ruins are still right just before it.
         if let Some(reals) =
-            (best.is_none() && matches!(node.op, Op::Quantize(_))).then(|| self.own(node.inputs[0], &[])).flatten()
+            (best.is_none() && matches!(node.op, Op::Quantize(_))).then(|| self.own(node.inputs[0])).flatten()
         {
             let rescored = |link: &Link| {
                 let Likeness { db, layout, .. } = Likeness::of(&self.truth(link.pair.baseline)?, &reals, None);
@@ -289,32 +306,14 @@ impl Search<'_> {
             .map(|link| Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
         best = best.or(twin);
 
-        // An earlier step of a spelled-out operator may have taken this node's partner.
         for anchor in anchors.into_iter().filter(|_| is_computed) {
-            let Some(earlier) = self
-                .pair_of(anchor)
-                .filter(|link| {
-                    link.computes
-                        && link.pair.found != Found::Mapping
-                        && link.db < SETTLED_DB
-                        && link.shape.iter().product::<usize>() == tensor.len()
-                })
-                .cloned()
-            else {
-                continue;
-            };
-            let rival = self
-                .own(value, &[anchor])
-                .and_then(|loose| Some((self.link(value, &loose, earlier.pair.baseline, true, None)?, loose)));
-            if let Some((rival, loose)) = rival.filter(|(rival, _)| {
-                rival.db > (earlier.db + BETTER_DB).max(WEAK_DB)
-                    && best.as_ref().is_none_or(|best| rival.db > best.db + CLEARLY_BETTER_DB)
-            }) {
-                self.links.retain(|_, link| link.pair.baseline != earlier.pair.baseline);
-                self.computed.retain(|&cached, _| cached <= anchor);
-                self.computed.insert(value, loose);
-                best = Some(Link { is_echo: false, ..rival });
-            }
+            best = self.without_false_pair(value, anchor, &links, best);
+        }
+        // A clamp that changes nothing is no step of its own, however like a later tensor its values are.
+        let has_partner = best.as_ref().is_some_and(|best| best.db >= ECHO_DB)
+            || links.iter().any(|link| clamps(&self.baseline[link.pair.baseline].op) && self.is_next(link));
+        if !has_partner && let Some(idle) = self.idle(value, &tensor) {
+            best = Some(idle);
         }
         let mut best = best?;
         let holder = self.partners.get(&best.pair.baseline).copied();
@@ -327,6 +326,60 @@ impl Search<'_> {
         }
         self.insert(best);
         Some(())
+    }
+
+    /// An earlier step of a spelled-out operator may have taken this node's partner, or a tensor that is only like
+    /// its own. Then this node matches better from that step's own values, and that pair is undone.
+    fn without_false_pair(
+        &mut self,
+        value: ValueId,
+        anchor: ValueId,
+        links: &[Link],
+        best: Option<Link>,
+    ) -> Option<Link> {
+        let holder = self.links.get(&anchor).and_then(|link| self.partners.get(&link.pair.baseline));
+        let earlier = holder.and_then(|&holder| self.pair_of(holder)).cloned();
+        let Some(earlier) = earlier.filter(|link| link.computes && link.pair.found != Found::Mapping) else {
+            return best;
+        };
+        let (holder, known_db) = (earlier.pair.candidate, best.as_ref().map_or(f64::NEG_INFINITY, |best| best.db));
+        let is_rival =
+            earlier.db < SETTLED_DB && self.computed.get(&value).map(Tensor::len) == self.length(earlier.pair.baseline);
+        let is_doubted = earlier.db < ECHO_DB && known_db < ECHO_DB;
+        let Some(loose) = (is_rival || is_doubted).then(|| self.loose(value, holder, &mut HashMap::new())).flatten()
+        else {
+            return best;
+        };
+        let again = |option: ValueId| self.link(value, &loose, option, true, None);
+        let rival = again(earlier.pair.baseline)
+            .filter(|rival| rival.db > (earlier.db + BETTER_DB).max(WEAK_DB).max(known_db + CLEARLY_BETTER_DB));
+        let others =
+            links.iter().filter(|link| is_doubted && !link.is_echo).filter_map(|link| again(link.pair.baseline));
+        let clear = others.filter(|link| link.db > STRONG_DB.max(known_db.max(earlier.db) + HELPED_DB));
+        let Some(better) = rival.into_iter().chain(clear).max_by(|a, b| a.db.total_cmp(&b.db)) else { return best };
+        self.links.retain(|_, link| link.pair.baseline != earlier.pair.baseline);
+        self.partners.remove(&earlier.pair.baseline);
+        self.computed.retain(|&cached, _| cached <= holder);
+        self.computed.insert(value, loose);
+        Some(Link { is_echo: false, ..better })
+    }
+
+    /// An echo of the operand's pair, for a clamp that leaves it as it is.
+    fn idle(&mut self, value: ValueId, tensor: &Tensor) -> Option<Link> {
+        let graph = self.candidate.graph();
+        let source = graph
+            .behind(value)
+            .find(|&step| step != value && self.links.contains_key(&step) || !clamps(&graph[step].op))?;
+        let link = self.links.get(&source).filter(|_| source != value)?.clone();
+        let held = link.pair.substitute(&self.truth(link.pair.baseline)?, &link.shape, graph[source].dtype)?;
+        let is_same =
+            held.shape() == tensor.shape() && Likeness::among(&held, tensor, None, vec![Layout::Same]).db >= SETTLED_DB;
+        is_same.then(|| Link {
+            pair: Pair { candidate: value, ..link.pair.clone() },
+            is_echo: true,
+            computes: false,
+            ..link
+        })
     }
 
     fn is_eligible(&self, value: ValueId) -> bool {

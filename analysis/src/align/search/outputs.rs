@@ -81,7 +81,7 @@ impl Search<'_> {
         let (baseline, graph) = (self.baseline, self.candidate.graph());
         self.window.borrow_mut().rewind();
         let others: Vec<ValueId> = graph.results().collect();
-        let tensors: Vec<Option<Tensor>> = others.iter().map(|&other| self.own(other, &[])).collect();
+        let tensors: Vec<Option<Tensor>> = others.iter().map(|&other| self.own(other)).collect();
         let is_channels_last = [baseline, graph].iter().any(|graph| has(graph, Class::Tosa))
             || feed.0.iter().any(|fed| fed.layout != Layout::Same);
         let (mut pairs, mut breaches) = (Vec::new(), Vec::new());

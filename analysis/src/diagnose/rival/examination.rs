@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
-use driftscope_reference::{Program, Run, compute};
+use driftscope_reference::{Program, Run};
 
 use crate::Result;
-use crate::align::Pair;
+use crate::align::{Layout, Pair};
+use crate::diagnose::difference::{Region, Sides};
 use crate::lab::{Candidate, Hybrid, Members, Probe};
 use crate::lockstep::Row;
 
@@ -20,10 +21,36 @@ pub struct Examination<'a> {
     pub region: Vec<ValueId>,
     /// Those aligned tensors, by the candidate's value: as it would hold them, and as unquantized reals.
     border: HashMap<ValueId, [Tensor; 2]>,
+    /// The same for the baseline's nodes: the tensors that they start from, quantized as the candidate has them.
+    given: HashMap<ValueId, Tensor>,
     pub expected: Tensor,
     pub got: Tensor,
     /// The comparison of those two.
     pub row: Row,
+}
+
+/// How many aligned tensors the baseline's nodes are followed past, to reach one that the candidate's read.
+const SKIPPED_MEMBERS: usize = 8;
+
+/// The members that the baseline's nodes start from for this one.
+fn baseline_sources(hybrid: &Hybrid, member: usize) -> Members {
+    let value = |member: usize| hybrid.members[member].pair.baseline;
+    let held = |member: usize| hybrid.members[member].pair.candidate;
+    let read: Vec<ValueId> = hybrid.region(&Members::from([member])).1.into_iter().map(held).collect();
+    let mut stops: HashMap<ValueId, usize> = (0..hybrid.members.len()).map(|own| (value(own), own)).collect();
+    stops.retain(|_, own| held(*own) != held(member));
+    let mut nearest = None;
+    for _ in 0..=SKIPPED_MEMBERS {
+        let border = Region::border(&hybrid.baseline.program, value(member), &|own| stops.contains_key(&own));
+        let found: Members = border.iter().filter_map(|own| stops.get(own).copied()).collect();
+        if read.iter().all(|&own| found.iter().any(|&source| held(source) == own)) {
+            return found;
+        }
+        // The candidate may read a tensor from before one that it has for other readers.
+        stops.retain(|_, own| !found.contains(own) || read.contains(&held(*own)));
+        nearest.get_or_insert(found);
+    }
+    nearest.unwrap_or_default()
 }
 
 impl<'a> Examination<'a> {
@@ -33,7 +60,8 @@ impl<'a> Examination<'a> {
 
     /// The baseline's reals at these members and at those that they read, from one run.
     pub fn right_values(hybrid: &Hybrid, probe: &Probe, members: &[usize]) -> Result<HashMap<usize, Tensor>> {
-        let (mut right, sources) = (HashMap::new(), |&member: &usize| hybrid.region(&Members::from([member])).1);
+        let mut right = HashMap::new();
+        let sources = |&member: &usize| &hybrid.region(&Members::from([member])).1 | &baseline_sources(hybrid, member);
         if let Candidate::Graph(..) = hybrid.candidate {
             let watched = members.iter().flat_map(sources).chain(members.iter().copied()).collect();
             hybrid.mix(&probe.inputs, &Members::new(), &watched, &mut |index, reals| {
@@ -74,7 +102,38 @@ impl<'a> Examination<'a> {
         let mut row = Row::new(pair, &hybrid.members[member].candidate_name);
         let stats = row.add(hybrid.baseline, &expected, &got);
         row.note_local(&stats, &expected, &got);
-        Ok(Self { hybrid, probe, pair, program, region, border, expected, got, row })
+        let inputs = hybrid.baseline.graph().inputs.iter().map(|input| input.value).zip(probe.inputs.clone());
+        let as_held = |source: usize| {
+            let from = &hybrid.members[source].pair;
+            let reals = match hybrid.candidate {
+                Candidate::Dump(replay) => replay.tensors[&from.baseline][1].clone(),
+                Candidate::Graph(candidate, _) => {
+                    let (reals, dtype) = (&right[&source], candidate.graph()[from.candidate].dtype);
+                    let plain = Pair { layout: Layout::Same, ..from.clone() };
+                    let held = plain.substitute(reals, reals.shape(), dtype).filter(|_| from.encoding.is_some());
+                    held.map_or(reals.clone(), |own| plain.comparable(own, reals.shape()))
+                }
+            };
+            (from.baseline, hybrid.baseline.encoded(from.baseline, reals))
+        };
+        let given = inputs.chain(baseline_sources(hybrid, member).into_iter().map(as_held)).collect();
+        Ok(Self { hybrid, probe, pair, program, region, border, given, expected, got, row })
+    }
+
+    /// The nodes of both sides, to try changes on. Sides that agree to less than `floor_db` are not the same.
+    pub fn sides(&self, floor_db: f64) -> Option<Sides<'a>> {
+        let baseline = Region::new(&self.hybrid.baseline.program, self.pair.baseline, &self.given)?;
+        let (layout, encoding) = (self.pair.layout.clone(), self.pair.encoding.clone());
+        let Candidate::Graph(program, alignment) = self.hybrid.candidate else {
+            let dumped = Region::opaque(baseline.graph, self.pair.baseline, self.got.clone());
+            return Sides::new([baseline, dumped], Layout::Same, encoding, true, floor_db);
+        };
+        let inputs =
+            program.graph().inputs.iter().map(|input| input.value).zip(alignment.feed.apply(&self.probe.inputs));
+        let unrounded =
+            |[held, exact]: &[Tensor; 2]| if held.dtype().is_float() { exact.clone() } else { held.clone() };
+        let given = inputs.chain(self.border.iter().map(|(&value, both)| (value, unrounded(both)))).collect();
+        Sides::new([baseline, Region::new(program, self.pair.candidate, &given)?], layout, encoding, false, floor_db)
     }
 
     pub fn graph(&self) -> &'a Graph {
@@ -92,35 +151,6 @@ impl<'a> Examination<'a> {
         let mut all: Vec<ValueId> = self.border.keys().chain(&self.region).copied().filter(is_quantize).collect();
         all.sort_unstable();
         all
-    }
-
-    /// One of the region's values, as the candidate computes it.
-    pub fn value(&self, wanted: ValueId) -> Option<Tensor> {
-        let mut run = Run::new(self.program?, &[]);
-        run.watch(wanted);
-        self.border.iter().for_each(|(&value, [held, _])| run.replace(value, held.clone()));
-        run.take(wanted).ok()
-    }
-
-    /// The node's reals from exact operands, with every float that varies in float32.
-    pub fn widened(&self) -> Option<Tensor> {
-        let (program, is_narrow) = (self.program?, |dtype: DType| matches!(dtype, DType::F16 | DType::BF16));
-        let wide = |tensor: Tensor| if is_narrow(tensor.dtype()) { tensor.cast(DType::F32) } else { tensor };
-        let given = |[held, exact]: &[Tensor; 2]| if held.dtype().is_float() { exact.clone() } else { held.clone() };
-        let mut values: HashMap<ValueId, Tensor> =
-            self.border.iter().map(|(&value, own)| (value, given(own))).collect();
-        for (value, node) in self.nodes().filter(|(value, _)| !program.is_fixed(*value)) {
-            let operand = |value: &ValueId| values.get(value).cloned().or_else(|| program.fixed_value(*value).ok());
-            let operands: Vec<Tensor> =
-                node.inputs.iter().map(|input| operand(input).map(wide)).collect::<Option<_>>()?;
-            let result = match node.op {
-                Op::RoundTo(_) => operands[0].clone(),
-                Op::Cast(dtype) if is_narrow(dtype) => operands[0].cast(DType::F32),
-                _ => compute(&node.op, &operands).ok()?.0,
-            };
-            values.insert(value, result);
-        }
-        Some(self.pair.comparable(values.remove(&self.pair.candidate)?, self.expected.shape()))
     }
 
     /// The node's reals with no activation quantized but the one that is `kept`, and that one's reals before it is.

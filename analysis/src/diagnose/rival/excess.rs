@@ -1,15 +1,13 @@
 //! Finds wrong operators that leave the output passable, by what the candidate's types and encodings cannot explain.
 
-use std::collections::HashMap;
+use driftscope_graph::{DType, NodeSet, Op, ValueId};
+use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement};
+use driftscope_reference::Program;
 
-use driftscope_graph::{DType, NodeSet, Op, Tensor, ValueId};
-use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement, compare_output};
-use driftscope_reference::{Program, Run};
-
+use super::Rival;
 use super::examination::Examination;
-use super::{Rival, explain};
+use super::inquiry::Inquiry;
 use crate::Result;
-use crate::align::real;
 use crate::diagnose::GRAVE_LOSS_DB;
 use crate::diagnose::map::Map;
 use crate::diagnose::suspect::{Suspect, Verdict, grouped, role};
@@ -52,60 +50,6 @@ impl Rival<'_> {
         }
     }
 
-    /// The baseline's node with the candidate's constants. `None` if some of those are narrow and not aligned.
-    fn with_candidates_constants(
-        &self,
-        map: &Map,
-        node: &Examination,
-        member: usize,
-        right: &HashMap<usize, Tensor>,
-    ) -> Option<Tensor> {
-        let (program, baseline) = (node.program?, self.measured.baseline);
-        let is_read = |row: &&Row| {
-            baseline.program.is_fixed(row.pair.baseline) && node.region.binary_search(&row.pair.candidate).is_ok()
-        };
-        let (rows, graph) = (Vec::from_iter(map.rows().filter(is_read)), program.graph());
-        let is_aligned = |&constant: &ValueId| {
-            let are_one = |a: ValueId, b: ValueId| graph.behind(a).any(|step| step == b);
-            rows.iter().any(|row| are_one(constant, row.pair.candidate) || are_one(row.pair.candidate, constant))
-        };
-        self.narrow_constants(program, member).iter().all(is_aligned).then_some(())?;
-        let mut run = Run::new(&baseline.program, &node.probe.inputs);
-        run.watch(node.pair.baseline);
-        for source in self.hybrid.region(&Members::from([member])).1 {
-            let value = self.hybrid.members[source].pair.baseline;
-            run.replace(value, baseline.encoded(value, right[&source].clone()));
-        }
-        for row in rows.iter().filter(|_| self.float_type != Some(DType::F32)) {
-            let held = row.pair.comparable(program.fixed_value(row.pair.candidate).ok()?, &row.shape);
-            run.replace(row.pair.baseline, baseline.encoded(row.pair.baseline, held));
-        }
-        Some(real(baseline.graph(), node.pair.baseline, run.take(node.pair.baseline).ok()?))
-    }
-
-    /// The node's reals without the candidate's rounding, if they are as wrong so, and its constants are not why.
-    fn wrong_anyway(
-        &self,
-        map: &Map,
-        node: &Examination,
-        member: usize,
-        right: &HashMap<usize, Tensor>,
-    ) -> Option<Tensor> {
-        let is_integer = |op: &Op| matches!(op, Op::IntProduct(_) | Op::Rescale(_) | Op::Table(_) | Op::IntNorm(_));
-        // Codes that are computed on as they are have no form without their rounding.
-        let reads_codes = |(_, own): (ValueId, &driftscope_graph::Node)| {
-            let has_codes = own.inputs.iter().any(|&input| node.graph()[input].encoding.is_some());
-            is_integer(&own.op) || (has_codes && !matches!(own.op, Op::Dequantize(_) | Op::Identity))
-        };
-        let varying = node.nodes().filter(|(value, _)| node.program.is_some_and(|program| !program.is_fixed(*value)));
-        (!varying.into_iter().any(reads_codes)).then_some(())?;
-        let exact = if self.float_type.is_some() { node.widened()? } else { node.recomputed(None)?.0 };
-        let bar = node.row.local.sqnr_db() + GRAVE_LOSS_DB;
-        let db = |a: &Tensor, b: &Tensor| compare_output(a, b).sqnr_db();
-        (db(&exact, &node.got) >= bar && db(&node.expected, &exact) < bar).then_some(())?;
-        (db(&self.with_candidates_constants(map, node, member, right)?, &exact) < bar).then_some(exact)
-    }
-
     /// Errors for the nodes, other than the `known`, that compute something else and whose error reaches an output.
     pub(super) fn wrong_operators(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
         let baseline = &self.measured.baseline.program;
@@ -131,13 +75,22 @@ impl Rival<'_> {
             return Ok(Vec::new());
         }
         let probes = self.measured.worst_probes(self.job.inputs, baseline, 1)?;
-        let lab = Lab::new(&self.hybrid, probes, self.measured.limits, self.job.progress);
+        let lab = Lab::new(self.hybrid, probes, self.measured.limits, self.job.progress);
         let (probe, firsts) = (&lab.probes().each[0], Vec::from_iter(groups.iter().map(|alike| alike[0].1)));
-        let (right, mut suspects) = (Examination::right_values(&self.hybrid, probe, &firsts)?, Vec::new());
+        let (right, mut suspects) = (Examination::right_values(self.hybrid, probe, &firsts)?, Vec::new());
         for (alike, member) in groups.iter().zip(firsts) {
-            let node = Examination::given(&self.hybrid, probe, member, &right)?;
-            let Some(exact) = self.wrong_anyway(map, &node, member, &right) else { continue };
-            let trials = [Experiment::patched(node.pair.baseline, &exact), Experiment::whole()];
+            let node = Examination::given(self.hybrid, probe, member, &right)?;
+            let inquiry = Inquiry::new(self, map, &node, None);
+            let Some(forms) = inquiry.forms.as_ref().filter(|_| inquiry.is_wrong_anyway()) else { continue };
+            // What rounds in ways that cannot be left out is wrong only if the fault is found.
+            let is_unrounded = !forms.converted.is_lowered()
+                && self.narrow_constants(program, member).len() <= forms.rounded.len()
+                && inquiry.dynamic_encoding().is_none();
+            let found = inquiry.disagreement().or_else(|| inquiry.difference());
+            if found.is_none() && !is_unrounded {
+                continue;
+            }
+            let trials = [Experiment::patched(node.pair.baseline, &forms.converted.got), Experiment::whole()];
             let [Some(alone), Some(whole)] = &lab.measure_each_output(&trials)[..] else { continue };
             // What does more harm alone than the whole candidate does is undone by a later node.
             let shows = |(alone, whole): &(&Judgement, &Judgement)| {
@@ -145,8 +98,7 @@ impl Rival<'_> {
                 whole < SAME_OUTPUT_DB && (whole - GRAVE_LOSS_DB..whole + NEGLIGIBLE_DB).contains(&alone)
             };
             let Some((&alone, _)) = alone.iter().zip(whole).find(shows) else { continue };
-            let mut suspect = explain::beyond_rounding(self, map, &node)?;
-            suspect.candidate_node.get_or_insert_with(|| self.hybrid.members[member].candidate_name.clone());
+            let mut suspect = inquiry.concluded(found);
             let is_as_poor = |row: &&Row| row.local.sqnr_db() < alike[0].0.local.sqnr_db() + GRAVE_LOSS_DB;
             let repeats = alike[1..].iter().map(|(row, _)| *row).filter(is_as_poor).map(|row| map.origin(row).clone());
             suspect.absorb(Suspect::new(Kind::OpMismatch, repeats.collect(), String::new()));

@@ -1,25 +1,30 @@
 //! Examines a second artifact or a dump, whose nodes may be wrong in any way.
 
+mod codes;
 mod examination;
 mod excess;
-mod explain;
+mod floats;
+mod inquiry;
 
 use std::collections::HashMap;
 
-use driftscope_graph::{DType, NodeSet, ValueId};
+use driftscope_graph::{DType, Graph, NodeSet, ValueId};
 use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement};
 use driftscope_measures::metrics::Stats;
 use driftscope_reference::Program;
+use driftscope_targets::Edit;
 
 use self::examination::Examination;
+use self::inquiry::Inquiry;
 use super::contract::broken_baseline;
 use super::map::Map;
 use super::suspect::{Action, Nodes, Remedy, Suspect, grouped, ids, role};
 use super::{Examiner, GRAVE_LOSS_DB, hazards, quantized_file};
 use crate::Result;
 use crate::job::Job;
-use crate::lab::{Candidate, Experiment, Hybrid, Lab, Measured, Probe, Subject};
+use crate::lab::{Candidate, Experiment, Hybrid, Lab, Measured, Probe, Ruled, Subject};
 use crate::lockstep::Row;
+use crate::report::{Difference, Kind};
 
 /// The most groups of mismatches that are explained although they do no damage.
 const MOST_WARNINGS: usize = 4;
@@ -30,14 +35,20 @@ const DUMP_STEPS: f64 = 2.0;
 /// A node of the same role has the same fault only if its local error is within this of the first's.
 const REPEAT_DB: f64 = 20.0;
 
+/// What two right sides reach at least: in float32, in narrow floats, and in codes.
+const FLOORS_DB: (f64, f64, f64) = (70.0, 35.0, 25.0);
+/// An encoding whose node is handed values this far off was calibrated on other values than the baseline's.
+const MISLED_DB: f64 = 12.0;
+
 pub struct Rival<'a> {
     pub job: &'a Job<'a>,
     pub measured: Measured<'a>,
-    pub hybrid: Hybrid<'a>,
+    pub hybrid: &'a Hybrid<'a>,
+    pub subject: Ruled<'a>,
     /// The narrowest of either side. `None` if one is quantized.
     pub float_type: Option<DType>,
-    /// Whether the candidate is a file as it is written, and no lowering of ours.
-    pub is_as_written: bool,
+    /// If the candidate is our lowering of a file: that file's graph, and how it differs from the baseline.
+    pub lowering: Option<(&'a Graph, &'a [Difference])>,
     /// Local errors that a right lowering has too.
     pub inherent: HashMap<ValueId, Stats>,
 }
@@ -62,11 +73,34 @@ impl Rival<'_> {
 
     /// `trial` is the lab, and the margin that the member leaves alone, if experiments are run.
     fn cause(&self, map: &Map, probe: &Probe, member: usize, trial: Option<(&Lab, f64)>) -> Result<Suspect> {
-        let examination = Examination::new(&self.hybrid, probe, member)?;
-        let mut suspect = explain::explain(self, map, &examination, trial)?;
-        suspect.candidate_node.get_or_insert_with(|| self.hybrid.members[member].candidate_name.clone());
-        suspect.tensors.insert(self.hybrid.origin(member).id);
+        let examination = Examination::new(self.hybrid, probe, member)?;
+        let mut suspect = Inquiry::new(self, map, &examination, trial).explanation();
+        let is_of_range =
+            matches!(suspect.kind, Kind::Saturation | Kind::RangeCollapse) && suspect.difference.is_none();
+        let sources = map.result(suspect.nodes[0].id).map(|value| map.sources(value)).unwrap_or_default();
+        suspect.is_downstream = is_of_range && sources.iter().any(|row| row.accumulated.sqnr_db() < MISLED_DB);
         Ok(suspect)
+    }
+
+    /// What our own lowering changes is no difference between the two files.
+    fn may_have(&self, found: &Difference) -> bool {
+        self.lowering.is_none_or(|(_, known)| known.iter().any(|own| own.what == found.what))
+    }
+
+    /// The least agreement of two sides that compute the same, with all rounding left out that can be.
+    fn floor_db(&self, map: &Map) -> f64 {
+        let (in_float32, in_narrow_floats, in_codes) = FLOORS_DB;
+        match self.float_type {
+            None => in_codes,
+            Some(DType::F32) => in_float32,
+            Some(_) if self.measured.program().is_some() => in_narrow_floats,
+            // A dump's other tensors show how finely it was computed.
+            Some(_) => {
+                let mut all = Vec::from_iter(map.rows().map(|row| row.local.sqnr_db()));
+                all.sort_by(f64::total_cmp);
+                all.get(all.len() / 4).map_or(0.0, |db| db - REPEAT_DB).clamp(in_narrow_floats, in_float32)
+            }
+        }
     }
 
     fn local_db(&self, map: &Map, member: usize) -> f64 {
@@ -80,7 +114,21 @@ impl Rival<'_> {
 
 impl Examiner for Rival<'_> {
     fn subject(&self) -> &dyn Subject {
-        &self.hybrid
+        &self.subject
+    }
+
+    fn edit(&self, baseline: &Graph, remedy: &Remedy) -> Option<Edit> {
+        match (self.lowering, &remedy.action) {
+            (Some((file, _)), Action::Cure(cure, nodes)) => {
+                Remedy::new("", Action::Cure(cure.clone(), self.subject.counterparts(nodes))).edit(file)
+            }
+            _ => remedy.edit(baseline),
+        }
+    }
+
+    fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {
+        self.subject.can_take(edits).then_some(())?;
+        self.subject.lowering.map_or(Some(0), |lowering| lowering.refused_nodes(edits))
     }
 
     fn symptoms(&self, map: &Map) -> Result<Vec<Suspect>> {
@@ -90,7 +138,7 @@ impl Examiner for Rival<'_> {
         all.extend(hazards::uncalibrated_inputs(map));
         if let Candidate::Graph(file, alignment) = self.measured.candidate {
             all.extend(quantized_file::unusable_scales(map.graph, file.graph()));
-            if self.is_as_written {
+            if self.lowering.is_none() {
                 all.extend(quantized_file::saturation_on_x86(self.job, self.measured, file, alignment)?);
             }
         }
@@ -105,7 +153,7 @@ impl Examiner for Rival<'_> {
     }
 
     fn explain(&self, lab: &Lab, map: &Map, nodes: Nodes, alone: Judgement, exact: &NodeSet) -> Result<Suspect> {
-        let (hybrid, probe) = (&self.hybrid, &lab.probes().each[0]);
+        let (hybrid, probe) = (self.hybrid, &lab.probes().each[0]);
         let own = hybrid.chosen(&Experiment::only(&ids(&nodes))).into_iter();
         let member = own.min_by(|&a, &b| self.local_db(map, a).total_cmp(&self.local_db(map, b))).unwrap_or(0);
         let mut suspect = self.cause(map, probe, member, Some((lab, alone.margin)))?;
@@ -123,12 +171,9 @@ impl Examiner for Rival<'_> {
         for (&other, margin) in alike.iter().zip(lab.estimate_all(&alike.chunks(1).map(only).collect::<Vec<_>>())) {
             let Some(margin) = margin.filter(|&margin| margin < GRAVE_LOSS_DB) else { continue };
             let repeat = self.cause(map, probe, other, Some((lab, margin)))?;
-            if repeat.kind == suspect.kind {
+            if suspect.is_repeated_by(&repeat) {
                 suspect.absorb(repeat);
             }
-        }
-        if let Some(first) = suspect.remedies.first_mut().filter(|_| self.measured.program().is_some()) {
-            first.action = Action::AsBaseline;
         }
         Ok(suspect)
     }

@@ -1,0 +1,394 @@
+//! Tries changes on either side, the plainest first, until one gives the other side's result.
+
+use driftscope_graph::op::{Binary, Conv, Slide};
+use driftscope_graph::{Class, DType, Op, Tensor};
+
+use super::patterns::{Shape, patterns, preparations, reorderings};
+use super::region::{Region, apply, computes_on_codes};
+use super::sides::{EXACT_DB, Sides};
+use super::variants::{PAD_MODES, around, knobs, neighbours};
+use super::words::{attributes, operator};
+use crate::lab::Operand;
+use crate::report::Side;
+
+/// A later explanation must fit this much better to displace a plainer one.
+const PLAINER_DB: f64 = 3.0;
+/// What a fit with much freedom must reach.
+const LOOSE_DB: f64 = 70.0;
+const SECANT_STEPS: usize = 6;
+/// Constants of up to so many elements are an operator's arguments.
+const ARGUMENT_LENGTH: usize = 16;
+
+#[derive(Clone)]
+pub enum Idea {
+    /// The step's value is that of an earlier one.
+    Skipped,
+    /// Another operator, or other arguments: those of the other side's step, if it has them from one.
+    Changed(Option<usize>),
+    Swapped,
+    Without(&'static str),
+    Twice,
+    /// A convolution or pool fills its padding in this way.
+    PaddedWith(String),
+    /// The step's value follows a pattern, which has these words.
+    Follows(Shape, String),
+}
+
+#[derive(Clone)]
+pub struct Trial {
+    pub side: Side,
+    pub at: usize,
+    pub op: Op,
+    pub operands: Vec<Operand<usize>>,
+    pub idea: Idea,
+}
+
+impl Trial {
+    pub fn operand_values(&self, region: &Region) -> Vec<Tensor> {
+        let value = |operand: &Operand<usize>| match operand {
+            Operand::Value(at) => region.steps[*at].value.clone(),
+            Operand::Constant(tensor) => tensor.clone(),
+        };
+        self.operands.iter().map(value).collect()
+    }
+
+    /// The step as it is, to be changed.
+    pub fn of(sides: &Sides, side: Side, at: usize, idea: Idea) -> Self {
+        let step = &sides.region(side).steps[at];
+        Self {
+            side,
+            at,
+            op: step.op.clone(),
+            operands: step.inputs.iter().copied().map(Operand::Value).collect(),
+            idea,
+        }
+    }
+
+    fn giving(at: usize, value: Tensor, idea: Idea) -> Self {
+        Self { side: Side::Baseline, at, op: Op::Identity, operands: vec![Operand::Constant(value)], idea }
+    }
+
+    fn with_operand(mut self, position: usize, tensor: Tensor) -> Self {
+        self.operands[position] = Operand::Constant(tensor);
+        self
+    }
+}
+
+/// How much of an operator a change replaces.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    OneAttribute,
+    Attributes,
+    Operator,
+}
+
+struct Search<'s, 'a> {
+    sides: &'s Sides<'a>,
+    is_wanted: &'s dyn Fn(&Idea) -> bool,
+    bar: f64,
+    best: Option<(Trial, f64)>,
+}
+
+fn is_argument(region: &Region, at: usize) -> bool {
+    let step = &region.steps[at];
+    step.value.len() == 1 || (step.value.dtype() == DType::I64 && step.value.len() <= ARGUMENT_LENGTH)
+}
+
+impl<'s, 'a> Search<'s, 'a> {
+    fn is_done(&self) -> bool {
+        self.best.as_ref().is_some_and(|(_, db)| *db >= EXACT_DB) || !self.sides.can_go_on()
+    }
+
+    /// The result, and how well it agrees with the other side's.
+    fn run(&self, trial: &Trial) -> Option<(Tensor, f64)> {
+        (!self.is_done() && (self.is_wanted)(&trial.idea)).then_some(())?;
+        let region = self.sides.region(trial.side);
+        let (own, value) = (&region.steps[trial.at].value, apply(&trial.op, &trial.operand_values(region))?);
+        let is_alike = value.len() == own.len() && value.dtype().is_float() == own.dtype().is_float();
+        let value = value.reshaped(own.shape()).ok().filter(|_| is_alike)?.cast(own.dtype());
+        let result = self.sides.result_with(trial.side, [(trial.at, value)].into())?;
+        let db = self.sides.agreement(&result, self.sides.goal(trial.side));
+        Some((result, db))
+    }
+
+    fn consider(&mut self, trial: Trial, db: f64) {
+        if db >= self.best.as_ref().map_or(self.bar, |(_, best)| best + PLAINER_DB) {
+            self.best = Some((trial, db));
+        }
+    }
+
+    fn attempt(&mut self, trial: Trial) {
+        if let Some((_, db)) = self.run(&trial) {
+            self.consider(trial, db);
+        }
+    }
+
+    /// The operators of the sides that have any, each from its last.
+    fn operators(&self, order: [Side; 2]) -> Vec<(Side, &'s Region<'a>, usize)> {
+        let sides = self.sides;
+        let of = |side: Side| sides.region(side).operators().map(move |at| (side, sides.region(side), at));
+        order.into_iter().flat_map(of).collect()
+    }
+
+    fn baseline_first(&self) -> Vec<(Side, &'s Region<'a>, usize)> {
+        self.operators([Side::Baseline, Side::Candidate])
+    }
+
+    /// Gives each operator the settings of each of the other side's. A hit on the candidate is the better proof.
+    fn transplants(&mut self, wanted: Reach) {
+        for (side, region, at) in self.operators([Side::Candidate, Side::Baseline]) {
+            let (step, theirs) = (&region.steps[at], self.sides.region(side.other()));
+            for from in theirs.operators() {
+                let model = &theirs.steps[from];
+                let is_kin = std::mem::discriminant(&model.op) == std::mem::discriminant(&step.op);
+                if !is_kin || model.inputs.len() < step.inputs.len().min(2) || model.is_fixed != step.is_fixed {
+                    continue;
+                }
+                let mut trial =
+                    Trial { op: model.op.clone(), ..Trial::of(self.sides, side, at, Idea::Changed(Some(from))) };
+                let mut is_changed = format!("{:?}", model.op) != format!("{:?}", step.op);
+                for (position, (&own, &argument)) in step.inputs.iter().zip(&model.inputs).enumerate() {
+                    let value = &theirs.steps[argument].value;
+                    let is_other = region.steps[own].value.values::<f64>() != value.values::<f64>();
+                    if is_argument(region, own) && is_argument(theirs, argument) && is_other {
+                        (trial, is_changed) = (trial.with_operand(position, value.clone()), true);
+                    }
+                }
+                let plain = Trial::of(self.sides, side, at, Idea::Swapped).operand_values(region);
+                let both =
+                    attributes(&step.op, &plain).into_iter().zip(attributes(&trial.op, &trial.operand_values(region)));
+                let reach = match both.filter(|(a, b)| !a.is_like(b)).count() {
+                    _ if operator(&model.op) != operator(&step.op) => Reach::Operator,
+                    0 | 1 => Reach::OneAttribute,
+                    _ => Reach::Attributes,
+                };
+                if is_changed && reach == wanted {
+                    self.attempt(trial);
+                }
+            }
+        }
+    }
+
+    /// Leaves out whole nodes of either artifact.
+    fn skips(&mut self) {
+        for (side, region, at) in self.baseline_first() {
+            let is_inside = |at: usize| {
+                let reads = |reader: usize| region.steps[reader].inputs.iter().any(|&own| region.maker(own) == at);
+                region.operators().any(|reader| reads(reader) && region.origin(reader).id == region.origin(at).id)
+            };
+            let (step, ancestors) = (&region.steps[at], region.ancestors(at));
+            let operands = region.operators().filter(|&own| own <= at && ancestors[own]);
+            let mut earlier: Vec<usize> = operands.flat_map(|own| region.steps[own].inputs.clone()).collect();
+            earlier.retain(|&own| {
+                region.steps[own].is_fixed == step.is_fixed && region.steps[own].value.len() == step.value.len()
+            });
+            earlier.sort_unstable_by(|a, b| b.cmp(a));
+            earlier.dedup();
+            if is_inside(at) {
+                continue;
+            }
+            for to in earlier {
+                if region.origin(region.maker(to)).id != region.origin(at).id
+                    && !matches!(step.op, Op::Reshape if step.inputs[0] == to)
+                {
+                    let operands = vec![Operand::Value(to)];
+                    self.attempt(Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped });
+                }
+            }
+        }
+    }
+
+    /// Guesses for the candidate's operators only where the baseline has the like, or has one spelled out.
+    fn neighbours(&mut self) {
+        for (side, region, at) in self.operators([Side::Candidate, Side::Baseline]) {
+            let is_same = |other: &Region, own: usize| operator(&other.steps[own].op) == operator(&region.steps[at].op);
+            let (other, nodes) = (self.sides.region(side.other()), region.nodes().len());
+            let is_there = other.operators().any(|own| is_same(other, own));
+            // An operator that the other side has fused with its neighbour has no settings there.
+            let is_fused =
+                nodes > 1 && other.nodes().len() < nodes && !self.sides.is_opaque && !self.sides.is_lowered();
+            let is_spelled_out = nodes == 1 && other.nodes().len() > 1;
+            if !is_there && (is_fused || (side == Side::Candidate && !is_spelled_out)) {
+                continue;
+            }
+            let plain = Trial::of(self.sides, side, at, Idea::Changed(None));
+            for op in neighbours(&plain.op, &plain.operand_values(region)) {
+                if side == Side::Baseline || operator(&op) == operator(&plain.op) {
+                    self.attempt(Trial { op, ..plain.clone() });
+                }
+            }
+            if let (Op::Pad(_), Some(amounts)) = (&plain.op, plain.operand_values(region).get(1)) {
+                let pairs = amounts.values::<i64>();
+                let each: [fn(i64, i64) -> [i64; 2]; 3] = [|a, b| [b, a], |a, b| [0, a + b], |a, b| [a + b, 0]];
+                for moved in each {
+                    let amounts = pairs.as_chunks::<2>().0.iter().flat_map(|&[a, b]| moved(a, b)).collect();
+                    self.attempt(plain.clone().with_operand(1, Tensor::vector(amounts)));
+                }
+            }
+        }
+    }
+
+    /// Swaps two operands, or leaves out one that is optional.
+    fn operands(&mut self) {
+        for (side, region, at) in self.operators([Side::Candidate, Side::Baseline]) {
+            let (plain, count) = (Trial::of(self.sides, side, at, Idea::Swapped), region.steps[at].inputs.len());
+            let (swapped, optional): (_, &[&str]) = match &plain.op {
+                Op::Binary(Binary::Add | Binary::Mul) => (0..0, &[]),
+                Op::Binary(_) | Op::Compare(_) | Op::MatMul | Op::Concat { .. } => (0..count.min(4), &[]),
+                Op::Where => (1..3, &[]),
+                Op::Attention { .. } => (0..3, &["", "", "", "mask"]),
+                Op::Linear | Op::Conv(_) => (0..0, &["", "", "bias"]),
+                Op::Norm(_) => (1..count, &["", "weight", "bias"]),
+                _ => (0..0, &[]),
+            };
+            for (first, second) in swapped.clone().flat_map(|a| (a + 1..swapped.end).map(move |b| (a, b))) {
+                let mut trial = plain.clone();
+                trial.operands.swap(first, second);
+                self.attempt(trial);
+            }
+            for (kept, name) in optional.iter().enumerate().take(count).rev().filter(|(_, name)| !name.is_empty()) {
+                let operands = plain.operands[..kept].to_vec();
+                self.attempt(Trial { operands, idea: Idea::Without(name), ..plain.clone() });
+            }
+        }
+    }
+
+    /// Finds the value of a number by the secant method, from the best of some starts.
+    fn tune(&mut self, starts: &[f64], make: &dyn Fn(f64) -> Trial) {
+        let measure = |search: &Self, value: f64| Some((value, search.run(&make(value))?));
+        let mut points: Vec<_> = starts.iter().filter_map(|&start| measure(self, start)).collect();
+        let (tame, goal) = (self.sides.taming(), self.sides.goal(make(1.0).side).values::<f32>());
+        for _ in 0..=SECANT_STEPS {
+            points.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
+            points.dedup_by(|a, b| a.1.1 == b.1.1);
+            let [(best, (result, db)), (second, (beside, _)), ..] = &points[..] else { break };
+            let (mut along, mut length) = (0.0, 0.0);
+            for ((&own, &beside), &goal) in result.values::<f32>().iter().zip(&*beside.values::<f32>()).zip(&*goal) {
+                let slope = tame(beside) - tame(own);
+                (along, length) = (along + slope * (tame(goal) - tame(own)), length + slope * slope);
+            }
+            let next = Some(best + (second - best) * along / length).filter(|next| next.is_finite() && *db < EXACT_DB);
+            match next.and_then(|next| measure(self, next)) {
+                Some(point) if point.1.1 > points[1].1.1 => points.push(point),
+                _ => break,
+            }
+        }
+        if let Some((value, (_, db))) = points.into_iter().max_by(|a, b| a.1.1.total_cmp(&b.1.1)) {
+            self.consider(make(value), db);
+        }
+    }
+
+    fn numbers(&mut self) {
+        for (side, region, at) in self.baseline_first() {
+            let plain = Trial::of(self.sides, side, at, Idea::Changed(None));
+            let values = plain.operand_values(region);
+            // The candidate's own numbers are fitted only where the baseline has none like them.
+            if side == Side::Candidate && !computes_on_codes(&plain.op) {
+                continue;
+            }
+            for knob in knobs(&plain.op, &values) {
+                self.tune(&knob.starts, &|value| Trial { op: (knob.set)(value), ..plain.clone() });
+            }
+            let is_number = |own: &Tensor| own.len() == 1 && own.dtype().is_float() && region.steps[at].value.len() > 1;
+            for (position, own) in values.iter().enumerate().filter(|(_, own)| is_number(own)) {
+                let changed = |value: f64| Tensor::new(own.shape(), vec![value]).cast(own.dtype());
+                self.tune(&around(own.values::<f64>()[0]), &|value| {
+                    plain.clone().with_operand(position, changed(value))
+                });
+            }
+        }
+    }
+
+    /// What no operator of the baseline has a setting for: other padding, and a node that is there twice.
+    fn rebuilt(&mut self) {
+        let region = &self.sides.baseline;
+        for at in region.operators() {
+            let (step, plain) = (&region.steps[at], Trial::of(self.sides, Side::Baseline, at, Idea::Twice));
+            let values = plain.operand_values(region);
+            for (position, &input) in step.inputs.iter().enumerate() {
+                if !region.steps[input].is_fixed && values[position].shape() == step.value.shape() {
+                    self.attempt(plain.clone().with_operand(position, step.value.clone()));
+                }
+            }
+            let Op::Conv(conv @ Conv { transposed: false, .. }) = &step.op else { continue };
+            let amounts = [0; 4].into_iter().chain(conv.slides.iter().flat_map(|own| [own.before, own.after]));
+            let operands = [values[0].clone(), Tensor::vector(amounts.collect()), Tensor::scalar(0f32)];
+            let slides = conv.slides.iter().map(|&own| Slide { before: 0, after: 0, ..own }).collect();
+            let unpadded = Trial { op: Op::Conv(Conv { slides, ..conv.clone() }), ..plain };
+            for mode in PAD_MODES.into_iter().skip(1) {
+                let Some(padded) = apply(&Op::Pad(mode), &operands) else { continue };
+                let idea = Idea::PaddedWith(format!("{mode:?}").to_lowercase());
+                self.attempt(Trial { idea, ..unpadded.clone().with_operand(0, padded) });
+            }
+        }
+    }
+
+    fn fitted(&mut self) {
+        let (sides, at) = (self.sides, self.sides.baseline.last());
+        for pattern in patterns(&sides.expected, &sides.got) {
+            let (db, idea) =
+                (sides.agreement(&pattern.values, &sides.got), Idea::Follows(pattern.shape, pattern.words));
+            if (!pattern.is_loose || db >= LOOSE_DB) && (self.is_wanted)(&idea) {
+                self.consider(Trial::giving(at, pattern.values, idea), db);
+            }
+            if self.is_done() {
+                break;
+            }
+        }
+    }
+
+    /// Guesses for tensors that the candidate does not show: its inputs, its constants, and repeated heads.
+    fn hidden(&mut self) {
+        let region = &self.sides.baseline;
+        let is_input = |at: &usize| region.origin(*at).class == Class::Input && region.steps[*at].inputs.is_empty();
+        let inputs = Vec::from_iter((0..region.last()).filter(is_input));
+        for &at in inputs.iter().filter(|&&at| region.steps[at].value.dtype().is_float()) {
+            for (words, value) in preparations(&region.steps[at].value) {
+                self.attempt(Trial::giving(at, value, Idea::Follows(Shape::Affine, words)));
+            }
+        }
+        for at in region.operators().filter(|&at| matches!(region.steps[at].op, Op::Expand)) {
+            let (own, source) = (&region.steps[at].value, &region.steps[region.steps[at].inputs[0]].value);
+            let repeated = (1..own.rank()).find(|&axis| source.shape().get(axis) == Some(&1) && own.shape()[axis] > 1);
+            let Some(axis) = repeated else { continue };
+            let mut order = Vec::from_iter(0..own.rank());
+            order.swap(axis - 1, axis);
+            let words = format!("tiled {} times, and not each repeated in place", own.shape()[axis]);
+            if let Ok(value) = own.permuted(&order) {
+                self.attempt(Trial::giving(at, value, Idea::Follows(Shape::Reordered, words)));
+            }
+        }
+        for at in inputs.into_iter().chain(region.constants()) {
+            let value = &region.steps[at].value;
+            for (words, value) in reorderings(value).take_while(|_| value.dtype().is_float()) {
+                if self.is_done() {
+                    return;
+                }
+                self.attempt(Trial::giving(at, value, Idea::Follows(Shape::Reordered, words)));
+            }
+        }
+    }
+}
+
+/// The plainest change that makes one side give the other's result, and how well it does.
+pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(Trial, f64)> {
+    let mut search = Search { sides, is_wanted, bar: sides.bar(), best: None };
+    let steps: [fn(&mut Search); 10] = [
+        |search| search.transplants(Reach::OneAttribute),
+        |search| search.skips(),
+        |search| search.transplants(Reach::Operator),
+        |search| search.neighbours(),
+        |search| search.transplants(Reach::Attributes),
+        |search| search.operands(),
+        |search| search.rebuilt(),
+        |search| search.numbers(),
+        |search| search.fitted(),
+        |search| search.hidden(),
+    ];
+    for step in steps {
+        if !search.is_done() {
+            step(&mut search);
+        }
+    }
+    search.best
+}

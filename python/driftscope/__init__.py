@@ -5,6 +5,6 @@
 
 from driftscope._command import DriftscopeError
 from driftscope._diff import diff
-from driftscope._report import Comparison, Finding, Fix, Output, Report, TensorRow
+from driftscope._report import Comparison, Difference, Finding, Fix, Output, Report, TensorRow
 
-__all__ = ["Comparison", "DriftscopeError", "Finding", "Fix", "Output", "Report", "TensorRow", "diff"]
+__all__ = ["Comparison", "Difference", "DriftscopeError", "Finding", "Fix", "Output", "Report", "TensorRow", "diff"]

@@ -68,6 +68,14 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Difference:
+    what: str
+    name: str
+    baseline: str
+    candidate: str
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: str
     severity: Literal["error", "warning"]
@@ -79,6 +87,12 @@ class Finding:
     summary: str
     evidence: dict[str, Any]
     fix: Fix
+    difference: Difference | None = None
+
+
+def _finding(stored: dict[str, Any]) -> Finding:
+    difference = _read(Difference, stored["difference"]) if "difference" in stored else None
+    return _read(Finding, stored, fix=_read(Fix, stored["fix"]), difference=difference)
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,9 +113,7 @@ class Report:
             )
             for each in stored["comparisons"]
         ]
-        return cls(
-            comparisons, [_read(Finding, each, fix=_read(Fix, each["fix"])) for each in stored["findings"]], stored
-        )
+        return cls(comparisons, [_finding(each) for each in stored["findings"]], stored)
 
     @property
     def errors(self) -> list[Finding]:

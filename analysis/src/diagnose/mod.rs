@@ -68,7 +68,11 @@ pub trait Examiner {
     fn refused_nodes(&self, _: &[Edit]) -> Option<usize> {
         None
     }
-    /// Nodes that are wrong whether or not they do damage, and that are not among the `known`.
+    /// Errors for nodes, other than the `known`, that compute something else although the output may be passable.
+    fn wrong_nodes(&self, _: &Map, _known: &NodeSet) -> Result<Vec<Suspect>> {
+        Ok(Vec::new())
+    }
+    /// Warnings for nodes that differ and may do no damage, and that are not among the `known`.
     fn mismatches(&self, _: &Map, _known: &NodeSet) -> Result<Vec<Suspect>> {
         Ok(Vec::new())
     }
@@ -108,9 +112,13 @@ pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Exami
     let is_open = |suspect: &Suspect| {
         suspect.is_error() || (suspect.verdict == Verdict::Open && judgement.margin < SAFE_MARGIN_DB)
     };
-    if job.diagnose && (inquest.is_damaged || inquest.suspects.iter().any(is_open)) {
+    let needs_search = job.diagnose && (inquest.is_damaged || inquest.suspects.iter().any(is_open));
+    if !needs_search {
+        inquest.add_wrong_nodes()?;
+    }
+    if needs_search || (job.diagnose && inquest.has_cause()) {
         job.progress.start(&format!("diagnosing {label}"), None);
-        inquest.experiment(&mut diagnosis)?;
+        inquest.experiment(&mut diagnosis, needs_search)?;
     }
     // Where the experiments have found the transposition itself, that is the better finding.
     if !inquest.suspects.iter().any(|suspect| suspect.is_error() && suspect.kind == Kind::Layout) {
@@ -148,6 +156,13 @@ impl<'a> Inquest<'a> {
         self.suspects.iter().filter(|suspect| suspect.is_error()).flat_map(|suspect| suspect.tensors.iter()).collect()
     }
 
+    fn add_wrong_nodes(&mut self) -> Result<()> {
+        for suspect in self.examiner.wrong_nodes(self.map, &self.guilty())? {
+            self.add(suspect);
+        }
+        Ok(())
+    }
+
     fn lab(&self, truth: &Program) -> Result<Lab<'a>> {
         let Measured { baseline, measurement, limits, .. } = self.measured;
         let limits = if self.is_damaged { limits.for_repairs() } else { limits };
@@ -163,10 +178,10 @@ impl<'a> Inquest<'a> {
         Ok(lab)
     }
 
-    fn experiment(&mut self, diagnosis: &mut Diagnosis) -> Result<()> {
+    fn experiment(&mut self, diagnosis: &mut Diagnosis, needs_search: bool) -> Result<()> {
         let baseline = &self.measured.baseline.program;
         let (mut lab, mut may_be_noise) = (self.lab(baseline)?, false);
-        match self.examiner.truth() {
+        match self.examiner.truth().filter(|_| needs_search) {
             Some(truth) if std::ptr::eq(truth, baseline) => {
                 // Damage that the experiments do not have, such as two outputs swapped, is beyond them.
                 let is_shown = lab.measure(&Experiment::whole()).is_some_and(|whole| whole.margin < SAFE_MARGIN_DB);
@@ -180,6 +195,9 @@ impl<'a> Inquest<'a> {
                 diagnosis.notes.extend(inner.note());
             }
             None => {}
+        }
+        if needs_search {
+            self.add_wrong_nodes()?;
         }
         diagnosis.joint = self.try_fixes(&lab, may_be_noise);
         diagnosis.notes.extend(lab.note());

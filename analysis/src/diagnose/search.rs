@@ -218,7 +218,7 @@ impl Inquest<'_> {
     }
 
     /// Several groups may be one cause, such as all that a mask passes through.
-    fn add(&mut self, suspect: Suspect) {
+    pub(super) fn add(&mut self, suspect: Suspect) {
         let is_fault = |known: &&mut Suspect| known.is_error() && known.difference.is_some();
         if let Some(fault) = self.suspects.iter_mut().rfind(is_fault).filter(|_| suspect.is_downstream) {
             return fault.absorb_consequence(&suspect);

@@ -206,6 +206,9 @@ fn card(report: &Report, index: usize, finding: &Finding) -> Markup {
             .columns {
                 div {
                     p { (prose(&finding.summary)) }
+                    @if let Some(own) = &finding.difference {
+                        dl { dt { "baseline" } dd { code { (own.name) } " " (own.baseline) } dt { "candidate" } dd { code { (own.name) } " " (own.candidate) } }
+                    }
                     @if let Some(source) = &finding.source { pre.source { (source) } }
                     p { b { @if fix.verified { "✓ Fix" } @else { "Fix" } } span.muted { " (" (trial(fix)) ") " } (prose(&fix.summary)) }
                     @if let Some(recipe) = &fix.recipe { .copyable { pre { (recipe) } } }

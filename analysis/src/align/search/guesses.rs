@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use driftscope_graph::{Tensor, ValueId};
 
-use super::{Choice, HELPED_DB, Link, REACH, STRONG_DB, Search, Sight};
+use super::{Choice, ECHO_DB, HELPED_DB, Link, REACH, SETTLED_DB, STRONG_DB, Search, Sight};
 use crate::align::{Feed, Layout, Pair, Scale};
 use crate::report::Found;
 
@@ -15,6 +15,15 @@ const GUESSES: usize = 300;
 /// For one node, the nearest so many partners are guessed, each in its likeliest layouts.
 const GUESSED_PARTNERS: usize = 4;
 const GUESSED_LAYOUTS: usize = 6;
+const GUESSED_READERS: usize = 2;
+
+struct Guess {
+    /// The likenesses of the later pairs that it helps, summed.
+    gain: f64,
+    /// Whether the next pair shows no fault.
+    is_settled: bool,
+    links: BTreeMap<ValueId, Link>,
+}
 
 impl Search<'_> {
     /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
@@ -46,6 +55,60 @@ impl Search<'_> {
         self.computed.retain(|&cached, _| cached <= after);
     }
 
+    /// The next few nodes in a line from a value, that could be paired and are not by their values.
+    fn unpaired_readers(&self, value: ValueId, links: &BTreeMap<ValueId, Link>) -> Vec<ValueId> {
+        let reader = |&value: &ValueId| {
+            let mut later = self.graph().nodes().skip(value.index()).take(LOOK_AHEAD);
+            later.find(|(_, node)| node.inputs.contains(&value)).map(|(reader, _)| reader)
+        };
+        let line = std::iter::successors(reader(&value), reader).filter(|&next| self.is_eligible(next));
+        line.take_while(|next| links.get(next).is_none_or(|link| link.db < STRONG_DB)).take(GUESSED_READERS).collect()
+    }
+
+    /// A wrong layout may still suit the elementwise nodes that come next, so each partner is tried in several.
+    fn best_guess(&mut self, value: ValueId, saved: &BTreeMap<ValueId, Link>, guesses: &mut usize) -> Option<Guess> {
+        let mut upstream = saved.clone();
+        upstream.retain(|own, _| *own < value || self.inputs.contains_key(own));
+        let common = upstream.keys().copied().rfind(|own| *own < value);
+        self.restore(upstream.clone(), common.unwrap_or(value).min(value));
+        let (options, is_computed, _) = self.options(value, Sight::All).unwrap_or_default();
+        let tensor = self.own(value);
+        let each_layout = |&(option, _): &Choice| {
+            let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
+            let links = Layout::options(tensor.shape(), truth.shape())
+                .into_iter()
+                .take(GUESSED_LAYOUTS)
+                .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
+            Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
+        };
+        let proposals: Vec<Link> = options
+            .iter()
+            .filter(|&&(option, is_near)| is_near && !self.is_folded(option))
+            .filter_map(each_layout)
+            .filter(|links| !links.is_empty())
+            .take(GUESSED_PARTNERS)
+            .flatten()
+            .collect();
+        let mut best: Option<Guess> = None;
+        for link in proposals {
+            *guesses += 1;
+            self.restore(upstream.clone(), value);
+            self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
+            self.scan(Some(value), LOOK_AHEAD);
+            let is_better = |(own, link): &(&ValueId, &Link)| {
+                link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
+            };
+            let later = || self.links.range(value..).skip(1);
+            let gain: f64 = later().filter(is_better).map(|(_, link)| link.db.min(SETTLED_DB)).sum();
+            let is_helped = later().filter(is_better).any(|(_, link)| link.computes);
+            if is_helped && gain > best.as_ref().map_or(0.0, |best| best.gain) {
+                let is_settled = later().find(|(_, link)| link.computes).is_some_and(|(_, link)| link.db >= ECHO_DB);
+                best = Some(Guess { gain, is_settled, links: self.links.clone() });
+            }
+        }
+        best
+    }
+
     /// Pairs unmatched nodes before a poor pair or an unmatched output, where that brings later nodes back in step.
     pub(super) fn get_back_in_step(&mut self) {
         let (mut tried, mut guesses) = (HashSet::new(), 0);
@@ -68,50 +131,17 @@ impl Search<'_> {
             else {
                 return;
             };
-            let (saved, upstream) = (
-                self.links.clone(),
-                self.links
-                    .iter()
-                    .filter(|(own, _)| **own < value || self.inputs.contains_key(own))
-                    .map(|(own, link)| (*own, link.clone()))
-                    .collect::<BTreeMap<_, _>>(),
-            );
-            self.restore(upstream.clone(), value);
-            let (options, is_computed, _) = self.options(value, Sight::All).unwrap_or_default();
-            let tensor = self.own(value);
-            let each_layout = |&(option, _): &Choice| {
-                let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
-                let links = Layout::options(tensor.shape(), truth.shape())
-                    .into_iter()
-                    .take(GUESSED_LAYOUTS)
-                    .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
-                Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
-            };
-            let proposals: Vec<Link> = options
-                .iter()
-                .filter(|&&(option, is_near)| is_near && !self.is_folded(option))
-                .filter_map(each_layout)
-                .filter(|links| !links.is_empty())
-                .take(GUESSED_PARTNERS)
-                .flatten()
-                .collect();
-            // A wrong layout may still suit the elementwise nodes that come next, so the best guess is taken.
-            let mut best: Option<(usize, BTreeMap<ValueId, Link>)> = None;
-            for link in proposals {
-                guesses += 1;
-                self.restore(upstream.clone(), value);
-                self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
-                self.scan(Some(value), LOOK_AHEAD);
-                let is_better = |(own, link): &(&ValueId, &Link)| {
-                    link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
-                };
-                let better = || self.links.range(value..).skip(1).filter(is_better);
-                let helped = if better().any(|(_, link)| link.computes) { better().count() } else { 0 };
-                if helped > best.as_ref().map_or(0, |(most, _)| *most) {
-                    best = Some((helped, self.links.clone()));
+            let saved = self.links.clone();
+            let mut best = self.best_guess(value, &saved, &mut guesses);
+            // The partner may be a step or two on, as when a bias is added by a node of its own.
+            for next in self.unpaired_readers(value, &saved) {
+                if best.as_ref().is_some_and(|best| !best.is_settled)
+                    && let Some(later) = self.best_guess(next, &saved, &mut guesses)
+                {
+                    best = best.filter(|best| best.gain >= later.gain).or(Some(later));
                 }
             }
-            if let Some((_, links)) = best {
+            if let Some(Guess { links, .. }) = best {
                 self.restore(links, value);
                 let last = self.links.keys().rfind(|own| !self.inputs.contains_key(own)).copied();
                 self.scan(last, usize::MAX);

@@ -5,6 +5,7 @@
 //! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
 
 mod guesses;
+mod namesakes;
 mod outputs;
 mod remainder;
 mod topology;
@@ -71,6 +72,8 @@ struct Search<'a> {
     partners: HashMap<ValueId, ValueId>,
     /// The user's pairs, by the candidate's value.
     dictated: HashMap<ValueId, ValueId>,
+    /// The nodes that say they are the same: by the candidate's value, and by the baseline's.
+    namesakes: [HashMap<ValueId, ValueId>; 2],
     /// Recent values of the candidate, before they are replaced.
     computed: BTreeMap<ValueId, Tensor>,
 }
@@ -272,14 +275,18 @@ impl Search<'_> {
         options.retain(|(option, _)| !self.dictated.values().any(|taken| taken == option));
         let best_of = |search: &Self, links: Vec<Link>| {
             let passable = links.into_iter().filter(|link| {
-                link.db >= if link.is_echo && is_computed { ECHO_DB } else { WEAK_DB } && search.is_plausible(link)
+                link.db >= if link.is_echo && is_computed { ECHO_DB } else { WEAK_DB }
+                    && search.is_plausible(link)
+                    && !search.is_spoken_for(link)
             });
             passable.reduce(|best, next| if search.merit(&next) > search.merit(&best) { next } else { best })
         };
         let links: Vec<Link> = options
             .into_iter()
             .filter_map(|(option, is_near)| {
-                self.link(value, &tensor, option, is_computed, None).filter(|link| is_near || link.db >= FAR_DB)
+                let is_namesake = self.namesakes[0].get(&value) == Some(&option);
+                let link = self.link(value, &tensor, option, is_computed, None);
+                link.filter(|link| is_near || is_namesake || link.db >= FAR_DB)
             })
             .collect();
         let mut best = best_of(self, links.clone());
@@ -293,18 +300,9 @@ impl Search<'_> {
             };
             best = best_of(self, links.iter().filter_map(rescored).collect());
         }
-        // With nothing else to go by, the same node of the same line in the same place is its own partner.
-        let is_twin = |link: &&Link| {
-            !link.is_echo
-                && self.baseline[link.pair.baseline].origin == node.origin
-                && self.is_next(link)
-                && !self.is_folded(link.pair.baseline)
-        };
-        let twin = links
-            .iter()
-            .find(is_twin)
-            .map(|link| Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link.clone() });
-        best = best.or(twin);
+        if let Some(twin) = self.twin(value, &tensor, &links) {
+            best = best.filter(|best| best.db >= ECHO_DB.min(twin.db + HELPED_DB).max(STRONG_DB)).or(Some(twin));
+        }
 
         for anchor in anchors.into_iter().filter(|_| is_computed) {
             best = self.without_false_pair(value, anchor, &links, best);
@@ -326,6 +324,25 @@ impl Search<'_> {
         }
         self.insert(best);
         Some(())
+    }
+
+    /// Whether a link that is in doubt would take the partner of a later node of the same name.
+    fn is_spoken_for(&self, link: &Link) -> bool {
+        let later = self.namesakes[1].get(&link.pair.baseline).filter(|&&own| own > link.pair.candidate);
+        link.db < STRONG_DB && later.is_some() && computes(&self.baseline[link.pair.baseline].op)
+    }
+
+    /// With little else to go by, a node's namesake is its partner, if the edges allow it.
+    fn twin(&self, value: ValueId, tensor: &Tensor, links: &[Link]) -> Option<Link> {
+        let namesake = *self.namesakes[0].get(&value).filter(|&&own| !self.is_folded(own))?;
+        let link = links.iter().find(|link| link.pair.baseline == namesake && !link.is_echo)?;
+        if link.db >= STRONG_DB {
+            return Some(link.clone());
+        }
+        // Among values that do not match, the best layout is chance.
+        let plain = self.link(value, tensor, namesake, link.computes, Some(vec![Layout::Same]));
+        let link = plain.filter(|plain| self.is_plain(plain) && plain.db + HELPED_DB > link.db).unwrap_or(link.clone());
+        Some(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link })
     }
 
     /// An earlier step of a spelled-out operator may have taken this node's partner, or a tensor that is only like
@@ -437,6 +454,8 @@ pub fn by_value(
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
     let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
     graph.nodes().for_each(|(value, _)| equals.entry(classes[value.index()]).or_default().push(value));
+    let namesakes = namesakes::namesakes(graph, candidate.graph());
+    let namesakes = [namesakes.clone(), namesakes.into_iter().map(|(own, other)| (other, own)).collect()];
     let mut search = Search {
         classes,
         equals,
@@ -450,6 +469,7 @@ pub fn by_value(
         links,
         partners,
         dictated,
+        namesakes,
         computed,
     };
     search.fit_inputs(&mut feed, sample);

@@ -9,7 +9,7 @@ use super::patterns::Shape;
 use super::region::{Region, apply};
 use super::sides::Sides;
 use super::trials::{Idea, Trial};
-use super::words::{Attribute, attributes, call, operator};
+use super::words::{Attribute, attributes, call, operator, setting_of_number};
 use crate::diagnose::suspect::describe;
 use crate::figure;
 use crate::lab::{Alteration, Operand};
@@ -114,8 +114,10 @@ impl Telling<'_, '_> {
         if self.trial.side == Side::Baseline {
             let summary = format!("The candidate lacks {}{more}.{effect}", describe(origin));
             let advice = format!("Put the {} back.", origin.short_op());
+            // A dump shows the order of its elements, and not by which nodes they came to it.
+            let what = if kind == Kind::Layout && self.sides.is_opaque { What::Order } else { What::MissingNode };
             let cause =
-                self.cause(kind, Difference::new(What::MissingNode, origin.short_op(), values), summary, advice);
+                self.cause(kind, Difference::new(what, origin.short_op(), values), summary, advice);
             return Cause { candidate_node: None, place: None, ..cause };
         }
         let summary = format!("The candidate has {}{more}, and the baseline has no such step.{effect}", describe(origin));
@@ -131,7 +133,8 @@ impl Telling<'_, '_> {
                 (What::ExtraNode, format!("The candidate gives {node} a {name}, and the baseline none."), "away")
             }
         };
-        self.cause(Kind::OpMismatch, Difference::new(what, name, values), summary, format!("Put the {name} {advice}."))
+        let kind = if self.is_reordering() { Kind::Layout } else { Kind::OpMismatch };
+        self.cause(kind, Difference::new(what, name, values), summary, format!("Put the {name} {advice}."))
     }
 
     fn other_operator(&self, ops: [&Op; 2], is_known: [bool; 2]) -> Cause {
@@ -208,6 +211,9 @@ impl Telling<'_, '_> {
         let position = (0..numbers[0].len()).find(|&at| operands[0][at].len() == 1 && numbers[0][at] != numbers[1][at]);
         let Some(position) = position else { return self.other_operator(ops, is_known) };
         let values = numbers.map(|own| figure(own[position].unwrap_or_default()));
+        if let Some(name) = setting_of_number(self.nodes[0], ops[0], &values[0]).filter(|_| is_known[0]) {
+            return Cause::of_attribute(self.sides, self.nodes, Difference::new(What::Attribute, name, values));
+        }
         let is_size = self.trial.side == Side::Baseline && self.region.until(step.inputs[position]).is_of_sizes();
         let node = describe(self.nodes[0]);
         let (name, summary) = match is_size {
@@ -282,9 +288,8 @@ impl Telling<'_, '_> {
                 format!("The candidate computes {node} twice over."),
                 format!("Take the second {op} out."),
             ),
-            Idea::PaddedWith(mode) => {
-                let difference = Difference::new(What::Attribute, "padding_mode", ["zeros", mode]);
-                Cause::of_attribute(self.sides, self.nodes, difference)
+            Idea::Setting(name, [own, tried]) => {
+                Cause::of_attribute(self.sides, self.nodes, Difference::new(What::Attribute, *name, self.by_side(own, tried)))
             }
         }
     }
@@ -293,7 +298,9 @@ impl Telling<'_, '_> {
     fn alteration(&self) -> Option<Alteration> {
         let (steps, Trial { at, op, .. }) = (&self.region.steps, self.trial);
         let result = apply(op, &self.trial.operand_values(self.region))?;
-        (self.trial.side == Side::Candidate && result.shape() == steps[*at].value.shape()).then_some(())?;
+        // Such a trial holds this sample's values.
+        let is_for_all = !matches!(self.trial.idea, Idea::Setting(..) | Idea::Twice);
+        (is_for_all && self.trial.side == Side::Candidate && result.shape() == steps[*at].value.shape()).then_some(())?;
         let operand = |operand: &Operand<usize>| match operand {
             Operand::Value(at) => Operand::Value(steps[*at].source),
             Operand::Constant(tensor) => Operand::Constant(tensor.clone()),

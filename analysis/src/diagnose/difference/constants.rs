@@ -186,7 +186,7 @@ pub fn together(sides: &Sides) -> Option<Cause> {
     let (_, largest) =
         differing.iter().filter(|(_, cut)| cut.db < sides.bar()).max_by_key(|(_, cut)| cut.expected.len())?;
     let alterations = differing.iter().filter_map(|(_, cut)| as_baseline(cut)).collect();
-    let mut cause = Cause { alterations, ..cause(largest) };
+    let mut cause = Cause { alterations, ..cause(&largest.narrowings().pop()?) };
     cause.summary += " Its other constants differ too.";
     Some(cause)
 }

@@ -139,15 +139,20 @@ fn moved_along(expected: &Tensor, got: &Tensor, axis: usize) -> Option<Pattern> 
         .or(shift.map(|shift| format!("shifted by {shift}")))
         .or_else(|| interleaved().map(|times| format!("each repeated {times} times in place, and not tiled,")));
     let listed = || {
-        let places: Vec<usize> = sources.iter().take(FIRST_SLICES).copied().collect::<Option<_>>()?;
+        let places: Vec<usize> = sources.iter().copied().collect::<Option<_>>()?;
         // Many slices from few places are a tensor that has collapsed, and no other order.
-        let mut used: Vec<usize> = sources.iter().copied().collect::<Option<_>>()?;
+        let mut used = places.clone();
         used.sort_unstable();
         let is_whole = (0..count).all(|at| {
             used.binary_search(&at).is_ok() || used.iter().any(|&other| distance(&right[at], &right[other]) <= least)
         });
-        let more = if count > FIRST_SLICES { " and so on" } else { "" };
-        is_whole.then(|| format!("in the order {places:?}{more}"))
+        // Gates and heads move as blocks.
+        let is_run = |size: usize| (0..count).all(|at| places[at] == places[at - at % size] + at % size);
+        let size = (1..count).rfind(|&size| count.is_multiple_of(size) && is_run(size))?;
+        let shown = Vec::from_iter(places.iter().step_by(size).take(FIRST_SLICES).map(|place| place / size));
+        let blocks = if size > 1 { format!("in blocks of {size} ") } else { String::new() };
+        let more = if count / size > FIRST_SLICES { " and so on" } else { "" };
+        is_whole.then(|| format!("{blocks}in the order {shown:?}{more}"))
     };
     let words = format!("{} along axis {axis}", words.or_else(listed)?);
     let values = along(expected, axis, |at| sources[at]);

@@ -26,10 +26,14 @@ pub struct Step {
     pub is_rounding: bool,
 }
 
+fn passes_on(op: &Op) -> bool {
+    matches!(op, Op::Identity | Op::Quantize(_) | Op::Dequantize(_) | Op::Cast(_) | Op::RoundTo(_))
+}
+
 impl Step {
     /// Whether it does nothing that a format would call an operator's work.
     pub fn passes_on(&self) -> bool {
-        self.is_rounding || matches!(self.op, Op::Identity | Op::Quantize(_) | Op::Dequantize(_) | Op::Cast(_))
+        self.is_rounding || passes_on(&self.op)
     }
 
     pub fn is_operator(&self) -> bool {
@@ -163,6 +167,31 @@ impl<'a> Region<'a> {
 
     pub fn last_node(&self) -> &'a Arc<Origin> {
         self.origin(self.maker(self.last()))
+    }
+
+    /// Whether a step is only on the way to the result of the artifact's node.
+    pub fn is_inside(&self, at: usize) -> bool {
+        let (mut carriers, origin) = (vec![self.steps[at].source], self.origin(at).id);
+        for (value, node) in self.graph.nodes().skip(carriers[0].index()).filter(|(_, node)| node.origin.id == origin) {
+            if node.inputs.iter().any(|input| carriers.contains(input)) {
+                if !passes_on(&node.op) {
+                    return true;
+                }
+                carriers.push(value);
+            }
+        }
+        false
+    }
+
+    /// Whether a step's node has other steps.
+    pub fn is_part(&self, at: usize) -> bool {
+        let is_own = |&input: &usize| self.origin(self.maker(input)).id == self.origin(at).id;
+        self.is_inside(at) || self.steps[at].inputs.iter().take(1).any(is_own)
+    }
+
+    /// Whether a step works out a number for its node, as the divisor of a variance.
+    pub fn is_bookkeeping(&self, at: usize) -> bool {
+        self.steps[at].value.len() == 1 && self.steps[at].is_operator() && self.is_inside(at)
     }
 
     /// Whether the result varies with nothing but the sizes of tensors.

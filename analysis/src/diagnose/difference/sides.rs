@@ -206,6 +206,9 @@ impl<'a> Sides<'a> {
                 if is_fixed[0] && (!is_fixed[1] || self.baseline.steps[own].value.len() == 1) {
                     continue;
                 }
+                if self.baseline.is_bookkeeping(own) {
+                    continue;
+                }
                 let accounts = |cut: &Self| cut.db < EXACT_DB && self.reproduces([(own, cut.got_as_held())].into());
                 if let Some(cut) = self.cuts(own, other).into_iter().find(accounts) {
                     return Some(cut);

@@ -8,6 +8,7 @@ use super::region::{Region, apply, computes_on_codes};
 use super::sides::{EXACT_DB, Sides};
 use super::variants::{PAD_MODES, around, knobs, neighbours};
 use super::words::{attributes, operator};
+use crate::figure;
 use crate::lab::Operand;
 use crate::report::Side;
 
@@ -26,10 +27,11 @@ pub enum Idea {
     /// Another operator, or other arguments: those of the other side's step, if it has them from one.
     Changed(Option<usize>),
     Swapped,
-    Without(&'static str),
+    /// An optional operand, or a step inside a node, is left out.
+    Without(String),
     Twice,
-    /// A convolution or pool fills its padding in this way.
-    PaddedWith(String),
+    /// A setting that our operator has no place for, with the step's own value and the one that is tried.
+    Setting(&'static str, [String; 2]),
     /// The step's value follows a pattern, which has these words.
     Follows(Shape, String),
 }
@@ -106,6 +108,10 @@ impl<'s, 'a> Search<'s, 'a> {
         let (own, value) = (&region.steps[trial.at].value, apply(&trial.op, &trial.operand_values(region))?);
         let is_alike = value.len() == own.len() && value.dtype().is_float() == own.dtype().is_float();
         let value = value.reshaped(own.shape()).ok().filter(|_| is_alike)?.cast(own.dtype());
+        // A setting under which a step does nothing is better told as the lack of it.
+        let operand = region.steps[trial.at].inputs.first().map(|&first| &region.steps[first].value);
+        let is_idle = || operand.is_some_and(|own| own.shape() == value.shape() && own.bytes() == value.bytes());
+        (!(matches!(trial.idea, Idea::Changed(_)) && matches!(trial.op, Op::Flip(_)) && is_idle())).then_some(())?;
         let result = self.sides.result_with(trial.side, [(trial.at, value)].into())?;
         let db = self.sides.agreement(&result, self.sides.goal(trial.side));
         Some((result, db))
@@ -171,11 +177,7 @@ impl<'s, 'a> Search<'s, 'a> {
 
     /// Leaves out whole nodes of either artifact.
     fn skips(&mut self) {
-        for (side, region, at) in self.baseline_first() {
-            let is_inside = |at: usize| {
-                let reads = |reader: usize| region.steps[reader].inputs.iter().any(|&own| region.maker(own) == at);
-                region.operators().any(|reader| reads(reader) && region.origin(reader).id == region.origin(at).id)
-            };
+        for (side, region, at) in self.baseline_first().into_iter().filter(|(_, region, at)| !region.is_inside(*at)) {
             let (step, ancestors) = (&region.steps[at], region.ancestors(at));
             let operands = region.operators().filter(|&own| own <= at && ancestors[own]);
             let mut earlier: Vec<usize> = operands.flat_map(|own| region.steps[own].inputs.clone()).collect();
@@ -184,9 +186,6 @@ impl<'s, 'a> Search<'s, 'a> {
             });
             earlier.sort_unstable_by(|a, b| b.cmp(a));
             earlier.dedup();
-            if is_inside(at) {
-                continue;
-            }
             for to in earlier {
                 if region.origin(region.maker(to)).id != region.origin(at).id
                     && !matches!(step.op, Op::Reshape if step.inputs[0] == to)
@@ -208,7 +207,7 @@ impl<'s, 'a> Search<'s, 'a> {
             let is_fused =
                 nodes > 1 && other.nodes().len() < nodes && !self.sides.is_opaque && !self.sides.is_lowered();
             let is_spelled_out = nodes == 1 && other.nodes().len() > 1;
-            if !is_there && (is_fused || (side == Side::Candidate && !is_spelled_out)) {
+            if region.is_bookkeeping(at) || !is_there && (is_fused || (side == Side::Candidate && !is_spelled_out)) {
                 continue;
             }
             let plain = Trial::of(self.sides, side, at, Idea::Changed(None));
@@ -248,7 +247,7 @@ impl<'s, 'a> Search<'s, 'a> {
             }
             for (kept, name) in optional.iter().enumerate().take(count).rev().filter(|(_, name)| !name.is_empty()) {
                 let operands = plain.operands[..kept].to_vec();
-                self.attempt(Trial { operands, idea: Idea::Without(name), ..plain.clone() });
+                self.attempt(Trial { operands, idea: Idea::Without((*name).to_owned()), ..plain.clone() });
             }
         }
     }
@@ -289,8 +288,23 @@ impl<'s, 'a> Search<'s, 'a> {
             for knob in knobs(&plain.op, &values) {
                 self.tune(&knob.starts, &|value| Trial { op: (knob.set)(value), ..plain.clone() });
             }
-            let is_number = |own: &Tensor| own.len() == 1 && own.dtype().is_float() && region.steps[at].value.len() > 1;
-            for (position, own) in values.iter().enumerate().filter(|(_, own)| is_number(own)) {
+            let step = &region.steps[at];
+            let has_alpha = region.origin(at).class == Class::Torch && !region.is_part(at);
+            if has_alpha && matches!(step.op, Op::Binary(Binary::Add | Binary::Sub)) && values[1].len() > 1 {
+                let scaled = |by: f64| apply(&Op::Binary(Binary::Mul), &[values[1].clone(), Tensor::scalar(by as f32)]);
+                self.tune(&around(1.0), &|by| Trial {
+                    idea: Idea::Setting("alpha", [1.0, by].map(figure)),
+                    ..plain.clone().with_operand(1, scaled(by).unwrap_or(values[1].clone()))
+                });
+            }
+            let is_number = |&(position, own): &(usize, &Tensor)| {
+                let is_read = match region.is_bookkeeping(at) {
+                    true => region.steps[step.inputs[position]].inputs.is_empty(),
+                    false => step.value.len() > 1 && !region.is_bookkeeping(region.maker(step.inputs[position])),
+                };
+                own.len() == 1 && own.dtype().is_float() && is_read
+            };
+            for (position, own) in values.iter().enumerate().filter(is_number) {
                 let changed = |value: f64| Tensor::new(own.shape(), vec![value]).cast(own.dtype());
                 self.tune(&around(own.values::<f64>()[0]), &|value| {
                     plain.clone().with_operand(position, changed(value))
@@ -305,7 +319,7 @@ impl<'s, 'a> Search<'s, 'a> {
         for at in region.operators() {
             let (step, plain) = (&region.steps[at], Trial::of(self.sides, Side::Baseline, at, Idea::Twice));
             let values = plain.operand_values(region);
-            for (position, &input) in step.inputs.iter().enumerate() {
+            for (position, &input) in step.inputs.iter().enumerate().filter(|_| !region.is_inside(at)) {
                 if !region.steps[input].is_fixed && values[position].shape() == step.value.shape() {
                     self.attempt(plain.clone().with_operand(position, step.value.clone()));
                 }
@@ -317,8 +331,33 @@ impl<'s, 'a> Search<'s, 'a> {
             let unpadded = Trial { op: Op::Conv(Conv { slides, ..conv.clone() }), ..plain };
             for mode in PAD_MODES.into_iter().skip(1) {
                 let Some(padded) = apply(&Op::Pad(mode), &operands) else { continue };
-                let idea = Idea::PaddedWith(format!("{mode:?}").to_lowercase());
+                let idea = Idea::Setting("padding_mode", ["zeros".to_owned(), format!("{mode:?}").to_lowercase()]);
                 self.attempt(Trial { idea, ..unpadded.clone().with_operand(0, padded) });
+            }
+        }
+    }
+
+    /// A softmax over its axis and all after it, as ONNX had it before opset 13.
+    fn flattened(&mut self) {
+        for (side, region, at) in self.baseline_first() {
+            let &Op::Softmax { axis, kind } = &region.steps[at].op else { continue };
+            let scores = &region.steps[region.steps[at].inputs[0]].value;
+            let row: usize = scores.shape()[axis..].iter().product();
+            let Ok(rows) = scores.reshaped([scores.len() / row.max(1), row]) else { continue };
+            let idea = Idea::Setting("axis", [axis.to_string(), format!("{axis} and all after it")]);
+            let operands = vec![Operand::Constant(rows)];
+            self.attempt(Trial { side, at, op: Op::Softmax { axis: 1, kind }, operands, idea });
+        }
+    }
+
+    /// Leaves out one step of a node of the baseline that has several.
+    fn parts(&mut self) {
+        let region = &self.sides.baseline;
+        for at in region.operators().filter(|&at| !region.steps[at].is_fixed && !region.is_bookkeeping(at)) {
+            let (step, first) = (&region.steps[at], region.steps[at].inputs[0]);
+            if region.is_part(at) && region.steps[first].value.shape() == step.value.shape() {
+                let (operands, idea) = (vec![Operand::Value(first)], Idea::Without(operator(&step.op)));
+                self.attempt(Trial { side: Side::Baseline, at, op: Op::Identity, operands, idea });
             }
         }
     }
@@ -373,7 +412,7 @@ impl<'s, 'a> Search<'s, 'a> {
 /// The plainest change that makes one side give the other's result, and how well it does.
 pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(Trial, f64)> {
     let mut search = Search { sides, is_wanted, bar: sides.bar(), best: None };
-    let steps: [fn(&mut Search); 10] = [
+    let steps: [fn(&mut Search); 12] = [
         |search| search.transplants(Reach::OneAttribute),
         |search| search.skips(),
         |search| search.transplants(Reach::Operator),
@@ -381,7 +420,9 @@ pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(T
         |search| search.transplants(Reach::Attributes),
         |search| search.operands(),
         |search| search.rebuilt(),
+        |search| search.flattened(),
         |search| search.numbers(),
+        |search| search.parts(),
         |search| search.fitted(),
         |search| search.hidden(),
     ];

@@ -212,7 +212,10 @@ pub fn knobs(op: &Op, operands: &[Tensor]) -> Vec<Knob> {
         Op::Unary(Unary::LeakyRelu(slope)) => vec![knob(around(slope), |slope| Op::Unary(Unary::LeakyRelu(slope)))],
         Op::Unary(Unary::Pow(exponent)) => vec![knob(around(exponent), |exponent| Op::Unary(Unary::Pow(exponent)))],
         Op::Unary(Unary::Elu { alpha, scale, input_scale }) => {
-            vec![knob(around(alpha), move |alpha| Op::Unary(Unary::Elu { alpha, scale, input_scale }))]
+            vec![
+                knob(around(alpha), move |alpha| Op::Unary(Unary::Elu { alpha, scale, input_scale })),
+                knob(around(scale), move |scale| Op::Unary(Unary::Elu { alpha, scale, input_scale })),
+            ]
         }
         Op::Unary(Unary::Softplus { beta, threshold }) => {
             vec![knob(around(beta), move |beta| Op::Unary(Unary::Softplus { beta, threshold }))]

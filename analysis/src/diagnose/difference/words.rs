@@ -1,7 +1,7 @@
 //! Operators and their attributes, as each format calls them.
 
 use driftscope_graph::op::{
-    Conv, Coordinates, Interpolation, PadMode, PoolKind, Product, Resize, Slide, SoftmaxKind, Unary, Window,
+    Binary, Conv, Coordinates, Interpolation, PadMode, PoolKind, Product, Resize, Slide, SoftmaxKind, Unary, Window,
 };
 use driftscope_graph::{Class, Encoding, Granularity, Op, Origin, Tensor};
 
@@ -25,6 +25,7 @@ const IMPLIED: [[&str; 5]; 13] = [
     ["remainder", "Mod", "fmod", "0", "0"],
     ["argmax", "ArgMax", "select_last_index", "0", "0"],
 ];
+const NUMBER_SETTINGS: [&str; 7] = ["alpha", "beta", "eps", "epsilon", "gamma", "scale", "value"];
 pub const NOT_SET: &str = "not set";
 
 /// One setting of an operator: its names and its values in PyTorch, ONNX and TOSA.
@@ -286,6 +287,18 @@ pub fn attributes(op: &Op, operands: &[Tensor]) -> Vec<Attribute> {
         }
         _ => Vec::new(),
     }
+}
+
+/// The node's setting that a number in one of its steps comes from. An operand, such as `other`, is none.
+pub fn setting_of_number<'a>(origin: &'a Origin, step: &Op, number: &str) -> Option<&'a str> {
+    let is_variance = ["var", "std", "var_mean", "std_mean"].contains(&origin.short_op());
+    if is_variance && matches!(step, Op::Binary(Binary::Sub)) {
+        return Some("correction");
+    }
+    let has_it = |(name, value): &&(String, String)| {
+        NUMBER_SETTINGS.contains(&name.as_str()) && value.parse().is_ok_and(|value| figure(value) == number)
+    };
+    origin.settings.iter().find(has_it).map(|(name, _)| name.as_str())
 }
 
 /// The first setting in which two nodes of the same operator differ as their files state them, with both values.

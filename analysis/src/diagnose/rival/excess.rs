@@ -2,7 +2,6 @@
 
 use driftscope_graph::{DType, NodeSet, Op, ValueId};
 use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement};
-use driftscope_reference::Program;
 
 use super::Rival;
 use super::examination::Examination;
@@ -29,7 +28,8 @@ const SAME_OUTPUT_DB: f64 = 90.0;
 
 impl Rival<'_> {
     /// The constants of a member's nodes that are held in codes or in a narrow float.
-    fn narrow_constants(&self, program: &Program, member: usize) -> Vec<ValueId> {
+    fn narrow_constants(&self, member: usize) -> Vec<ValueId> {
+        let Some(program) = self.measured.program() else { return Vec::new() };
         let graph = program.graph();
         let is_narrow = |&value: &ValueId| match &graph[value].op {
             Op::Dequantize(encoding) => encoding.bits() < i32::BITS,
@@ -40,32 +40,33 @@ impl Rival<'_> {
         region.into_iter().filter(|&value| program.is_fixed(value)).filter(is_narrow).collect()
     }
 
-    fn is_poor(&self, program: &Program, row: &Row, member: usize) -> bool {
+    fn is_poor(&self, row: &Row, member: usize, floor_db: f64) -> bool {
         let (db, step) = (row.local.sqnr_db(), row.pair.encoding.as_ref().map_or(0.0, |encoding| encoding.scale()));
         match self.float_type {
             _ if !db.is_finite() || row.local.largest_error() <= ROUNDED_STEPS * step => false,
             Some(DType::F32) => db < FLOAT32_PAIR_DB,
-            Some(_) => db < NARROW_NODE_DB,
-            None => db < NARROW_LAYER_DB || (db < NARROW_NODE_DB && self.narrow_constants(program, member).is_empty()),
+            Some(_) => db < NARROW_NODE_DB.max(floor_db.min(FLOAT32_PAIR_DB)),
+            None => db < NARROW_LAYER_DB || (db < NARROW_NODE_DB && self.narrow_constants(member).is_empty()),
         }
     }
 
     /// Errors for the nodes, other than the `known`, that compute something else and whose error reaches an output.
     pub(super) fn wrong_operators(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
         let baseline = &self.measured.baseline.program;
-        let Some(program) = self.measured.program() else { return Ok(Vec::new()) };
-        // The baseline's own rounding would pass for the candidate's fault.
         let is_float32 = |(value, node): (ValueId, &driftscope_graph::Node)| {
             baseline.is_fixed(value) || !(node.encoding.is_some() || matches!(node.dtype, DType::F16 | DType::BF16))
         };
         let each = Judgement::of_each(map.outputs, self.measured.limits);
-        if !map.graph.nodes().all(is_float32) || each.iter().all(|own| own.fidelity_db() > SAME_OUTPUT_DB) {
+        if each.iter().all(|own| own.fidelity_db() > SAME_OUTPUT_DB) {
             return Ok(Vec::new());
         }
+        // The baseline's own rounding, or what a dump does not show, would pass for the candidate's fault.
+        let is_plain = self.measured.program().is_some() && map.graph.nodes().all(is_float32);
+        let floor_db = self.floor_db(map);
         let members = map.rows().filter_map(|row| Some((row, self.hybrid.member_at(row.pair.candidate)?)));
         let is_own = |(row, member): &(&Row, usize)| self.hybrid.members[*member].pair.baseline == row.pair.baseline;
         let mut poor: Vec<(&Row, usize)> = members
-            .filter(|own| is_own(own) && !known.contains(map.origin(own.0).id) && self.is_poor(program, own.0, own.1))
+            .filter(|own| is_own(own) && !known.contains(map.origin(own.0).id) && self.is_poor(own.0, own.1, floor_db))
             .filter(|(row, _)| !map.graph[row.pair.baseline].inputs.is_empty() && !map.holds_mask(row.pair.baseline))
             .collect();
         poor.sort_by(|a, b| a.0.local.sqnr_db().total_cmp(&b.0.local.sqnr_db()));
@@ -83,8 +84,9 @@ impl Rival<'_> {
             let inquiry = Inquiry::new(self, map, &node, None);
             let Some(forms) = inquiry.forms.as_ref().filter(|_| inquiry.is_wrong_anyway()) else { continue };
             // What rounds in ways that cannot be left out is wrong only if the fault is found.
-            let is_unrounded = !forms.converted.is_lowered()
-                && self.narrow_constants(program, member).len() <= forms.rounded.len()
+            let is_unrounded = is_plain
+ && !forms.converted.is_lowered()
+                && self.narrow_constants(member).len() <= forms.rounded.len()
                 && inquiry.dynamic_encoding().is_none();
             let found = inquiry.disagreement().or_else(|| inquiry.difference());
             if found.is_none() && !is_unrounded {

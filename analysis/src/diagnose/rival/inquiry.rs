@@ -173,7 +173,10 @@ impl<'a> Inquiry<'a> {
     pub fn concluded(&self, found: Option<Suspect>) -> Suspect {
         let mut suspect = found.unwrap_or_else(|| self.unexplained());
         suspect.candidate_node.get_or_insert_with(|| self.node.row.candidate_name.clone());
-        suspect.tensors.insert(self.origin.id);
+        // Several of the baseline's tensors may be one of the candidate's, in other shapes.
+        let hybrid = self.node.hybrid;
+        let is_same = |&member: &usize| hybrid.members[member].pair.candidate == self.node.pair.candidate;
+        suspect.tensors.extend((0..hybrid.members.len()).filter(is_same).map(|member| hybrid.origin(member).id));
         suspect.with_figure("local_sqnr_db", self.node.row.local.sqnr_db())
     }
 }

@@ -188,9 +188,12 @@ impl Examiner for Rival<'_> {
         Some(&self.measured.baseline.program)
     }
 
+    fn wrong_nodes(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
+        self.wrong_operators(map, known)
+    }
+
     fn mismatches(&self, map: &Map, known: &NodeSet) -> Result<Vec<Suspect>> {
-        let mut suspects = self.wrong_operators(map, known)?;
-        let known = known | &ids(suspects.iter().flat_map(|suspect| &suspect.nodes));
+        let mut suspects = Vec::new();
         let rows = map.rows().filter(|row| self.is_mismatch(row) && !known.contains(map.origin(row).id));
         let groups = grouped(rows, |row| role(map.origin(row)));
         if groups.is_empty() {

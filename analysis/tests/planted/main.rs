@@ -3,7 +3,7 @@
 mod network;
 mod outputs;
 
-use driftscope_analysis::report::{Kind, Report};
+use driftscope_analysis::report::{Kind, Report, What};
 use driftscope_analysis::{Job, Purpose, Results, SampleSource, Thresholds, diff, diff_artifacts};
 use driftscope_graph::Tensor;
 use driftscope_targets::{Chip, Recipe, Target};
@@ -150,6 +150,26 @@ fn at_least_95_percent_of_planted_faults_are_blamed_rightly() {
     );
     println!("{} of {count} were missed:\n{}", misses.len(), misses.join("\n"));
     assert!(count >= 300 && 20 * misses.len() <= count);
+}
+
+#[test]
+fn a_fault_in_a_second_artifact_is_named_and_its_edit_is_tried() {
+    let named = |seed: usize| match CASES[seed % CASES.len()].0 {
+        Fault::OtherOperator => Some((seed, What::Operator)),
+        Fault::OtherWeights => Some((seed, What::Order)),
+        Fault::Reshaped => Some((seed, What::MissingNode)),
+        Fault::OtherScale => Some((seed, What::Encoding)),
+        _ => None,
+    };
+    let miss = |(seed, what): (usize, What)| {
+        let report = report(seed, true, Input::Rows).0;
+        let first = report.findings.first().filter(|first| first.fix.verified);
+        let found = first.and_then(|first| first.difference.as_ref()).map(|difference| difference.what);
+        (found != Some(what)).then(|| format!("{found:?}, {}", describe(seed, &report)))
+    };
+    let seeds = Vec::from_iter((0..ROUNDS * CASES.len()).filter_map(named));
+    let misses: Vec<String> = seeds.par_iter().copied().filter_map(miss).collect();
+    assert!(seeds.len() >= 80 && 20 * misses.len() <= seeds.len(), "{}", misses.join("\n"));
 }
 
 #[test]

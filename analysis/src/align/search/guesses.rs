@@ -55,6 +55,14 @@ impl Search<'_> {
         self.computed.retain(|&cached, _| cached <= after);
     }
 
+    /// Whether a value has no pair, or one in another order of axes that its shape does not call for.
+    fn is_open(&self, value: ValueId) -> bool {
+        self.links.get(&value).is_none_or(|link| {
+            let has_shape = Some(&link.shape[..]) == self.window.borrow().shape(link.pair.baseline);
+            has_shape && link.pair.layout != Layout::Same && link.pair.found == Found::Values
+        })
+    }
+
     /// The next few nodes in a line from a value, that could be paired and are not by their values.
     fn unpaired_readers(&self, value: ValueId, links: &BTreeMap<ValueId, Link>) -> Vec<ValueId> {
         let reader = |&value: &ValueId| {
@@ -79,7 +87,11 @@ impl Search<'_> {
                 .into_iter()
                 .take(GUESSED_LAYOUTS)
                 .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
-            Some(links.filter(|link| !link.is_echo && self.is_plausible(link)).collect::<Vec<_>>())
+            Some(
+                links
+                    .filter(|link| !link.is_echo && self.is_plausible(link) && !self.is_spoken_for(link))
+                    .collect::<Vec<_>>(),
+            )
         };
         let proposals: Vec<Link> = options
             .iter()
@@ -116,18 +128,17 @@ impl Search<'_> {
             let poor = self
                 .links
                 .values()
-                .filter(|link| link.db < STRONG_DB && link.pair.found == Found::Values)
+                .filter(|link| link.db < STRONG_DB && link.pair.found != Found::Mapping)
                 .map(|link| link.pair.candidate);
             let mut before: BTreeSet<ValueId> =
                 poor.chain(self.graph().results().filter(|result| !self.links.contains_key(result))).collect();
             for (value, node) in self.graph().nodes().rev() {
                 if before.contains(&value) {
-                    before.extend(node.inputs.iter().filter(|input| !self.links.contains_key(input)));
+                    before.extend(node.inputs.iter().filter(|&&input| self.is_open(input)));
                 }
             }
-            let Some(value) = before
-                .into_iter()
-                .find(|&value| self.is_eligible(value) && !self.links.contains_key(&value) && tried.insert(value))
+            let Some(value) =
+                before.into_iter().find(|&value| self.is_eligible(value) && self.is_open(value) && tried.insert(value))
             else {
                 return;
             };

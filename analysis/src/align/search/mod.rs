@@ -301,7 +301,10 @@ impl Search<'_> {
             best = best_of(self, links.iter().filter_map(rescored).collect());
         }
         if let Some(twin) = self.twin(value, &tensor, &links) {
-            best = best.filter(|best| best.db >= ECHO_DB.min(twin.db + HELPED_DB).max(STRONG_DB)).or(Some(twin));
+            let least_db = ECHO_DB.min(twin.db + HELPED_DB).max(STRONG_DB);
+            best = best
+                .filter(|best| best.db >= least_db && !best.is_echo && best.pair.baseline != twin.pair.baseline)
+                .or(Some(twin));
         }
 
         for anchor in anchors.into_iter().filter(|_| is_computed) {
@@ -329,19 +332,23 @@ impl Search<'_> {
     /// Whether a link that is in doubt would take the partner of a later node of the same name.
     fn is_spoken_for(&self, link: &Link) -> bool {
         let later = self.namesakes[1].get(&link.pair.baseline).filter(|&&own| own > link.pair.candidate);
-        link.db < STRONG_DB && later.is_some() && computes(&self.baseline[link.pair.baseline].op)
+        link.db < STRONG_DB && later.is_some()
     }
 
     /// With little else to go by, a node's namesake is its partner, if the edges allow it.
     fn twin(&self, value: ValueId, tensor: &Tensor, links: &[Link]) -> Option<Link> {
         let namesake = *self.namesakes[0].get(&value).filter(|&&own| !self.is_folded(own))?;
         let link = links.iter().find(|link| link.pair.baseline == namesake && !link.is_echo)?;
-        if link.db >= STRONG_DB {
-            return Some(link.clone());
-        }
-        // Among values that do not match, the best layout is chance.
+        // The same transposition with another order is a fault, and no other layout.
+        let (own, other) = (&self.baseline[namesake], &self.graph()[value]);
+        let is_transposition = matches!(own.op, Op::Permute(_)) && own.origin.op == other.origin.op;
         let plain = self.link(value, tensor, namesake, link.computes, Some(vec![Layout::Same]));
-        let link = plain.filter(|plain| self.is_plain(plain) && plain.db + HELPED_DB > link.db).unwrap_or(link.clone());
+        // Among values that do not match, the best layout is chance.
+        let is_as_good = |plain: &Link| is_transposition || (link.db < STRONG_DB && plain.db + HELPED_DB > link.db);
+        let link = plain.filter(|plain| self.is_plain(plain) && is_as_good(plain)).unwrap_or(link.clone());
+        if link.db >= STRONG_DB {
+            return Some(link);
+        }
         Some(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link })
     }
 

@@ -6,10 +6,10 @@ use driftscope_graph::{Class, Op, Origin, ValueId};
 
 use super::constants;
 use super::patterns::Shape;
-use super::region::{Region, apply};
+use super::region::{Region, apply, passes_on};
 use super::sides::Sides;
 use super::trials::{Idea, Trial};
-use super::words::{Attribute, attributes, call, operator, setting_of_number};
+use super::words::{Attribute, attributes, call, operator, setting_of_number, stated_difference};
 use crate::diagnose::suspect::describe;
 use crate::figure;
 use crate::lab::{Alteration, Operand};
@@ -34,6 +34,10 @@ pub struct Cause {
     pub alterations: Vec<Alteration>,
     /// How well the two sides agree once the change is made.
     pub explained_db: Option<f64>,
+    /// How well a constant agrees with the baseline's.
+    pub constant_db: Option<f64>,
+    /// The order of axes in which the candidate has the baseline's values, if that is all.
+    pub permutation: Option<Vec<usize>>,
 }
 
 impl Cause {
@@ -53,13 +57,19 @@ impl Cause {
             advice,
             alterations: Vec::new(),
             explained_db: None,
+            constant_db: sides.candidate.end().is_fixed.then_some(sides.db),
+            permutation: sides.permutation(),
         }
     }
 
     /// For an attribute that has the same name and words on both sides.
     pub fn of_attribute(sides: &Sides, nodes: [&Arc<Origin>; 2], difference: Difference) -> Self {
         let Difference { name, baseline, candidate, .. } = &difference;
-        let theirs = if sides.is_opaque { "the candidate".to_owned() } else { describe(nodes[1]) };
+        let theirs = if sides.is_opaque {
+            "the candidate".to_owned()
+        } else {
+            format!("the candidate's {}", describe(nodes[1]))
+        };
         let summary = format!("`{name}` is {baseline} in {}, and {candidate} in {theirs}.", describe(nodes[0]));
         let advice = format!("Set `{name}` to {baseline} in the candidate.");
         Self::new(sides, Kind::OpMismatch, difference, [summary, advice]).at(sides, nodes)
@@ -110,17 +120,29 @@ impl Telling<'_, '_> {
         let moves = |&at: &usize| matches!(self.region.steps[at].op, Op::Permute(_) | Op::Reshape | Op::Flip(_));
         let kind = if skipped.iter().all(moves) { Kind::Layout } else { Kind::OpMismatch };
         let effect = if kind == Kind::Layout { " The values are the same, in another order of axes." } else { "" };
+        // The other side may have the node, with a setting under which it does nothing.
+        let other = self.sides.region(self.trial.side.other());
+        let idle =
+            (0..other.steps.len()).map(|at| other.origin(at)).find(|own| *own == origin && !self.sides.is_opaque);
+        if let Some(nodes) = idle.map(|idle| self.by_side(origin, idle))
+            && let Some((name, values)) = stated_difference(nodes[0], nodes[1])
+        {
+            return Cause {
+                kind,
+                ..Cause::of_attribute(self.sides, nodes, Difference::new(What::Attribute, name, values))
+            };
+        }
         let values = self.by_side(call(origin), NONE.to_owned());
         if self.trial.side == Side::Baseline {
             let summary = format!("The candidate lacks {}{more}.{effect}", describe(origin));
             let advice = format!("Put the {} back.", origin.short_op());
             // A dump shows the order of its elements, and not by which nodes they came to it.
             let what = if kind == Kind::Layout && self.sides.is_opaque { What::Order } else { What::MissingNode };
-            let cause =
-                self.cause(kind, Difference::new(what, origin.short_op(), values), summary, advice);
+            let cause = self.cause(kind, Difference::new(what, origin.short_op(), values), summary, advice);
             return Cause { candidate_node: None, place: None, ..cause };
         }
-        let summary = format!("The candidate has {}{more}, and the baseline has no such step.{effect}", describe(origin));
+        let summary =
+            format!("The candidate has {}{more}, and the baseline has no such step.{effect}", describe(origin));
         let advice = format!("Take `{}` out.", origin.name);
         self.cause(kind, Difference::new(What::ExtraNode, origin.short_op(), values), summary, advice)
     }
@@ -164,8 +186,11 @@ impl Telling<'_, '_> {
             false => first[side].value(classes[side]).to_owned(),
         };
         let told = |side: usize| {
-            let node =
-                if side == 1 && self.sides.is_opaque { "the candidate".to_owned() } else { describe(self.nodes[side]) };
+            let node = match side {
+                0 => describe(self.nodes[0]),
+                _ if self.sides.is_opaque => "the candidate".to_owned(),
+                _ => format!("the candidate's {}", describe(self.nodes[1])),
+            };
             let verb = if is_known[side] { "has" } else { "computes as with" };
             format!("{node} {verb} `{}` {}", names[side], value(side))
         };
@@ -251,6 +276,12 @@ impl Telling<'_, '_> {
             let cause = self.cause(kind, difference, summary, "Prepare this input as for the baseline.");
             return Cause { candidate_node: self.sides.is_opaque.then(|| origin.name.clone()), ..cause };
         }
+        // A transposition is to blame, and not the reshapes after it.
+        let graph = self.region.graph;
+        let keeps_order = |op: &Op| passes_on(op) || matches!(op, Op::Reshape | Op::Expand);
+        let mover = graph.behind(step.source).map(|value| &graph[value]).find(|node| !keeps_order(&node.op));
+        let mover = mover.filter(|node| shape == Shape::Reordered && matches!(node.op, Op::Permute(_)));
+        let origin = mover.map_or(origin, |node| &node.origin);
         let summary = format!("The candidate has the values of {} {words}.", describe(origin));
         let has_weights = self.region.constants().iter().any(|&at| self.region.steps[at].value.len() > 1);
         let is_coded = self.sides.is_lowered() || (self.sides.is_opaque && self.sides.encoding.is_some());
@@ -266,7 +297,7 @@ impl Telling<'_, '_> {
             _ if has_weights => (kind, What::Constant, "weights", "Give this node the baseline's constants."),
             _ => (kind, What::ExtraNode, "scale or offset", "Take the scale or offset out."),
         };
-        self.cause(kind, Difference::new(what, name, values), summary, advice)
+        Cause { origin: origin.clone(), ..self.cause(kind, Difference::new(what, name, values), summary, advice) }
     }
 
     fn told(&self) -> Cause {
@@ -288,9 +319,23 @@ impl Telling<'_, '_> {
                 format!("The candidate computes {node} twice over."),
                 format!("Take the second {op} out."),
             ),
-            Idea::Setting(name, [own, tried]) => {
-                Cause::of_attribute(self.sides, self.nodes, Difference::new(What::Attribute, *name, self.by_side(own, tried)))
+            Idea::Decoded(name, [own, tried]) => {
+                let reader = self.region.origin(self.trial.at);
+                let summary = format!(
+                    "{} reads its codes with {name} {own}, and the candidate as with {tried}.",
+                    describe(reader)
+                );
+                let (difference, advice) = (
+                    Difference::new(What::Encoding, *name, [own, tried]),
+                    format!("Read these codes with {name} {own}."),
+                );
+                Cause { origin: reader.clone(), ..self.cause(Kind::EncodingMismatch, difference, summary, advice) }
             }
+            Idea::Setting(name, [own, tried]) => Cause::of_attribute(
+                self.sides,
+                self.nodes,
+                Difference::new(What::Attribute, *name, self.by_side(own, tried)),
+            ),
         }
     }
 
@@ -300,7 +345,8 @@ impl Telling<'_, '_> {
         let result = apply(op, &self.trial.operand_values(self.region))?;
         // Such a trial holds this sample's values.
         let is_for_all = !matches!(self.trial.idea, Idea::Setting(..) | Idea::Twice);
-        (is_for_all && self.trial.side == Side::Candidate && result.shape() == steps[*at].value.shape()).then_some(())?;
+        (is_for_all && self.trial.side == Side::Candidate && result.shape() == steps[*at].value.shape())
+            .then_some(())?;
         let operand = |operand: &Operand<usize>| match operand {
             Operand::Value(at) => Operand::Value(steps[*at].source),
             Operand::Constant(tensor) => Operand::Constant(tensor.clone()),

@@ -26,7 +26,7 @@ pub struct Step {
     pub is_rounding: bool,
 }
 
-fn passes_on(op: &Op) -> bool {
+pub fn passes_on(op: &Op) -> bool {
     matches!(op, Op::Identity | Op::Quantize(_) | Op::Dequantize(_) | Op::Cast(_) | Op::RoundTo(_))
 }
 
@@ -181,6 +181,11 @@ impl<'a> Region<'a> {
             }
         }
         false
+    }
+
+    pub fn only_reshapes(&self, at: usize) -> bool {
+        let step = &self.steps[at];
+        matches!(step.op, Op::Reshape | Op::Expand) && self.steps[step.inputs[0]].value.len() == step.value.len()
     }
 
     /// Whether a step's node has other steps.

@@ -10,7 +10,7 @@ use driftscope_measures::metrics::{MASK_LEVEL, decibels};
 use driftscope_reference::{dequantize, quantize};
 
 use super::region::{Region, Step, computes_on_codes, like_weights};
-use crate::align::Layout;
+use crate::align::{Layout, Likeness};
 use crate::report::Side;
 
 /// An explanation must take away all but this much of the error.
@@ -142,6 +142,13 @@ impl<'a> Sides<'a> {
         self.reals(side, region.changes(changed)?.get(&region.last())?)
     }
 
+    /// The order of axes in which the candidate's result is the baseline's, if there is one.
+    pub fn permutation(&self) -> Option<Vec<usize>> {
+        let layouts = Layout::misreadings(self.got.shape(), self.expected.shape());
+        let Likeness { db, layout, .. } = Likeness::among(&self.expected, &self.got, None, layouts);
+        layout.order().filter(|_| db >= self.bar()).map(<[usize]>::to_vec)
+    }
+
     pub fn can_go_on(&self) -> bool {
         self.work.get() < BUDGET
     }
@@ -203,7 +210,9 @@ impl<'a> Sides<'a> {
         for own in operands(&self.baseline) {
             for other in operands(&self.candidate) {
                 let is_fixed = [self.baseline.steps[own].is_fixed, self.candidate.steps[other].is_fixed];
-                if is_fixed[0] && (!is_fixed[1] || self.baseline.steps[own].value.len() == 1) {
+                let is_coded =
+                    self.baseline.steps[own].encoding.is_some() && self.candidate.steps[other].encoding.is_some();
+                if is_fixed[0] && (!is_fixed[1] || (self.baseline.steps[own].value.len() == 1 && !is_coded)) {
                     continue;
                 }
                 if self.baseline.is_bookkeeping(own) {

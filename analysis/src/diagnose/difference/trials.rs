@@ -32,6 +32,8 @@ pub enum Idea {
     Twice,
     /// A setting that our operator has no place for, with the step's own value and the one that is tried.
     Setting(&'static str, [String; 2]),
+    /// Codes are read with another scale or zero point: which, and both values.
+    Decoded(&'static str, [String; 2]),
     /// The step's value follows a pattern, which has these words.
     Follows(Shape, String),
 }
@@ -175,10 +177,20 @@ impl<'s, 'a> Search<'s, 'a> {
         }
     }
 
+    /// With as many nodes on each side, one in place of another is plainer than one more.
+    fn replacements(&mut self) {
+        if self.sides.baseline.nodes().len() == self.sides.candidate.nodes().len() {
+            self.transplants(Reach::Operator);
+        }
+    }
+
     /// Leaves out whole nodes of either artifact.
     fn skips(&mut self) {
         for (side, region, at) in self.baseline_first().into_iter().filter(|(_, region, at)| !region.is_inside(*at)) {
             let (step, ancestors) = (&region.steps[at], region.ancestors(at));
+            if region.only_reshapes(at) {
+                continue;
+            }
             let operands = region.operators().filter(|&own| own <= at && ancestors[own]);
             let mut earlier: Vec<usize> = operands.flat_map(|own| region.steps[own].inputs.clone()).collect();
             earlier.retain(|&own| {
@@ -187,9 +199,7 @@ impl<'s, 'a> Search<'s, 'a> {
             earlier.sort_unstable_by(|a, b| b.cmp(a));
             earlier.dedup();
             for to in earlier {
-                if region.origin(region.maker(to)).id != region.origin(at).id
-                    && !matches!(step.op, Op::Reshape if step.inputs[0] == to)
-                {
+                if region.origin(region.maker(to)).id != region.origin(at).id {
                     let operands = vec![Operand::Value(to)];
                     self.attempt(Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped });
                 }
@@ -244,6 +254,10 @@ impl<'s, 'a> Search<'s, 'a> {
                 let mut trial = plain.clone();
                 trial.operands.swap(first, second);
                 self.attempt(trial);
+            }
+            if matches!(plain.op, Op::Linear) && count == 3 {
+                let (op, operands) = (Op::Binary(Binary::Add), [0, 2].map(|own| plain.operands[own].clone()).into());
+                self.attempt(Trial { op, operands, idea: Idea::Without("matrix product".to_owned()), ..plain.clone() });
             }
             for (kept, name) in optional.iter().enumerate().take(count).rev().filter(|(_, name)| !name.is_empty()) {
                 let operands = plain.operands[..kept].to_vec();
@@ -321,7 +335,8 @@ impl<'s, 'a> Search<'s, 'a> {
             let values = plain.operand_values(region);
             for (position, &input) in step.inputs.iter().enumerate().filter(|_| !region.is_inside(at)) {
                 if !region.steps[input].is_fixed && values[position].shape() == step.value.shape() {
-                    self.attempt(plain.clone().with_operand(position, step.value.clone()));
+                    let same = (0..step.inputs.len()).filter(|&own| step.inputs[own] == input);
+                    self.attempt(same.fold(plain.clone(), |trial, own| trial.with_operand(own, step.value.clone())));
                 }
             }
             let Op::Conv(conv @ Conv { transposed: false, .. }) = &step.op else { continue };
@@ -333,6 +348,28 @@ impl<'s, 'a> Search<'s, 'a> {
                 let Some(padded) = apply(&Op::Pad(mode), &operands) else { continue };
                 let idea = Idea::Setting("padding_mode", ["zeros".to_owned(), format!("{mode:?}").to_lowercase()]);
                 self.attempt(Trial { idea, ..unpadded.clone().with_operand(0, padded) });
+            }
+        }
+    }
+
+    /// A dump does not say how its runtime read the baseline's codes.
+    fn decodings(&mut self) {
+        let region = &self.sides.baseline;
+        for (at, step) in region.steps.iter().enumerate().rev().filter(|_| self.sides.is_opaque) {
+            let Op::Dequantize(own) = &region.graph[step.source].op else { continue };
+            let (scale, zero_point) = (own.scale(), f64::from(own.zero_point(0)));
+            let trial = |op: Binary, by: f64, idea: Idea| {
+                let operands = vec![Operand::Value(at), Operand::Constant(Tensor::scalar(by as f32))];
+                Trial { side: Side::Baseline, at, op: Op::Binary(op), operands, idea }
+            };
+            self.tune(&around(1.0), &|by| {
+                trial(Binary::Mul, by, Idea::Decoded("scale", [scale, scale * by].map(figure)))
+            });
+            if own.is_per_tensor() {
+                self.tune(&[0.0, -8.0, 8.0], &|by| {
+                    let codes = [zero_point, zero_point + by.round()].map(|code| code.to_string());
+                    trial(Binary::Sub, by.round() * scale, Idea::Decoded("zero_point", codes))
+                });
             }
         }
     }
@@ -412,8 +449,9 @@ impl<'s, 'a> Search<'s, 'a> {
 /// The plainest change that makes one side give the other's result, and how well it does.
 pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(Trial, f64)> {
     let mut search = Search { sides, is_wanted, bar: sides.bar(), best: None };
-    let steps: [fn(&mut Search); 12] = [
+    let steps: [fn(&mut Search); 14] = [
         |search| search.transplants(Reach::OneAttribute),
+        |search| search.replacements(),
         |search| search.skips(),
         |search| search.transplants(Reach::Operator),
         |search| search.neighbours(),
@@ -423,6 +461,7 @@ pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(T
         |search| search.flattened(),
         |search| search.numbers(),
         |search| search.parts(),
+        |search| search.decodings(),
         |search| search.fitted(),
         |search| search.hidden(),
     ];

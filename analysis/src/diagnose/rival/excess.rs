@@ -1,6 +1,8 @@
 //! Finds wrong operators that leave the output passable, by what the candidate's types and encodings cannot explain.
 
-use driftscope_graph::{DType, NodeSet, Op, ValueId};
+use std::collections::HashMap;
+
+use driftscope_graph::{DType, NodeSet, Op, Origin, ValueId};
 use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement};
 
 use super::Rival;
@@ -70,7 +72,13 @@ impl Rival<'_> {
             .filter(|(row, _)| !map.graph[row.pair.baseline].inputs.is_empty() && !map.holds_mask(row.pair.baseline))
             .collect();
         poor.sort_by(|a, b| a.0.local.sqnr_db().total_cmp(&b.0.local.sqnr_db()));
-        let mut groups = grouped(poor, |(row, _)| role(map.origin(row)));
+        // Repeats are in other layers. Two like nodes of one module may each be wrong in its own way.
+        let mut seen = HashMap::<_, usize>::new();
+        let mut turn = |origin: &Origin| {
+            *seen.entry((role(origin), origin.module.clone())).and_modify(|count| *count += 1).or_default()
+        };
+        let turns: HashMap<usize, usize> = poor.iter().map(|(row, member)| (*member, turn(map.origin(row)))).collect();
+        let mut groups = grouped(poor, |(row, member)| (role(map.origin(row)), turns[member]));
         groups.truncate(MOST_EXAMINED);
         if groups.is_empty() {
             return Ok(Vec::new());
@@ -85,7 +93,7 @@ impl Rival<'_> {
             let Some(forms) = inquiry.forms.as_ref().filter(|_| inquiry.is_wrong_anyway()) else { continue };
             // What rounds in ways that cannot be left out is wrong only if the fault is found.
             let is_unrounded = is_plain
- && !forms.converted.is_lowered()
+                && !forms.converted.is_lowered()
                 && self.narrow_constants(member).len() <= forms.rounded.len()
                 && inquiry.dynamic_encoding().is_none();
             let found = inquiry.disagreement().or_else(|| inquiry.difference());

@@ -100,6 +100,8 @@ impl<'a> Inquiry<'a> {
             advice,
             alterations,
             explained_db,
+            constant_db,
+            permutation,
         } = cause;
         let stats = &self.node.row.local;
         let is_spoiled = stats.candidate.nonfinite() > stats.baseline.nonfinite();
@@ -111,11 +113,16 @@ impl<'a> Inquiry<'a> {
                 self.what
             ),
         };
+        let reader = (origin.id != self.origin.id).then_some(&self.origin.name);
         let action = if alterations.is_empty() { Action::AsBaseline } else { Action::Alter(alterations) };
         let mut suspect =
             Suspect::new(if is_spoiled { Kind::Nonfinite } else { kind }, [vec![origin], repeats].concat(), summary)
                 .remedy(Remedy::new(advice, action))
-                .with("explained_db", explained_db.map(Number));
+                .with("explained_db", explained_db.map(Number))
+                .with("constant", (kind == Kind::WeightMismatch).then_some(&difference.name))
+                .with("weight_sqnr_db", constant_db.map(Number))
+                .with("permutation", permutation)
+                .with("reader", reader);
         // All that reads the wrong value is wrong by it, and by nothing else.
         let hybrid = self.node.hybrid;
         let reads =

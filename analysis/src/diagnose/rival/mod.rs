@@ -108,7 +108,9 @@ impl Rival<'_> {
         // An output that the candidate makes by further nodes has no row, so its whole error stands in.
         let of_output = || map.outputs.iter().find(|output| output.value == pair.baseline).map(|output| &output.stats);
         let own = map.row(pair.baseline).filter(|row| row.pair.candidate == pair.candidate).map(|row| &row.local);
-        own.or_else(of_output).map_or(f64::INFINITY, Stats::sqnr_db)
+        // That has the errors of all nodes before it, so a node's own error counts for more.
+        let standing_in = || of_output().map(|stats| stats.sqnr_db() + GRAVE_LOSS_DB);
+        own.map(Stats::sqnr_db).or_else(standing_in).unwrap_or(f64::INFINITY)
     }
 }
 

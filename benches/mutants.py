@@ -47,7 +47,8 @@ FORMS = ["pt2", "pt2-int8", "onnx", "onnx-int8", "dump", "dump-int8", "tosa", "t
 MODELS = {
     "medley": (FORMS, 60),
     "unet": (FORMS, 15),
-    "qwen3": (FORMS[:6], 30),
+    # ONNX Runtime's int8 is ruined by this model's mask, whatever else is done to it.
+    "qwen3": (["pt2", "pt2-int8", "onnx", "dump", "dump-int8"], 30),
     "resnet18": (FORMS, 12),
     "smollm2": (["pt2", "onnx", "dump"], 4),
 }
@@ -187,11 +188,21 @@ def score(driftscope: str, folder: Path, out: Path) -> Counter[str]:
     tally["healthy twins blamed"] = int(any("difference" in each for each in healthy["findings"]))
     # An exporter renames nodes, and may make several of one.
     renamed = {row["candidate_node"]: row["node"] for row in healthy["comparisons"][0]["tensors"]}
+    sources = onnx_graphs.sources(folder / "model.onnx") if out.name.startswith("onnx") else {}
     for index, faults in enumerate(stored["cases"]):
+        for fault in (fault for fault in faults if fault["nodes"][0] in sources):
+            source = sources[fault["nodes"][0]]
+            fault["nodes"].append(source)
+            # To the baseline, an operator that is spelled out with a step more or less is another operator.
+            if stored["baseline"].endswith("pt2") and Counter(sources.values())[source] > 1:
+                fault["whats"] += ["operator"] if fault["sort"].endswith(("dropped", "doubled")) else []
+        # A dump cannot tell a node that undoes itself from none.
+        for fault in faults if out.name.startswith("dump") else []:
+            fault["whats"] += ["missing-node"] if fault["sort"] in ("neg doubled", "reciprocal doubled") else []
         findings = report(driftscope, folder / stored["baseline"], out / str(index))["findings"]
 
         def names(finding: Any, fault: Any) -> bool:
-            guilty = {*fault["nodes"], *(renamed.get(node, node.removeprefix("node_")) for node in fault["nodes"])}
+            guilty = {*fault["nodes"], *(renamed.get(node) for node in fault["nodes"])}
             return bool(guilty & {finding["candidate_node"], *finding["nodes"]})
 
         def is_found(fault: Any, findings: Any = findings) -> bool:

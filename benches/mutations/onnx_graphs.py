@@ -1,7 +1,9 @@
 """Mutations of an ONNX model, in float or QDQ."""
 
+import ast
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,13 @@ MOVES = ("Transpose", "Concat", "DepthToSpace")
 
 def find(model: ModelProto, name: str) -> NodeProto:
     return next(node for node in model.graph.node if node.name == name)
+
+
+def sources(path: Path) -> dict[str, str]:
+    """For each node, the node of the program that PyTorch's exporter made it from."""
+    nodes = onnx.load(path, load_external_data=False).graph.node
+    scopes = {node.name: own.value for node in nodes for own in node.metadata_props if own.key.endswith("name_scopes")}
+    return {name: ast.literal_eval(written)[-1] for name, written in scopes.items()}
 
 
 def attribute_values(model: ModelProto, node: NodeProto) -> dict[str, Any]:

@@ -89,7 +89,9 @@ def attributes(node: Node) -> Iterator[Fault]:
         whats = ("attribute", "order") if op in MOVES else ("attribute",)
         # Without its mask, or with a factor on one operand, an operator is as truly one with other nodes.
         whats += {"is_causal": ("missing-node", "extra-node"), "alpha": ("extra-node",)}.get(next(iter(change)), ())
-        yield Mutation(f"{op} {next(iter(change))}", (node.name,), whats, partial(set_arguments, node.name, change))
+        # An extra node lies between two, and may be reported at either.
+        names = (node.name, node.all_input_nodes[-1].name) if "alpha" in change else (node.name,)
+        yield Mutation(f"{op} {next(iter(change))}", names, whats, partial(set_arguments, node.name, change))
     if isinstance(values.get("other"), float):
         change = {"other": 1e-2 if values["other"] < 1e-4 else 2 * values["other"]}
         yield Mutation(

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use driftscope_graph::{Tensor, ValueId};
+use driftscope_graph::{Class, Tensor, ValueId};
 
 use super::{Choice, ECHO_DB, HELPED_DB, Link, REACH, SETTLED_DB, STRONG_DB, Search, Sight};
 use crate::align::{Feed, Layout, Pair, Scale};
@@ -15,15 +15,17 @@ const GUESSES: usize = 300;
 /// For one node, the nearest so many partners are guessed, each in its likeliest layouts.
 const GUESSED_PARTNERS: usize = 4;
 const GUESSED_LAYOUTS: usize = 6;
-const GUESSED_READERS: usize = 2;
 
-struct Guess {
-    /// The likenesses of the later pairs that it helps, summed.
-    gain: f64,
-    /// Whether the next pair shows no fault.
-    is_settled: bool,
-    links: BTreeMap<ValueId, Link>,
+/// What a guess must bring about. All the places are tried for the first before any is for the second.
+#[derive(Clone, Copy, PartialEq)]
+enum Proof {
+    /// The next pair shows no fault.
+    InStep,
+    /// Some later pair is better.
+    Helped,
 }
+
+type Links = BTreeMap<ValueId, Link>;
 
 impl Search<'_> {
     /// Finds the scale of an input that neither side holds: the one at which the first nodes agree best.
@@ -48,43 +50,53 @@ impl Search<'_> {
         }
     }
 
-    fn restore(&mut self, links: BTreeMap<ValueId, Link>, after: ValueId) {
+    fn restore(&mut self, links: Links, after: ValueId) {
         self.partners =
             links.values().filter(|link| !link.is_echo).map(|link| (link.pair.baseline, link.pair.candidate)).collect();
         self.links = links;
         self.computed.retain(|&cached, _| cached <= after);
     }
 
-    /// Whether a value has no pair, or one in another order of axes that its shape does not call for.
-    fn is_open(&self, value: ValueId) -> bool {
-        self.links.get(&value).is_none_or(|link| {
+    /// Whether a value has no pair, or one that may be chance: a weak one, or one in another order of axes that its
+    /// shape does not call for.
+    fn is_open(&self, links: &Links, value: ValueId, proof: Proof) -> bool {
+        links.get(&value).is_none_or(|link| {
             let has_shape = Some(&link.shape[..]) == self.window.borrow().shape(link.pair.baseline);
-            has_shape && link.pair.layout != Layout::Same && link.pair.found == Found::Values
+            // TOSA has its channels last whatever the sizes are.
+            let has_shape = has_shape && self.graph()[value].origin.class != Class::Tosa;
+            let is_weak = proof == Proof::InStep && link.db < STRONG_DB;
+            link.pair.found == Found::Values && (is_weak || (has_shape && link.pair.layout != Layout::Same))
         })
     }
 
-    /// The next few nodes in a line from a value, that could be paired and are not by their values.
-    fn unpaired_readers(&self, value: ValueId, links: &BTreeMap<ValueId, Link>) -> Vec<ValueId> {
-        let reader = |&value: &ValueId| {
-            let mut later = self.graph().nodes().skip(value.index()).take(LOOK_AHEAD);
-            later.find(|(_, node)| node.inputs.contains(&value)).map(|(reader, _)| reader)
-        };
-        let line = std::iter::successors(reader(&value), reader).filter(|&next| self.is_eligible(next));
-        line.take_while(|next| links.get(next).is_none_or(|link| link.db < STRONG_DB)).take(GUESSED_READERS).collect()
+    /// These values, and the open ones that lead to them.
+    fn with_open_sources(&self, links: &Links, mut values: BTreeSet<ValueId>, proof: Proof) -> BTreeSet<ValueId> {
+        let mut pending = Vec::from_iter(values.iter().copied());
+        while let Some(value) = pending.pop() {
+            let open = self.graph()[value].inputs.iter().filter(|&&input| self.is_open(links, input, proof));
+            pending.extend(open.filter(|&&input| values.insert(input)));
+        }
+        values
     }
 
     /// A wrong layout may still suit the elementwise nodes that come next, so each partner is tried in several.
-    fn best_guess(&mut self, value: ValueId, saved: &BTreeMap<ValueId, Link>, guesses: &mut usize) -> Option<Guess> {
-        let mut upstream = saved.clone();
-        upstream.retain(|own, _| *own < value || self.inputs.contains_key(own));
-        let common = upstream.keys().copied().rfind(|own| *own < value);
-        self.restore(upstream.clone(), common.unwrap_or(value).min(value));
+    fn best_guess(&mut self, value: ValueId, saved: &Links, proof: Proof, guesses: &mut usize) -> Option<(f64, Links)> {
+        let (mut upstream, open) = (saved.clone(), self.with_open_sources(saved, [value].into(), proof));
+        upstream.retain(|own, link| {
+            let is_chance = open.contains(own) && link.db < STRONG_DB;
+            (*own < value && !is_chance) || self.inputs.contains_key(own)
+        });
+        let first_dropped = saved.keys().copied().find(|own| !upstream.contains_key(own));
+        self.restore(upstream.clone(), first_dropped.unwrap_or(value).min(value));
         let (options, is_computed, _) = self.options(value, Sight::All).unwrap_or_default();
         let tensor = self.own(value);
+        // Values that match are open only for their order of axes.
+        let is_matched = saved.get(&value).is_some_and(|link| link.db >= STRONG_DB);
         let each_layout = |&(option, _): &Choice| {
             let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
             let links = Layout::options(tensor.shape(), truth.shape())
                 .into_iter()
+                .filter(|layout| !is_matched || *layout == Layout::Same)
                 .take(GUESSED_LAYOUTS)
                 .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
             Some(
@@ -101,9 +113,10 @@ impl Search<'_> {
             .take(GUESSED_PARTNERS)
             .flatten()
             .collect();
-        let mut best: Option<Guess> = None;
+        let mut best: Option<(f64, Links)> = None;
         for link in proposals {
             *guesses += 1;
+            let own_db = link.db.max(0.0);
             self.restore(upstream.clone(), value);
             self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
             self.scan(Some(value), LOOK_AHEAD);
@@ -111,54 +124,54 @@ impl Search<'_> {
                 link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
             };
             let later = || self.links.range(value..).skip(1);
-            let gain: f64 = later().filter(is_better).map(|(_, link)| link.db.min(SETTLED_DB)).sum();
+            let gain = own_db + later().filter(is_better).map(|(_, link)| link.db.min(SETTLED_DB)).sum::<f64>();
             let is_helped = later().filter(is_better).any(|(_, link)| link.computes);
-            if is_helped && gain > best.as_ref().map_or(0.0, |best| best.gain) {
-                let is_settled = later().find(|(_, link)| link.computes).is_some_and(|(_, link)| link.db >= ECHO_DB);
-                best = Some(Guess { gain, is_settled, links: self.links.clone() });
+            let is_in_step = later().find(|(_, link)| link.computes).is_some_and(|(_, link)| link.db >= ECHO_DB);
+            if is_helped && (is_in_step || proof == Proof::Helped) && best.as_ref().is_none_or(|(most, _)| gain > *most) {
+                best = Some((gain, self.links.clone()));
             }
         }
         best
     }
 
+    /// A guess may work from the middle of a spelled-out operator, if the steps that are left do little to a right
+    /// result, as in a norm. So those steps are tried too.
+    fn last_guess(&mut self, value: ValueId, saved: &Links, proof: Proof, guesses: &mut usize) -> Option<Links> {
+        let (mut most, mut links) = self.best_guess(value, saved, proof, guesses)?;
+        let later = self.graph().nodes().skip(value.index() + 1).map(|(own, _)| own).filter(|&own| self.is_eligible(own));
+        let is_left = |own: &ValueId| links.get(own).is_none_or(|link| link.is_echo || link.db < STRONG_DB);
+        for step in Vec::from_iter(later.take_while(is_left).take(REACH / 2)) {
+            if let Some(better) = self.best_guess(step, saved, proof, guesses).filter(|(gain, _)| *gain >= most) {
+                (most, links) = better;
+            }
+        }
+        self.computed.clear();
+        Some(links)
+    }
+
     /// Pairs unmatched nodes before a poor pair or an unmatched output, where that brings later nodes back in step.
     pub(super) fn get_back_in_step(&mut self) {
-        let (mut tried, mut guesses) = (HashSet::new(), 0);
-        while guesses < GUESSES {
-            let poor = self
-                .links
-                .values()
-                .filter(|link| link.db < STRONG_DB && link.pair.found != Found::Mapping)
-                .map(|link| link.pair.candidate);
-            let mut before: BTreeSet<ValueId> =
-                poor.chain(self.graph().results().filter(|result| !self.links.contains_key(result))).collect();
-            for (value, node) in self.graph().nodes().rev() {
-                if before.contains(&value) {
-                    before.extend(node.inputs.iter().filter(|&&input| self.is_open(input)));
-                }
-            }
-            let Some(value) =
-                before.into_iter().find(|&value| self.is_eligible(value) && self.is_open(value) && tried.insert(value))
-            else {
-                return;
-            };
-            let saved = self.links.clone();
-            let mut best = self.best_guess(value, &saved, &mut guesses);
-            // The partner may be a step or two on, as when a bias is added by a node of its own.
-            for next in self.unpaired_readers(value, &saved) {
-                if best.as_ref().is_some_and(|best| !best.is_settled)
-                    && let Some(later) = self.best_guess(next, &saved, &mut guesses)
-                {
-                    best = best.filter(|best| best.gain >= later.gain).or(Some(later));
-                }
-            }
-            if let Some(Guess { links, .. }) = best {
+        for proof in [Proof::InStep, Proof::Helped] {
+            let (mut tried, mut guesses) = (HashSet::new(), 0);
+            while let Some(value) = self.next_to_guess(proof, &mut tried).filter(|_| guesses < GUESSES) {
+                let saved = self.links.clone();
+                let Some(links) = self.last_guess(value, &saved, proof, &mut guesses) else {
+                    self.restore(saved, value);
+                    self.computed.clear();
+                    continue;
+                };
                 self.restore(links, value);
                 let last = self.links.keys().rfind(|own| !self.inputs.contains_key(own)).copied();
                 self.scan(last, usize::MAX);
-            } else {
-                self.restore(saved, value);
             }
         }
+    }
+
+    fn next_to_guess(&self, proof: Proof, tried: &mut HashSet<ValueId>) -> Option<ValueId> {
+        let poor = self.links.values().filter(|link| link.db < STRONG_DB && link.pair.found != Found::Mapping);
+        let unmatched = self.graph().results().filter(|result| !self.links.contains_key(result));
+        let ends = poor.map(|link| link.pair.candidate).chain(unmatched).collect();
+        let mut before = self.with_open_sources(&self.links, ends, proof).into_iter();
+        before.find(|&value| self.is_eligible(value) && self.is_open(&self.links, value, proof) && tried.insert(value))
     }
 }

@@ -38,6 +38,8 @@ pub struct Cause {
     pub constant_db: Option<f64>,
     /// The order of axes in which the candidate has the baseline's values, if that is all.
     pub permutation: Option<Vec<usize>>,
+    /// The operator of a node that the candidate has too many.
+    pub extra: Option<String>,
 }
 
 impl Cause {
@@ -59,6 +61,7 @@ impl Cause {
             explained_db: None,
             constant_db: sides.candidate.end().is_fixed.then_some(sides.db),
             permutation: sides.permutation(),
+            extra: None,
         }
     }
 
@@ -73,6 +76,14 @@ impl Cause {
         let summary = format!("`{name}` is {baseline} in {}, and {candidate} in {theirs}.", describe(nodes[0]));
         let advice = format!("Set `{name}` to {baseline} in the candidate.");
         Self::new(sides, Kind::OpMismatch, difference, [summary, advice]).at(sides, nodes)
+    }
+
+    /// A node that is there twice is reported at the baseline's one, and not at what feeds that.
+    pub fn at_original(self, baseline: &Region) -> Self {
+        let nodes = baseline.steps.iter().rev().map(|step| &baseline.graph[step.source]);
+        let mut plain = nodes.filter(|node| !matches!(node.op, Op::Binary(_) | Op::Permute(_)));
+        let origin = plain.find(|node| Some(operator(&node.op)) == self.extra).map_or(&self.origin, |node| &node.origin);
+        Self { origin: origin.clone(), ..self }
     }
 
     fn at(self, sides: &Sides, [origin, theirs]: [&Arc<Origin>; 2]) -> Self {
@@ -144,7 +155,8 @@ impl Telling<'_, '_> {
         let summary =
             format!("The candidate has {}{more}, and the baseline has no such step.{effect}", describe(origin));
         let advice = format!("Take `{}` out.", origin.name);
-        self.cause(kind, Difference::new(What::ExtraNode, origin.short_op(), values), summary, advice)
+        let cause = self.cause(kind, Difference::new(What::ExtraNode, origin.short_op(), values), summary, advice);
+        Cause { extra: Some(operator(&self.region.steps[self.trial.at].op)), ..cause }
     }
 
     fn without(&self, name: &str) -> Cause {

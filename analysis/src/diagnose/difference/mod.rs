@@ -51,6 +51,7 @@ fn narrowed_cause(sides: &Sides) -> Option<Cause> {
             other => other.map(|(cause, _)| cause),
         }),
     };
+    let found = found.map(|cause| cause.at_original(&sides.baseline));
     match (found, stated) {
         (Some(found), Some(stated)) if found.difference.what != What::Attribute => {
             let kind = if found.kind == Kind::Layout { found.kind } else { stated.kind };

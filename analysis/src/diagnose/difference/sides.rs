@@ -208,7 +208,10 @@ impl<'a> Sides<'a> {
             all
         };
         for own in operands(&self.baseline) {
-            for other in operands(&self.candidate) {
+            // A softmax, for one, gives the same from several of the steps that spell it out. The first is the nearest.
+            let mut others = operands(&self.candidate);
+            others.sort_unstable();
+            for other in others {
                 let is_fixed = [self.baseline.steps[own].is_fixed, self.candidate.steps[other].is_fixed];
                 let is_coded =
                     self.baseline.steps[own].encoding.is_some() && self.candidate.steps[other].encoding.is_some();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use driftscope_graph::{Op, Tensor};
+use driftscope_graph::{Class, Op, Tensor};
 
 use super::cause::{Cause, of_trial};
 use super::region::Region;
@@ -84,7 +84,9 @@ pub fn unmatched(sides: &Sides, side: Side) -> Option<Cause> {
 pub fn other_operators(sides: &Sides) -> Option<Cause> {
     let regions = [&sides.baseline, &sides.candidate];
     let nodes = regions.map(Region::nodes);
-    (!sides.is_lowered() && nodes.iter().all(|own| (1..=MOST_NODES).contains(&own.len()))).then_some(())?;
+    // A lowering spells out nearly everything, so that other operators show no fault.
+    let is_lowered = sides.is_lowered() || sides.candidate.last_node().class == Class::Tosa;
+    (!is_lowered && nodes.iter().all(|own| (1..=MOST_NODES).contains(&own.len()))).then_some(())?;
     let [own, theirs] = regions.map(|region| {
         let ops = region.operators().map(|at| &region.steps[at].op);
         let mut names: Vec<String> =

@@ -1,5 +1,7 @@
 //! Tries changes on either side, the plainest first, until one gives the other side's result.
 
+use std::collections::BTreeSet;
+
 use driftscope_graph::op::{Binary, Conv, Slide};
 use driftscope_graph::{Class, DType, Op, Tensor};
 
@@ -184,27 +186,30 @@ impl<'s, 'a> Search<'s, 'a> {
         }
     }
 
-    /// Leaves out whole nodes of either artifact.
+    /// Leaves out whole nodes of either artifact, first those that leave it as many as the other has, or else the fewest.
     fn skips(&mut self) {
-        for (side, region, at) in self.baseline_first().into_iter().filter(|(_, region, at)| !region.is_inside(*at)) {
-            let (step, ancestors) = (&region.steps[at], region.ancestors(at));
-            if region.only_reshapes(at) {
+        let mut all = Vec::new();
+        for (side, region, at) in self.baseline_first() {
+            if region.is_inside(at) || region.only_reshapes(at) {
                 continue;
             }
-            let operands = region.operators().filter(|&own| own <= at && ancestors[own]);
-            let mut earlier: Vec<usize> = operands.flat_map(|own| region.steps[own].inputs.clone()).collect();
-            earlier.retain(|&own| {
-                region.steps[own].is_fixed == step.is_fixed && region.steps[own].value.len() == step.value.len()
-            });
-            earlier.sort_unstable_by(|a, b| b.cmp(a));
-            earlier.dedup();
-            for to in earlier {
-                if region.origin(region.maker(to)).id != region.origin(at).id {
+            let (step, ancestors) = (&region.steps[at], region.ancestors(at));
+            let before = Vec::from_iter(region.operators().filter(|&own| own <= at && ancestors[own]));
+            let theirs = self.sides.region(side.other()).operators().count();
+            let surplus = if self.sides.is_opaque { 0 } else { region.operators().count().saturating_sub(theirs) };
+            let earlier = BTreeSet::from_iter(before.iter().flat_map(|&own| region.steps[own].inputs.clone()));
+            for to in earlier.into_iter().rev() {
+                let is_alike = region.steps[to].is_fixed == step.is_fixed && region.steps[to].value.len() == step.value.len();
+                if is_alike && region.origin(region.maker(to)).id != region.origin(at).id {
+                    let kept = region.ancestors(to);
+                    let skipped = before.iter().filter(|&&own| kept.get(own) != Some(&true)).count();
                     let operands = vec![Operand::Value(to)];
-                    self.attempt(Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped });
+                    all.push((skipped.abs_diff(surplus), Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped }));
                 }
             }
         }
+        all.sort_by_key(|(misfit, _)| *misfit);
+        all.into_iter().for_each(|(_, trial)| self.attempt(trial));
     }
 
     /// Guesses for the candidate's operators only where the baseline has the like, or has one spelled out.
@@ -334,7 +339,7 @@ impl<'s, 'a> Search<'s, 'a> {
             let (step, plain) = (&region.steps[at], Trial::of(self.sides, Side::Baseline, at, Idea::Twice));
             let values = plain.operand_values(region);
             for (position, &input) in step.inputs.iter().enumerate().filter(|_| !region.is_inside(at)) {
-                if !region.steps[input].is_fixed && values[position].shape() == step.value.shape() {
+                if region.steps[input].is_fixed == step.is_fixed && values[position].shape() == step.value.shape() {
                     let same = (0..step.inputs.len()).filter(|&own| step.inputs[own] == input);
                     self.attempt(same.fold(plain.clone(), |trial, own| trial.with_operand(own, step.value.clone())));
                 }

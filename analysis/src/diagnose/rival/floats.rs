@@ -80,10 +80,14 @@ impl Inquiry<'_> {
         let (dtype, stats) = (self.narrow_float()?, &self.node.row.local);
         let inner = self.forms.iter().filter(|_| self.node.program.is_some());
         let steps = inner.flat_map(|forms| &forms.written.baseline.steps);
+        // A dump that holds larger values was not computed in that type.
+        let is_beyond = |row: &Row| row.accumulated.candidate.magnitude() > dtype.max_value();
+        (self.node.program.is_some() || !self.map.rows().any(is_beyond)).then_some(())?;
         let reals =
             steps.filter(|step| !step.is_fixed && step.value.dtype().is_float() && !self.map.holds_mask(step.source));
         let magnitude = |step: &Step| step.value.values::<f64>().iter().fold(0.0, |most, value| value.abs().max(most));
-        let mut all = [(self.origin, stats.baseline.magnitude())]
+        let is_lost = !self.map.holds_mask(self.node.pair.baseline) || stats.candidate.nonfinite() > stats.baseline.nonfinite();
+        let mut all = is_lost.then(|| (self.origin, stats.baseline.magnitude()))
             .into_iter()
             .chain(reals.map(|step| (&self.map.graph[step.source].origin, magnitude(step))));
         let (origin, largest) =

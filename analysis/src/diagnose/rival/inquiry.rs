@@ -102,6 +102,7 @@ impl<'a> Inquiry<'a> {
             explained_db,
             constant_db,
             permutation,
+            ..
         } = cause;
         let stats = &self.node.row.local;
         let is_spoiled = stats.candidate.nonfinite() > stats.baseline.nonfinite();

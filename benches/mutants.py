@@ -107,7 +107,10 @@ def save_tosa(program: Any, x: np.ndarray, scheme: str, path: Path) -> None:
     dump = path.with_name("lowering")
     shutil.rmtree(dump, ignore_errors=True)
     program.graph_module.recompile()
-    arm_flow.delegated(torch.export.export(program.module(check_guards=False), (torch.from_numpy(x),)), scheme, dump)
+    program = torch.export.export(program.module(check_guards=False), (torch.from_numpy(x),))
+    left = arm_flow.delegated(program, scheme, dump).exported_program().graph.nodes
+    if any("aten" in str(node.target) for node in left):
+        raise ValueError("a part of the model is not lowered")
     (lowered,) = dump.glob("output*.tosa")
     lowered.rename(path)
 

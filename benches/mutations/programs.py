@@ -135,7 +135,8 @@ def mutations(program: ExportedProgram) -> Iterator[Fault]:
         if not op or not isinstance(result, torch.Tensor) or not result.is_floating_point() or not node.all_input_nodes:
             continue
         first = node.all_input_nodes[0].meta.get("val")
-        if op == "dequantize_per_tensor":
+        # A lowering leaves the output's encoding to its caller.
+        if op == "dequantize_per_tensor" and all(user.op != "output" for user in node.users):
             yield from encodings(node)
         if "quantize" in op or op in IDLE or not isinstance(first, torch.Tensor):
             continue

@@ -81,7 +81,7 @@ impl Cause {
     /// A node that is there twice is reported at the baseline's one, and not at what feeds that.
     pub fn at_original(self, baseline: &Region) -> Self {
         let nodes = baseline.steps.iter().rev().map(|step| &baseline.graph[step.source]);
-        let mut plain = nodes.filter(|node| !matches!(node.op, Op::Binary(_) | Op::Permute(_)));
+        let mut plain = nodes.filter(|node| !matches!(node.op, Op::Binary(_)));
         let origin = plain.find(|node| Some(operator(&node.op)) == self.extra).map_or(&self.origin, |node| &node.origin);
         Self { origin: origin.clone(), ..self }
     }
@@ -156,7 +156,8 @@ impl Telling<'_, '_> {
             format!("The candidate has {}{more}, and the baseline has no such step.{effect}", describe(origin));
         let advice = format!("Take `{}` out.", origin.name);
         let cause = self.cause(kind, Difference::new(What::ExtraNode, origin.short_op(), values), summary, advice);
-        Cause { extra: Some(operator(&self.region.steps[self.trial.at].op)), ..cause }
+        let computing = skipped.iter().map(|&at| &self.region.steps[at].op).find(|op| !op.only_moves_data());
+        Cause { extra: computing.map(operator), ..cause }
     }
 
     fn without(&self, name: &str) -> Cause {

@@ -12,6 +12,7 @@ const COMPARED: usize = 48;
 const FEWEST_FOR_NOISE: usize = 12;
 /// If the first slices are no nearer to any other than this share of their size, none is tried further.
 const UNLIKE_SHARE: f32 = 0.2;
+const MISSED_SHARE: f64 = 0.01;
 const FIRST_SLICES: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -251,7 +252,15 @@ fn lines(expected: &Tensor, got: &Tensor, axis: Option<usize>) -> Vec<Pattern> {
         };
         let values = Tensor::new(expected.shape(), right.iter().enumerate().map(value).collect());
         let words = parts.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        Pattern { is_loose: slices.length() < FEWEST_FOR_NOISE, ..Pattern::new(shape, words, values) }
+        // Offsets fit whatever hardly varies within a channel, so what does vary must be followed too.
+        let (mut varying, mut missed) = (0.0, 0.0);
+        for (at, (&fit, &y)) in values.values::<f32>().iter().zip(&*wrong).enumerate() {
+            let own = moments[slices.slice_of(at)];
+            varying += (f64::from(y) - own.y / own.count.max(1.0)).powi(2);
+            missed += f64::from(y - fit).powi(2);
+        }
+        let is_loose = slices.length() < FEWEST_FOR_NOISE || (axis.is_some() && missed > MISSED_SHARE * varying);
+        Pattern { is_loose, ..Pattern::new(shape, words, values) }
     };
     // A line goes through any two points.
     let forms = [(true, false), (false, true), (true, true)].into_iter();

@@ -208,23 +208,20 @@ impl<'a> Sides<'a> {
             all
         };
         for own in operands(&self.baseline) {
-            // A softmax, for one, gives the same from several of the steps that spell it out. The first is the nearest.
-            let mut others = operands(&self.candidate);
-            others.sort_unstable();
-            for other in others {
-                let is_fixed = [self.baseline.steps[own].is_fixed, self.candidate.steps[other].is_fixed];
-                let is_coded =
-                    self.baseline.steps[own].encoding.is_some() && self.candidate.steps[other].encoding.is_some();
-                if is_fixed[0] && (!is_fixed[1] || (self.baseline.steps[own].value.len() == 1 && !is_coded)) {
+            let mut found: Option<Self> = None;
+            for other in operands(&self.candidate) {
+                let [right, theirs] = [&self.baseline.steps[own], &self.candidate.steps[other]];
+                let is_number = right.value.len() == 1 && (right.encoding.is_none() || theirs.encoding.is_none());
+                if (right.is_fixed && (!theirs.is_fixed || is_number)) || self.baseline.is_bookkeeping(own) {
                     continue;
                 }
-                if self.baseline.is_bookkeeping(own) {
-                    continue;
-                }
+                // A softmax, for one, gives the same from several of the steps that spell it out. The first is meant.
+                let is_nearer = |cut: &Self| found.as_ref().is_none_or(|found| self.agreement(&found.got, &cut.got) < EXPLAINED_DB);
                 let accounts = |cut: &Self| cut.db < EXACT_DB && self.reproduces([(own, cut.got_as_held())].into());
-                if let Some(cut) = self.cuts(own, other).into_iter().find(accounts) {
-                    return Some(cut);
-                }
+                found = self.cuts(own, other).into_iter().filter(is_nearer).find(accounts).or(found);
+            }
+            if found.is_some() {
+                return found;
             }
         }
         None

@@ -7,7 +7,7 @@ use driftscope_graph::{Class, DType, Op, Tensor};
 
 use super::patterns::{Shape, patterns, preparations, reorderings};
 use super::region::{Region, apply, computes_on_codes};
-use super::sides::{EXACT_DB, Sides};
+use super::sides::{EXACT_DB, EXPLAINED_DB, Sides};
 use super::variants::{PAD_MODES, around, knobs, neighbours};
 use super::words::{attributes, operator};
 use crate::figure;
@@ -122,7 +122,10 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     fn consider(&mut self, trial: Trial, db: f64) {
-        if db >= self.best.as_ref().map_or(self.bar, |(_, best)| best + PLAINER_DB) {
+        // A pattern has the freedom to fit some of the rounding too.
+        let lead = if matches!(trial.idea, Idea::Follows(..)) { EXPLAINED_DB } else { PLAINER_DB };
+        let needed = |(best, db): &(Trial, f64)| db + if matches!(best.idea, Idea::Follows(..)) { PLAINER_DB } else { lead };
+        if db >= self.best.as_ref().map_or(self.bar, needed) {
             self.best = Some((trial, db));
         }
     }

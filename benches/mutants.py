@@ -6,6 +6,7 @@ an error. The mutants are kept in DATA_DIR.
 """
 
 import argparse
+import filecmp
 import json
 import logging
 import random
@@ -172,6 +173,9 @@ def make_mutants(name: str, folder: Path, out: Path, count: int, seed: int) -> N
                 fault.apply(model)
             form.save(model, out / str(len(cases)))
         except Exception:  # Arm's lowering refuses some, or leaves a part of them out.
+            continue
+        # It also drops some, such as the zero point that a weight is read with.
+        if name.startswith("tosa") and filecmp.cmp(out / "healthy", out / str(len(cases)), shallow=False):
             continue
         cases.append([{"sort": fault.sort, "nodes": fault.nodes, "whats": fault.whats} for fault in faults])
         if len(cases) == count:

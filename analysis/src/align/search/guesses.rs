@@ -15,11 +15,13 @@ const GUESSES: usize = 300;
 /// For one node, the nearest so many partners are guessed, each in its likeliest layouts.
 const GUESSED_PARTNERS: usize = 4;
 const GUESSED_LAYOUTS: usize = 6;
+/// An activation or a pool is in step after any guess, so this many pairs must be.
+const PROVING_PAIRS: usize = 3;
 
 /// What a guess must bring about. All the places are tried for the first before any is for the second.
 #[derive(Clone, Copy, PartialEq)]
 enum Proof {
-    /// The next pair shows no fault.
+    /// The next pairs show no fault.
     InStep,
     /// Some later pair is better.
     Helped,
@@ -92,6 +94,8 @@ impl Search<'_> {
         let tensor = self.own(value);
         // Values that match are open only for their order of axes.
         let is_matched = saved.get(&value).is_some_and(|link| link.db >= STRONG_DB);
+        // The fault may be a product more or less.
+        let may_be = |link: &Link| self.is_plausible(link) || (proof == Proof::InStep && self.products(link)[0].abs_diff(self.products(link)[1]) == 1);
         let each_layout = |&(option, _): &Choice| {
             let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
             let links = Layout::options(tensor.shape(), truth.shape())
@@ -101,7 +105,7 @@ impl Search<'_> {
                 .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
             Some(
                 links
-                    .filter(|link| !link.is_echo && self.is_plausible(link) && !self.is_spoken_for(link))
+                    .filter(|link| !link.is_echo && may_be(link) && !self.is_spoken_for(link))
                     .collect::<Vec<_>>(),
             )
         };
@@ -119,19 +123,34 @@ impl Search<'_> {
             let own_db = link.db.max(0.0);
             self.restore(upstream.clone(), value);
             self.insert(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link });
-            self.scan(Some(value), LOOK_AHEAD);
+            self.follow(value, proof);
             let is_better = |(own, link): &(&ValueId, &Link)| {
                 link.db >= STRONG_DB && saved.get(own).is_none_or(|old| link.db > old.db + HELPED_DB)
             };
             let later = || self.links.range(value..).skip(1);
             let gain = own_db + later().filter(is_better).map(|(_, link)| link.db.min(SETTLED_DB)).sum::<f64>();
             let is_helped = later().filter(is_better).any(|(_, link)| link.computes);
-            let is_in_step = later().find(|(_, link)| link.computes).is_some_and(|(_, link)| link.db >= ECHO_DB);
+            let is_in_step = later().filter(|(_, link)| link.computes).take(PROVING_PAIRS).all(|(_, link)| link.db >= ECHO_DB);
             if is_helped && (is_in_step || proof == Proof::Helped) && best.as_ref().is_none_or(|(most, _)| gain > *most) {
                 best = Some((gain, self.links.clone()));
             }
         }
         best
+    }
+
+    /// Pairs the nodes after a guess. One that must be in step is given up once two pairs are weak, or none is near.
+    fn follow(&mut self, guess: ValueId, proof: Proof) {
+        let mut last = guess;
+        for count in 0..LOOK_AHEAD {
+            let Some(next) = self.scan(Some(last), 1) else { return };
+            last = next;
+            let pairs = || self.links.range(guess..=next).skip(1).filter(|(_, link)| link.computes);
+            let is_lost = pairs().take(PROVING_PAIRS).filter(|(_, link)| link.db < ECHO_DB).count() > 1
+ || (count > REACH && pairs().count() == 0);
+            if proof == Proof::InStep && is_lost {
+                return;
+            }
+        }
     }
 
     /// A guess may work from the middle of a spelled-out operator, if the steps that are left do little to a right

@@ -410,20 +410,17 @@ impl Search<'_> {
         self.graph()[value].name.is_some() && !self.candidate.is_fixed(value)
     }
 
-    fn scan(&mut self, after: Option<ValueId>, count: usize) {
-        let values: Vec<ValueId> = self
-            .graph()
-            .nodes()
-            .map(|(value, _)| value)
-            .filter(|&value| Some(value) > after && self.is_eligible(value))
-            .take(count)
-            .collect();
-        for value in values {
+    /// Visits the next so many values, and gives the last.
+    fn scan(&mut self, after: Option<ValueId>, count: usize) -> Option<ValueId> {
+        let later = self.graph().nodes().map(|(value, _)| value).skip(after.map_or(0, |after| after.index() + 1));
+        let values: Vec<ValueId> = later.filter(|&value| self.is_eligible(value)).take(count).collect();
+        for &value in &values {
             self.visit(value);
             while self.computed.len() > 4 * LOST_AFTER {
                 self.computed.pop_first();
             }
         }
+        values.last().copied()
     }
 }
 

@@ -114,13 +114,18 @@ impl Search<'_> {
         ]
     }
 
-    /// A residual stream looks alike from layer to layer, so a pair must also take as many matrix products to reach.
-    pub(super) fn is_plausible(&self, link: &Link) -> bool {
+    /// How many matrix products each side computes for a link.
+    pub(super) fn products(&self, link: &Link) -> [usize; 2] {
         let products = |node: &&Node| match node.op {
             Op::Attention { .. } => 2,
             _ => usize::from(node.op.has_weights() || matches!(node.op, Op::MatMul | Op::IntProduct(_))),
         };
-        let [own, other] = self.regions(link).map(|nodes| nodes.iter().map(products).sum::<usize>());
+        self.regions(link).map(|nodes| nodes.iter().map(products).sum())
+    }
+
+    /// A residual stream looks alike from layer to layer, so a pair must also take as many matrix products to reach.
+    pub(super) fn is_plausible(&self, link: &Link) -> bool {
+        let [own, other] = self.products(link);
         own == other || link.is_echo || link.db >= if own < other { STRONG_DB } else { SKIPPING_DB }
     }
 

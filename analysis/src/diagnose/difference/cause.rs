@@ -292,14 +292,16 @@ impl Telling<'_, '_> {
         // A transposition is to blame, and not the reshapes after it.
         let graph = self.region.graph;
         let keeps_order = |op: &Op| passes_on(op) || matches!(op, Op::Reshape | Op::Expand);
-        let mover = graph.behind(step.source).map(|value| &graph[value]).find(|node| !keeps_order(&node.op));
-        let mover = mover.filter(|node| shape == Shape::Reordered && matches!(node.op, Op::Permute(_)));
+        let maker = graph.behind(step.source).map(|value| &graph[value]).find(|node| !keeps_order(&node.op));
+        let is_clamp = maker.is_some_and(|node| operator(&node.op) == "clamp");
+        let mover = maker.filter(|node| shape == Shape::Reordered && matches!(node.op, Op::Permute(_)));
         let origin = mover.map_or(origin, |node| &node.origin);
         let summary = format!("The candidate has the values of {} {words}.", describe(origin));
         let has_weights = self.region.constants().iter().any(|&at| self.region.steps[at].value.len() > 1);
         let is_coded = self.sides.is_lowered() || (self.sides.is_opaque && self.sides.encoding.is_some());
         let (kind, what, name, advice) = match shape {
             Shape::Reordered => (kind, What::Order, "elements", "Give this tensor the baseline's order."),
+            Shape::Clamped if is_clamp => (kind, What::Attribute, "limits", "Give this clamp the baseline's limits."),
             Shape::Clamped => (kind, What::ExtraNode, "clamp", "Take the clamp out."),
             Shape::Affine if is_coded => {
                 (Kind::EncodingMismatch, What::Encoding, "scale or zero point", "Read these codes as they are written.")

@@ -193,6 +193,8 @@ fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> R
         thresholds: options.thresholds,
         output_kinds,
         diagnose: options.diagnose,
+        no_float: setup.no_float,
+        transforms: setup.transforms,
         purpose: Purpose::Diff,
         progress,
     };

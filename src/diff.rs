@@ -166,6 +166,8 @@ pub(crate) fn compare(
         thresholds: options.thresholds,
         output_kinds: setup.output_kinds(&artifact.graph)?,
         diagnose: options.diagnose,
+        no_float: setup.no_float,
+        transforms: setup.transforms,
         purpose,
         progress,
     };

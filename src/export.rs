@@ -98,6 +98,10 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     if target.float_type().is_some() || has_own_encodings(&artifact.graph) {
         return Err(Error::in_file(path, "only a float model on an integer target has encodings to export"));
     }
+    if recipe.has_transforms() {
+        let problem = "`norm_scale` is not written into these files; drop that rule, which only a float target needs";
+        return Err(Error::in_file(path, problem).with_kind(crate::ErrorKind::Unsupported));
+    }
     let samples = calibration.map_or_else(|| setup.samples(&setup.inputs, &artifact), Ok)?;
     let lowered = calibrated(&artifact.graph, target, &recipe, &samples, progress)
         .and_then(|flow| Ok(flow.lower()?))

@@ -42,6 +42,10 @@ pub struct Setup {
     pub etrecord: Option<PathBuf>,
     /// What outputs are, by name, where that overrules what is inferred.
     pub output_kinds: BTreeMap<String, OutputKind>,
+    /// Whether fixes and tuned recipes must keep every node on the target.
+    pub no_float: bool,
+    /// Whether they may change the model in ways that keep its float function.
+    pub transforms: bool,
     /// The files that the command line's reports go to.
     #[doc(hidden)]
     pub reserved: Reserved,

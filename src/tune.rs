@@ -74,6 +74,8 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
         thresholds: Thresholds::default(),
         output_kinds: setup.output_kinds(&artifact.graph)?,
         diagnose: true,
+        no_float: setup.no_float,
+        transforms: setup.transforms,
         purpose: Purpose::Diff,
         progress,
     };

@@ -27,6 +27,10 @@ pub struct Job<'a> {
     pub output_kinds: &'a BTreeMap<String, OutputKind>,
     /// Whether to run experiments that weigh the findings and try their fixes.
     pub diagnose: bool,
+    /// Whether fixes must keep every node on the target.
+    pub no_float: bool,
+    /// Whether fixes may change the model in ways that keep its float function.
+    pub transforms: bool,
     pub purpose: Purpose,
     pub progress: &'a dyn Progress,
 }

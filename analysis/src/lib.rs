@@ -5,6 +5,7 @@ mod baseline;
 mod bisect;
 mod breach;
 mod comparison;
+mod cost;
 mod decode;
 mod detail;
 mod diagnose;

@@ -46,6 +46,7 @@ impl Results {
             decode: None,
             tune: None,
             mean_weight_bits: None,
+            mean_activation_bits: None,
             provenance: None,
         }
     }

@@ -70,6 +70,8 @@ def diff(
     min_sqnr: float | None = None,
     max_kl: float | None = None,
     diagnose: bool = True,
+    no_float: bool = False,
+    transforms: bool = False,
 ) -> Report:
     """Compares a model with its targets' stages, or with a candidate. A tuple is one sample, and a list several."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -80,7 +82,8 @@ def diff(
         given = {"recipe": recipe, "encodings": encodings, "soc": soc, "flow": flow}
         limits = {"min-sqnr": min_sqnr, "max-kl": max_kl}
         options += [f"--{flag}={value}" for flag, value in (given | limits).items() if value is not None]
-        options += [] if diagnose else ["--no-diagnose"]
+        flags = {"--no-diagnose": not diagnose, "--no-float": no_float, "--transforms": transforms}
+        options += [flag for flag, is_set in flags.items() if is_set]
         models = {"baseline": baseline, "candidate": candidate}
         paths = [
             saved_model(model, example_inputs, Path(scratch, f"{name}.pt2"))

@@ -8,15 +8,11 @@ from torch.fx import GraphModule, Node
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer, SharedQuantizationSpec
 
+from driftscope._effects import ANNOTATION, LAYERS, check_effects, operand_specs, operator
 from driftscope._recipe import Recipe, Settings
+from driftscope.transforms import rescale_norms
 
-ANNOTATION = "quantization_annotation"
-LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "convolution", "conv_transpose2d")
 DROPPED_BITS = 18
-
-
-def operator(node: Node) -> str:
-    return str(node.target).split(".")[1] if str(node.target).startswith("aten.") else ""
 
 
 class PercentileObserver(pt2e.MinMaxObserver):
@@ -83,25 +79,31 @@ def observed(spec: QuantizationSpec, settings: Settings) -> QuantizationSpec:
     return dataclasses.replace(spec, observer_or_fake_quant_ctr=observer)
 
 
-def observe_result(node: Node, settings: Settings) -> None:
-    """Sets the observer that a node's result ends up with, which may be that of an earlier tensor."""
+def with_least_scale(spec: QuantizationSpec, least: float) -> QuantizationSpec:
+    given = spec.observer_or_fake_quant_ctr
+    observer, options = (given.p.func, given.p.keywords) if hasattr(given, "p") else (given, {})
+    options = options | {"eps": max(least, options.get("eps", 0.0))}
+    return dataclasses.replace(spec, observer_or_fake_quant_ctr=observer.with_args(**options))
+
+
+def observe_result(node: Node, settings: Settings) -> bool:
+    """Sets the observer that a node's result ends up with, which may be that of an earlier tensor, if it has one."""
     annotation = node.meta.get(ANNOTATION)
-    spec = annotation and annotation.output_qspec
+    spec, is_set = annotation and annotation.output_qspec, False
     if isinstance(spec, QuantizationSpec):
         annotation.output_qspec = observed(spec, settings)
-    elif isinstance(spec, SharedQuantizationSpec):
+        return True
+    if isinstance(spec, SharedQuantizationSpec):
         source, reader = spec.edge_or_node if isinstance(spec.edge_or_node, tuple) else (spec.edge_or_node, None)
-        operands = reader.meta[ANNOTATION].input_qspec_map if reader else {}
+        operands = operand_specs(reader) if reader else {}
         if isinstance(operands.get(source), QuantizationSpec):
-            operands[source] = observed(operands[source], settings)
-        observe_result(source, settings)
-    else:
-        for reader in node.users:
-            operands = reader.meta[ANNOTATION].input_qspec_map if ANNOTATION in reader.meta else {}
-            if isinstance(own := operands.get(node), QuantizationSpec) and not (
-                operator(reader) in LAYERS and node in reader.args[1:]
-            ):
-                operands[node] = observed(own, settings)
+            operands[source], is_set = observed(operands[source], settings), True
+        return observe_result(source, settings) or is_set
+    for reader in node.users:
+        is_weight = operator(reader) in LAYERS and node in reader.args[1:]
+        if isinstance(own := operand_specs(reader).get(node), QuantizationSpec) and not is_weight:
+            operand_specs(reader)[node], is_set = observed(own, settings), True
+    return is_set
 
 
 class RecipeQuantizer(Quantizer):
@@ -121,6 +123,7 @@ class RecipeQuantizer(Quantizer):
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self.recipe.mark(model)
+        rescale_norms(self.recipe, model)
         self.configure(model)
         self.recipe.replace_masks(model)
         model = self.inner.transform_for_annotation(model)
@@ -137,9 +140,11 @@ class RecipeQuantizer(Quantizer):
             own = self.recipe.of(node)
             if any(own[key] != default[key] for key in ("observer", "percentile", "encoding")):
                 is_step = any(self.recipe.name(reader) == self.recipe.name(node) for reader in node.users)
-                observe_result(node, own | {"encoding": None} if is_step else own)
+                if observe_result(node, own | {"encoding": None} if is_step else own):
+                    self.recipe.note_applied(own, "observer", "percentile", "encoding")
             if operator(node) in LAYERS and ANNOTATION in node.meta:
                 self.set_scales(node, own)
+        check_effects(self.recipe, model)
         return model
 
     def set_scales(self, node: Node, settings: Settings) -> None:
@@ -147,6 +152,9 @@ class RecipeQuantizer(Quantizer):
         spec, size = operands.get(node.args[1]), settings["block_size"]
         if not isinstance(spec, QuantizationSpec):
             return
+        if least := settings["min_weight_scale"]:
+            spec = operands[node.args[1]] = with_least_scale(spec, least)
+            self.recipe.note_applied(settings, "min_weight_scale")
         blocks = inputs // size if settings["granularity"] == "block" and inputs % size == 0 else 1
         count = channels * blocks if spec.qscheme == torch.per_channel_symmetric else 1
         if (

@@ -36,6 +36,15 @@ def read_scales(path: Path) -> dict[str, torch.Tensor]:
     }
 
 
+def _gives_floats(node: Node) -> bool:
+    return isinstance(result := node.meta.get("val"), torch.Tensor) and result.is_floating_point()
+
+
+def _is_mask(argument: object) -> bool:
+    """`masked_fill(mask, -10000)` has an integer."""
+    return isinstance(argument, int | float) and argument <= MASK_THRESHOLD
+
+
 class Recipe:
     def __init__(self, path: File, program: ExportedProgram, target: str) -> None:
         self.path = Path(path)
@@ -52,12 +61,21 @@ class Recipe:
         # In a module, a parameter or a buffer goes by its path.
         self.stored = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs if spec.target}
         self.names = {node.name for node in program.graph.nodes}
+        # The rules' numbers, each with a field of the settings that was carried out.
+        self.applied: set[tuple[int, str]] = set()
 
-    def refusal(self, settings: Settings, key: str, problem: str) -> DriftscopeError:
-        """Names the last rule that sets this."""
-        keys = KEYS.get(key, (key,))
+    def last_rule(self, settings: Settings, field: str) -> int | None:
+        """The number of the last rule that sets this."""
+        keys = KEYS.get(field, (field,))
         numbers = [number for number in settings["rules"] if any(own in self.rules[number - 1] for own in keys)]
-        return DriftscopeError(f"{self.path}: {f'rule {numbers[-1]}' if numbers else 'the target'}: {problem}")
+        return int(numbers[-1]) if numbers else None
+
+    def refusal(self, settings: Settings, field: str, problem: str) -> DriftscopeError:
+        number = self.last_rule(settings, field)
+        return DriftscopeError(f"{self.path}: {f'rule {number}' if number else 'the target'}: {problem}")
+
+    def note_applied(self, settings: Settings, *fields: str) -> None:
+        self.applied |= {(number, field) for field in fields if (number := self.last_rule(settings, field))}
 
     def name(self, node: Node) -> str:
         """That of the program's node which this one is, or is a step of."""
@@ -103,7 +121,9 @@ class Recipe:
                     isinstance(tensor, torch.Tensor)
                     and tensor.is_floating_point()
                     and not isinstance(tensor, torch.nn.Parameter)
+                    and (tensor <= MASK_THRESHOLD).any()
                 ):
+                    self.note_applied(self.of(node), "mask_value")
                     setattr(holder, attribute, torch.where(tensor <= MASK_THRESHOLD, value, tensor))
             elif node.op == "placeholder" and node.meta["val"].is_floating_point():
                 raise self.refusal(
@@ -111,8 +131,8 @@ class Recipe:
                     "mask_value",
                     f"a quantizer cannot change input `{node.name}`; feed it {value} and drop the rule",
                 )
-            else:
-                node.args = tuple(
-                    value if isinstance(each, float) and each <= MASK_THRESHOLD else each for each in node.args
-                )
+            elif _gives_floats(node) and any(map(_is_mask, (*node.args, *node.kwargs.values()))):
+                node.args = tuple(value if _is_mask(each) else each for each in node.args)
+                node.kwargs = {name: value if _is_mask(each) else each for name, each in node.kwargs.items()}
+                self.note_applied(self.of(node), "mask_value")
         model.recompile()

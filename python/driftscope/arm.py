@@ -11,7 +11,8 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from driftscope._diff import File
-from driftscope._quantizer import LAYERS, RecipeQuantizer, operator
+from driftscope._effects import LAYERS, operator
+from driftscope._quantizer import RecipeQuantizer
 from driftscope._recipe import Recipe, Settings
 
 __all__ = ["quantizer"]

@@ -13,7 +13,8 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer
 
 from driftscope._command import DriftscopeError
 from driftscope._diff import File
-from driftscope._quantizer import ANNOTATION, LAYERS, OBSERVERS, RecipeQuantizer, operator
+from driftscope._effects import ANNOTATION, LAYERS, operator
+from driftscope._quantizer import OBSERVERS, RecipeQuantizer
 from driftscope._recipe import Recipe
 
 __all__ = ["quantizer"]
@@ -26,7 +27,7 @@ FIXED_OPTIONS = {"recompose_norms": True, "masked_softmax": False}
 class _QualcommQuantizer(RecipeQuantizer):
     def block(self, node: Node) -> tuple[int, ...] | None:
         own = self.recipe.of(node)
-        if operator(node) not in LAYERS[:-1] or own["granularity"] != "block":
+        if operator(node) not in LAYERS or "transpose" in operator(node) or own["granularity"] != "block":
             return None
         shape = node.args[1].meta["val"].shape
         return (1, own["block_size"], *[1] * (len(shape) - 2)) if shape[1] % own["block_size"] == 0 else None

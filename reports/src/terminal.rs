@@ -1,7 +1,7 @@
 //! The report for a terminal: the verdict, the findings, the stages and the worst layers.
 
 use driftscope_analysis::report::{
-    Bisection, Check, Comparison, Finding, Fix, Found, Gate, JointFix, Output, Report, Scale, Severity, TensorRow,
+    Bisection, Check, Comparison, Cost, Finding, Fix, Found, Gate, JointFix, Output, Report, Scale, Severity, TensorRow,
 };
 use driftscope_analysis::{Number, figure, percent};
 
@@ -94,9 +94,22 @@ pub(crate) fn trial(fix: &Fix) -> String {
         (Some(before), Some(after)) if fix.verified => change([before, after], fix.kl_before.zip(fix.kl_after)),
         _ => return "not verified".to_owned(),
     };
+    let effect = effect + &fix.cost.as_ref().map(cost).unwrap_or_default();
     let Some(alone) = &fix.alone else { return format!("tried: {effect}") };
     let own = alone.agreement.map_or_else(|| change(alone.sqnr_db, alone.kl.map(Into::into)), change_of_agreement);
     format!("tried alone: {own}; with the other errors mended: {effect}")
+}
+
+fn cost(cost: &Cost) -> String {
+    let Cost { nodes_off_chip, weight_bytes: [bytes, more_bytes], wide_share, .. } = *cost;
+    let [share, more_share] = wide_share.map(|share| format!("{:.0}%", 100.0 * share.0));
+    let parts = [
+        (nodes_off_chip > 0).then(|| format!("{} off the chip", counted(nodes_off_chip, "node"))),
+        (bytes != more_bytes).then(|| format!("weights from {bytes} to {more_bytes} bytes")),
+        (share != more_share).then(|| format!("from {share} to {more_share} of multiplications at 16 bits or more")),
+    ];
+    let parts: Vec<String> = parts.into_iter().flatten().collect();
+    if parts.is_empty() { "; no cost in layers or weights".to_owned() } else { format!("; cost: {}", parts.join(", ")) }
 }
 
 pub(crate) fn joint_fix(fix: &JointFix) -> String {

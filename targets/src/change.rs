@@ -23,6 +23,8 @@ pub struct Change {
     pub percentile: Option<f64>,
     pub encoding: Option<FixedEncoding>,
     pub mask_value: Option<f64>,
+    pub min_weight_scale: Option<f64>,
+    pub norm_scale: Option<f64>,
 }
 
 impl Change {
@@ -40,6 +42,8 @@ impl Change {
         percentile: None,
         encoding: None,
         mask_value: None,
+        min_weight_scale: None,
+        norm_scale: None,
     };
     pub const FLOAT: Self = Self { float: Some(true), ..Self::NONE };
     pub const WIDE_ACTIVATIONS: Self = Self { activation_bits: Some(16), ..Self::NONE };
@@ -81,6 +85,14 @@ impl Change {
             (
                 self.mask_value.is_none_or(|value| value < 0.0 && value.is_finite()),
                 "`mask_value` must be negative and finite",
+            ),
+            (
+                self.min_weight_scale.is_none_or(|scale| scale > 0.0 && (scale as f32).is_normal()),
+                "`min_weight_scale` must be positive",
+            ),
+            (
+                self.norm_scale.is_none_or(|scale| (1e-6..=1e6).contains(&scale)),
+                "`norm_scale` must be from 1e-6 to 1e6",
             ),
             (encoding_is_sound, "`encoding` needs a `min` below its `max`, or a positive `scale`"),
         ];
@@ -154,6 +166,8 @@ pub struct Settings {
     pub percentile: f64,
     pub encoding: Option<FixedEncoding>,
     pub mask_value: Option<f64>,
+    pub min_weight_scale: Option<f64>,
+    pub norm_scale: Option<f64>,
 }
 
 impl Settings {
@@ -176,6 +190,8 @@ impl Settings {
             percentile: 99.99,
             encoding: None,
             mask_value: None,
+            min_weight_scale: None,
+            norm_scale: None,
         };
         if let Some(scheme) = target.scheme {
             settings.set_scheme(scheme);
@@ -223,6 +239,8 @@ impl Settings {
         self.observer = rule.observer.or(rule.percentile.map(|_| ObserverKind::Percentile)).unwrap_or(self.observer);
         self.percentile = rule.percentile.unwrap_or(self.percentile);
         self.encoding = rule.encoding.or(self.encoding);
+        self.min_weight_scale = rule.min_weight_scale.or(self.min_weight_scale);
+        self.norm_scale = rule.norm_scale.or(self.norm_scale);
         self.mask_value = rule.mask_value.or(self.mask_value);
     }
 }

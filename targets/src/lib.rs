@@ -25,7 +25,7 @@ pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use edit::{Cure, Edit};
 pub use flow::{Flow, float_baseline};
 pub use lowered::Lowered;
-pub use prepare::Replacement;
+pub use prepare::{Replacement, rescalable_norms};
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
 pub use quantize::searched_scales;
 pub use recipe::{Options, Recipe, Scales, scales_key};

@@ -64,6 +64,13 @@ impl Lowered {
         self.refused.iter().filter(|refusal| refusal.is_fatal()).map(|refusal| refusal.nodes.len()).sum()
     }
 
+    /// How many of the artifact's operators the recipe takes off the accelerator.
+    pub fn lifted_nodes(&self) -> usize {
+        let origins = self.simulated.nodes().map(|(_, node)| &node.origin);
+        let lifted = origins.filter(|origin| origin.class.is_operator() && self.settings.of(origin).is_lifted);
+        NodeSet::from_iter(lifted.map(|origin| origin.id)).len()
+    }
+
     /// The graph as the target runs it.
     pub fn graph(&self) -> Graph {
         self.variant(&|_| false, &|_| true)

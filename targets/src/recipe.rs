@@ -7,8 +7,10 @@ use driftscope_graph::{Encoding, Given, Graph, NodeSet, Origin, Tensor, did_you_
 use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
+use crate::flow::float_baseline;
+use crate::prepare::rescalable_norms;
 use crate::target::Target;
-use crate::toml_file::{Patterns, enclosing_modules, parse_versioned, section};
+use crate::toml_file::{Patterns, enclosing_modules, parse_of_version, section};
 use crate::{Result, TargetError};
 
 #[derive(Clone, Debug, Default)]
@@ -193,7 +195,8 @@ impl Recipe {
             #[serde(default)]
             rule: Vec<toml::Table>,
         }
-        let file: File = parse_versioned(text, "a recipe")?;
+        // A fix as it is printed has no version, and is of the first.
+        let file: File = parse_of_version(text, "a recipe", Some(1))?;
         let rule = |(table, number): (toml::Table, usize)| Rule::parse(table, &format!("rule {number}"));
         let rules = file.rule.into_iter().zip(1..).map(rule).collect::<Result<_>>()?;
         let options = section(file.options.unwrap_or_default().into(), "[options]")?;
@@ -220,7 +223,22 @@ impl Recipe {
                 )));
             }
         }
-        self.rules.iter().zip(1..).try_for_each(check)
+        self.rules.iter().zip(1..).try_for_each(check)?;
+        let norms = if self.has_transforms() { rescalable_norms(&float_baseline(graph)) } else { NodeSet::default() };
+        let has_norm =
+            |rule: &Rule| origins.iter().any(|origin| norms.contains(origin.id) && rule.selectors.select(origin));
+        match self.rules.iter().position(|rule| rule.change.norm_scale.is_some() && !has_norm(rule)) {
+            Some(at) => Err(TargetError::Invalid(format!(
+                "rule {}: `norm_scale` needs a norm among its nodes; select a layer or RMS norm, or the square of one that is spelled out",
+                at + 1
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether it changes the model itself, and not only how that is quantized.
+    pub fn has_transforms(&self) -> bool {
+        self.rules.iter().any(|rule| rule.change.norm_scale.is_some())
     }
 
     pub fn with_scales(self, scales: Scales) -> Self {

@@ -1,4 +1,4 @@
-//! Finds the selectors of rules for given nodes, by module where that is shorter.
+//! Finds the selectors of rules for given nodes, by module where it can: that survives a new export.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -7,7 +7,7 @@ use driftscope_graph::{Graph, NodeSet, Origin, OriginId};
 use crate::recipe::Selectors;
 use crate::toml_file::{GLOB_SIGNS, Patterns};
 
-/// Up to this many nodes are clearer by name than in several rules.
+/// Up to this many nodes are clearer by name than in several rules, if some of them need their names anyway.
 const FEW_NODES: usize = 8;
 
 /// A glob that matches just this text.
@@ -79,9 +79,12 @@ impl Scope {
             let this_layer = module_glob(&origin.module, str::to_owned);
             let op = Some(escaped(origin.short_op()));
             // One module's nodes lie together. Looking at every node for each module would be quadratic.
-            for (module, op, prefix) in
-                [(&any_layer, None, ""), (&any_layer, op, ""), (&this_layer, None, &*origin.module)]
-            {
+            for (module, op, prefix) in [
+                (&any_layer, None, ""),
+                (&any_layer, op.clone(), ""),
+                (&this_layer, None, &*origin.module),
+                (&this_layer, op, &*origin.module),
+            ] {
                 if covered.contains(origin.id) || !tried.insert((module.clone(), op.clone(), prefix)) {
                     continue;
                 }
@@ -94,7 +97,7 @@ impl Scope {
                     .map(|own| own.id)
                     .collect();
                 let fits = selected.contains(&origin.id) && !selected.iter().any(|&own| others.contains(own));
-                if fits && (selected.len() > 1 || op.is_none()) {
+                if fits {
                     covered.extend(selected);
                     by_op.entry(op).or_default().push(module.clone());
                 }
@@ -104,7 +107,7 @@ impl Scope {
             line("module", merged(modules)) + &op.map_or(String::new(), |op| line("op", vec![op]))
         };
         let selectors: Vec<String> = by_op.into_iter().map(rule).chain(by_name(&covered)).collect();
-        if nodes.len() <= FEW_NODES && selectors.len() > 1 {
+        if nodes.len() <= FEW_NODES && selectors.len() > 1 && by_name(&covered).is_some() {
             return Self { nodes: nodes.clone(), selectors: Vec::from_iter(by_name(&NodeSet::default())) };
         }
         Self { nodes: nodes | &covered, selectors }

@@ -53,8 +53,9 @@ impl SettingsTable {
 
     /// Whether the float graph that was prepared for `other` serves these settings too.
     pub fn prepares_like(&self, other: &Self, graph: &Graph) -> bool {
+        let rewrites = |table: &Self, origin: &Origin| (table.of(origin).mask_value, table.of(origin).norm_scale);
         self.options.prepares_like(other.options)
-            && graph.nodes().all(|(_, node)| self.of(&node.origin).mask_value == other.of(&node.origin).mask_value)
+            && graph.nodes().all(|(_, node)| rewrites(self, &node.origin) == rewrites(other, &node.origin))
     }
 
     pub fn uses(&self, observer: ObserverKind) -> bool {

@@ -11,10 +11,15 @@ use crate::TargetError;
 
 /// Reads a file of version 1. `what` is its kind, such as "a recipe".
 pub fn parse_versioned<T: DeserializeOwned>(text: &str, what: &str) -> crate::Result<T> {
+    parse_of_version(text, what, None)
+}
+
+/// The same, where a file that states no version has the `implied` one.
+pub(crate) fn parse_of_version<T: DeserializeOwned>(text: &str, what: &str, implied: Option<i64>) -> crate::Result<T> {
     let parsed = text.trim_start_matches('\u{feff}').parse();
     let mut table: toml::Table =
         parsed.map_err(|error| TargetError::Invalid(format!("{error}").trim_end().to_owned()))?;
-    let problem = match table.remove("version") {
+    let problem = match table.remove("version").or(implied.map(toml::Value::Integer)) {
         Some(toml::Value::Integer(1)) => return section(table.into(), "at the top"),
         Some(toml::Value::Integer(version)) => {
             format!("this is {what} of version {version}, and this driftscope reads version 1")

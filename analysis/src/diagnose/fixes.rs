@@ -77,6 +77,10 @@ impl Inquest<'_> {
             return None;
         }
         for remedy in &suspect.remedies {
+            // An accelerator has no float, so a fix that stays on it and leaves the output sound is the better one.
+            if remedy.lifts_nodes() && best.as_ref().is_some_and(|best| best.margin >= NEAR_LIMIT_DB) {
+                break;
+            }
             let Some(experiment) = self.with_remedy(suspect, remedy, setting) else { continue };
             let (edit, both) = (experiment.edits.get(setting.edits.len()).cloned(), [setting.before(), experiment]);
             let [Some(before), Some(estimate)] = lab.estimate_all(&both)[..] else { continue };
@@ -103,7 +107,11 @@ impl Inquest<'_> {
                 }
             }
         }
-        best.map(|best| (Fix { alone: self.alone(lab, suspect, best.remedy, setting), ..best.fix }, best.edit))
+        let Choice { remedy, fix, edit, .. } = best?;
+        let cost = edit.as_ref().and_then(|edit| {
+            self.examiner.cost([setting.edits, &[setting.edits, std::slice::from_ref(edit)].concat()])
+        });
+        Some((Fix { alone: self.alone(lab, suspect, remedy, setting), cost, ..fix }, edit))
     }
 
     /// What a remedy gives with no other error mended, if the setting mends any.
@@ -123,11 +131,32 @@ impl Inquest<'_> {
 
     /// Gives a suspect its fix, and says whether that is verified.
     fn settle(&mut self, lab: &Lab, index: usize, setting: &Setting) -> bool {
+        self.suspects[index].prefer_the_chip(self.job.no_float);
         let found = self.verified(lab, &self.suspects[index], setting);
         let (suspect, is_verified) = (&mut self.suspects[index], found.is_some());
         let (fix, edit) = found.unwrap_or_else(|| (suspect.failed_fix(), None));
         (suspect.fix, suspect.edit) = (Some(fix), edit);
         is_verified
+    }
+
+    /// The one rule for the whole model that mends the damage by itself, if there is one.
+    fn broad_fix(&self, lab: &Lab) -> Option<(Fix, Edit)> {
+        let (whole, remedies) = (Experiment::whole(), self.examiner.broad_remedies());
+        let tried = |remedy: &Remedy| {
+            let edit = self.examiner.edit(self.job.graph, remedy)?;
+            let is_accepted =
+                self.examiner.refused_nodes(std::slice::from_ref(&edit))? <= self.examiner.refused_nodes(&[])?;
+            let margin = lab.estimate(&whole.clone().edited([&edit])).filter(|_| is_accepted)?;
+            Some((margin, remedy.as_fix(Some(&edit)), edit))
+        };
+        let (margin, fix, edit) = remedies.iter().filter_map(tried).max_by(|a, b| a.0.total_cmp(&b.0))?;
+        (margin + lab.doubt() >= 0.0).then_some(())?;
+        let (before, experiment) = (lab.measure(&whole)?, whole.edited([&edit]));
+        let after = lab
+            .measure(&experiment)
+            .filter(|after| !after.is_damaged() && gain(before.margin, after.margin) >= CLEAR_GAIN_DB)?;
+        let cost = self.examiner.cost([&[], std::slice::from_ref(&edit)]);
+        Some((Fix { cost, ..Fix::tried(fix, before, lab.measure_like(&experiment, before).unwrap_or(after)) }, edit))
     }
 
     /// Gives each error its fix. If `may_be_noise`, damage that those leave is one more error. Returns what the recipe
@@ -137,8 +166,16 @@ impl Inquest<'_> {
         let enough = (ceiling.margin - CLEAR_GAIN_DB).max(ceiling.margin.min(0.0) - NEAR_LIMIT_DB).min(SAFE_MARGIN_DB);
         // A remedy takes in the tensors' readers too, and so may do better than making them exact.
         let reach = if may_be_noise { ceiling.margin + CLEAR_GAIN_DB / 2.0 } else { f64::INFINITY };
-        let (mut edits, mut mended) = (Vec::new(), NodeSet::default());
+        let is_guilty = |suspect: &Suspect| suspect.verdict == Verdict::Guilty;
+        let broad = (self.is_damaged && self.suspects.iter().any(is_guilty)).then(|| self.broad_fix(lab)).flatten();
+        let (mut edits, mut mended) = (Vec::from_iter(broad.iter().map(|(_, edit)| edit.clone())), NodeSet::default());
         for index in Vec::from_iter((0..self.suspects.len()).filter(|&index| self.suspects[index].is_error())) {
+            // What the chip refuses or a quantizer stops at is wrong whatever the output is.
+            if let Some((fix, edit)) = broad.as_ref().filter(|_| self.suspects[index].verdict == Verdict::Guilty) {
+                (self.suspects[index].fix, self.suspects[index].edit) = (Some(fix.clone()), Some(edit.clone()));
+                mended.extend(self.suspects[index].tensors.iter());
+                continue;
+            }
             let exact = &(&self.guilty() - &self.suspects[index].tensors) - &mended;
             let is_verified = self.settle(lab, index, &Setting { edits: &edits, exact, enough, ceiling: reach });
             let suspect = &mut self.suspects[index];
@@ -165,7 +202,9 @@ impl Inquest<'_> {
             && lab.note().is_none()
             && let Some(rest) = lab.measure(&setting.before()).filter(is_noise)
         {
-            self.suspects.push(self.noise(lab, rest));
+            let mut noise = self.noise(lab, rest);
+            noise.remedies.splice(..0, self.examiner.broad_remedies());
+            self.suspects.push(noise);
             self.settle(lab, self.suspects.len() - 1, &setting);
             edits.extend(self.suspects[self.suspects.len() - 1].edit.clone());
         }

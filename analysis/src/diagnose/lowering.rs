@@ -6,7 +6,7 @@ use std::sync::Arc;
 use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
 use driftscope_reference::{Program, Run, dequantize};
-use driftscope_targets::{Change, Edit, named_by_producer};
+use driftscope_targets::{Change, Edit, Grouping, ObserverKind, Scheme, named_by_producer};
 
 use super::encodings::{self, Loss};
 use super::map::Map;
@@ -18,7 +18,7 @@ use crate::baseline::Baseline;
 use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, OnTarget, Subject};
 use crate::lockstep::Measurement;
-use crate::report::Kind;
+use crate::report::{Cost, Kind};
 
 /// How many of the noisiest groups are tried in float, in turn.
 const LIFTED_GROUPS: [usize; 3] = [1, 3, 6];
@@ -186,6 +186,26 @@ impl Examiner for Lowering<'_> {
 
     fn has_integer_stage(&self) -> bool {
         self.subject.lowered.has_integer_stage()
+    }
+
+    fn cost(&self, edits: [&[Edit]; 2]) -> Option<Cost> {
+        let [before, after] = edits.map(|edits| self.subject.lowered_with(edits).ok());
+        Some(Cost::between([&*before?, &*after?]))
+    }
+
+    fn broad_remedies(&self) -> Vec<Remedy> {
+        let all = [
+            ("Calibrate every tensor by its least and greatest value.", Change::observer(ObserverKind::MinMax)),
+            ("Give all weights a scale for each channel.", Change::grouping(Grouping::Channel)),
+        ];
+        let has_blocks = matches!(self.subject.flow.target.scheme, Some(Scheme::Integer { blocks: true, .. }));
+        let apply = |(_, change): &(&str, Change)| {
+            self.subject.flow.needs_calibration() && !(has_blocks && change.granularity.is_some())
+        };
+        all.into_iter()
+            .filter(apply)
+            .map(|(summary, change)| Remedy::new(summary, Action::Everywhere(change)))
+            .collect()
     }
 
     fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {

@@ -29,7 +29,7 @@ use crate::Result;
 use crate::breach::{Breach, Fault};
 use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, Subject};
-use crate::report::{Finding, JointFix, Kind};
+use crate::report::{Cost, Finding, JointFix, Kind};
 
 /// A change by this much is more than chance.
 const CLEAR_GAIN_DB: f64 = 3.0;
@@ -67,6 +67,14 @@ pub trait Examiner {
     /// How many nodes the chip refuses with these edits, if they can be made.
     fn refused_nodes(&self, _: &[Edit]) -> Option<usize> {
         None
+    }
+    /// What the later edits take of the chip, beyond the earlier ones.
+    fn cost(&self, _: [&[Edit]; 2]) -> Option<Cost> {
+        None
+    }
+    /// Rules for the whole model that cost nothing, and may make narrow ones needless.
+    fn broad_remedies(&self) -> Vec<Remedy> {
+        Vec::new()
     }
     /// Errors for nodes, other than the `known`, that compute something else although the output may be passable.
     fn wrong_nodes(&self, _: &Map, _known: &NodeSet) -> Result<Vec<Suspect>> {
@@ -244,7 +252,8 @@ impl<'a> Inquest<'a> {
         errors
             .into_iter()
             .chain(warnings)
-            .map(|suspect| {
+            .map(|mut suspect| {
+                suspect.prefer_the_chip(self.job.no_float);
                 suspect.spelled_out(|remedy| self.examiner.edit(self.job.graph, remedy)).into_finding(self.label)
             })
             .collect()

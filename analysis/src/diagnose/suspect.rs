@@ -83,6 +83,10 @@ impl Remedy {
         if let Action::Cure(Cure::Setting(change), _) = self.action { Some(change) } else { None }
     }
 
+    pub fn lifts_nodes(&self) -> bool {
+        self.change().is_some_and(|change| change.float == Some(true))
+    }
+
     pub fn edit(&self, graph: &Graph) -> Option<Edit> {
         match &self.action {
             Action::Cure(cure, nodes) => (!nodes.is_empty()).then(|| cure.for_nodes(graph, nodes)),
@@ -283,6 +287,15 @@ impl Suspect {
     /// For a candidate that no recipe applies to.
     pub fn without_rules(self) -> Self {
         Self { remedies: self.remedies.into_iter().map(|remedy| Remedy::advice(remedy.summary)).collect(), ..self }
+    }
+
+    /// Puts the remedies that take nodes off the chip after the other rules, or with `no_float` drops them.
+    pub fn prefer_the_chip(&mut self, no_float: bool) {
+        self.remedies.sort_by_key(|remedy| (remedy.action == Action::Advice, remedy.lifts_nodes()));
+        self.remedies.retain(|remedy| !(no_float && remedy.lifts_nodes()));
+        if no_float && self.remedies.is_empty() {
+            self.remedies.push(Remedy::advice("No rule that keeps these nodes on the target is known for this."));
+        }
     }
 
     /// With its first remedy as the fix, if none was tried.

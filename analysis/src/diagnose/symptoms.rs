@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Graph, Op, Origin, ValueId};
+use driftscope_graph::{DType, Graph, Node, NodeSet, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
-use driftscope_targets::{Change, Grouping, Lowered};
+use driftscope_reference::Program;
+use driftscope_targets::{Change, Grouping, Lowered, rescalable_norms};
 
 use super::contract::broken_baseline;
 use super::encodings::{MILD_MASK, keep_in_float, mask_remedy, one_scale, saturation};
 use super::map::Map;
-use super::suspect::{Action, Remedy, Suspect, Verdict, describe, grouped, ids, role};
+use super::suspect::{Action, Nodes, Remedy, Suspect, Verdict, describe, grouped, ids, role};
 use super::{Lowering, SAFE_MARGIN_DB, hazards};
 use crate::lockstep::Row;
 use crate::report::Kind;
@@ -26,6 +27,10 @@ const REWRITTEN_NODE_DB: f64 = 40.0;
 pub const OVERFLOWED_DB: f64 = 30.0;
 /// Far below any score, and with room in fp16 to add one.
 const FP16_MASK: f64 = -1e4;
+/// Other inputs may be so many times larger than those that a norm is rescaled for.
+const NORM_ROOM: f64 = 1.5;
+/// A bias is to fill no more of its int32 than one part in so many.
+const BIAS_ROOM: f64 = 2.0;
 /// Fp16 has hardly a bit for a smaller one.
 const TINY_EPSILON: f64 = 1e-6;
 
@@ -34,7 +39,7 @@ pub fn all(lowering: &Lowering, map: &Map) -> Result<Vec<Suspect>> {
     suspects.extend(broken_decomposition(lowering, map));
     let mut later = unobservable(lowering, map);
     if let Some(dtype) = lowering.subject.flow.target.float_type().filter(|&dtype| dtype != DType::F32) {
-        later.extend(float_overflows(map, dtype));
+        later.extend(float_overflows(map, dtype, lowering.job.transforms));
         later.extend(underflows(map, dtype));
     }
     later.extend(replaced(lowering, map));
@@ -140,7 +145,19 @@ fn chains<'a>(map: &Map<'a>, has_symptom: impl Fn(&Row) -> bool) -> Vec<(Vec<&'a
         .collect()
 }
 
-fn float_overflows(map: &Map, dtype: DType) -> Vec<Suspect> {
+/// For overflows that start in norms: the power of two by which their inputs' squares fit the type with room to spare.
+fn smaller_norm_inputs(map: &Map, heads: &[&Row], norms: &NodeSet, limit: f64) -> Option<Remedy> {
+    let nodes = ids(map.origins(heads));
+    nodes.iter().all(|node| norms.contains(node)).then_some(())?;
+    let inputs = heads.iter().flat_map(|row| map.sources(row.pair.baseline));
+    let largest = inputs.map(|row| row.accumulated.baseline.magnitude()).reduce(f64::max)?;
+    let factor = Some((limit.sqrt() / NORM_ROOM / largest).log2().floor().exp2()).filter(|_| largest <= limit)?;
+    let summary = format!("Multiply these norms' inputs by 1/{}, and their epsilons by its square.", factor.recip());
+    (factor < 1.0).then(|| Remedy::rule(summary, nodes, Change { norm_scale: Some(factor), ..Change::NONE }))
+}
+
+fn float_overflows(map: &Map, dtype: DType, may_transform: bool) -> Vec<Suspect> {
+    let norms = if may_transform { rescalable_norms(map.graph) } else { NodeSet::default() };
     let limit = dtype.max_value();
     let overflows = |row: &Row| {
         row.local.candidate.nonfinite() > row.local.baseline.nonfinite()
@@ -189,6 +206,7 @@ fn float_overflows(map: &Map, dtype: DType) -> Vec<Suspect> {
         if is_mask {
             suspect.remedies.push(mask_remedy(&suspect.nodes, FP16_MASK));
         }
+        suspect.remedies.extend(smaller_norm_inputs(map, &heads, &norms, limit));
         let lift = keep_in_float(map, &suspect.tensors);
         suspect.remedy(lift)
     };
@@ -273,6 +291,25 @@ fn replaced(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
     grouped(&lowering.subject.flow.replaced, |each| role(&each.origin)).into_iter().map(suspect).collect()
 }
 
+/// The least scale for these layers' weights at which their biases fit an int32, with room for the sums.
+fn room_for_biases(lowering: &Lowering, layers: &Nodes) -> Option<Remedy> {
+    let (program, wanted) = (Program::new(lowering.subject.lowered.fake_quant()), ids(layers));
+    let graph = program.graph();
+    let needed = |layer: &Node| {
+        let input = graph.behind(layer.inputs[0]).find_map(|step| graph[step].encoding.as_ref())?;
+        let codes = graph.behind(*layer.inputs.get(2)?).find(|&step| matches!(graph[step].op, Op::Quantize(_)))?;
+        let bias = program.fixed_value(graph[codes].inputs[0]).ok()?;
+        let largest = bias.values::<f64>().iter().fold(0.0, |most, value| value.abs().max(most));
+        Some(BIAS_ROOM * largest / input.scale() / f64::from(i32::MAX))
+    };
+    let own =
+        graph.nodes().map(|(_, node)| node).filter(|node| node.op.has_weights() && wanted.contains(node.origin.id));
+    let least: f64 =
+        format!("{:.1e}", own.filter_map(needed).reduce(f64::max)?).parse().ok().filter(|&least: &f64| least > 0.0)?;
+    let summary = format!("Give these weights a scale of at least {}, so that the bias fits.", figure(least));
+    Some(Remedy::rule(summary, wanted, Change { min_weight_scale: Some(least), ..Change::NONE }))
+}
+
 fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
     let (graph, overflows) = (lowering.program.graph(), lowering.program.overflows());
     let consumers = graph.consumers();
@@ -313,6 +350,10 @@ fn integer_overflows(lowering: &Lowering) -> Vec<Suspect> {
             .with("bits", bits)
             .with("count", count);
         suspect.tensors.extend(group.iter().map(|(value, _)| graph[**value].origin.id));
+        suspect.remedies.extend(
+            room_for_biases(lowering, &suspect.nodes)
+                .filter(|_| matches!(graph[value].op, Op::Quantize(_) | Op::IntProduct(_))),
+        );
         match &graph[value].op {
             // A bias with one scale may have one of its own, which it fills.
             Op::Quantize(encoding) if encoding.is_per_tensor() => suspect.remedies.push(Remedy::rule(

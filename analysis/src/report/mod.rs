@@ -49,6 +49,9 @@ pub struct Report {
     /// From `tune`: the mean over the weights of linear and convolution nodes, scales not counted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mean_weight_bits: Option<Number>,
+    /// Of `tune`'s recipe: the width of the inputs of linear and convolution nodes, each weighted by its multiplications.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mean_activation_bits: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub provenance: Option<Provenance>,
 }
@@ -406,6 +409,21 @@ pub struct Fix {
     /// Where those figures assume that other errors are mended: the figures with this fix and no other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub alone: Option<Alone>,
+    /// For a rule that was tried on a target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cost: Option<Cost>,
+}
+
+/// What a fix takes of the chip. Each pair is without and with it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Cost {
+    /// How many more nodes run in float32, which an accelerator leaves to the CPU.
+    pub nodes_off_chip: usize,
+    /// Of the linear and convolution nodes, scales not counted.
+    pub weight_bytes: [u64; 2],
+    /// The share of those nodes' multiplications whose input has 16 bits or more.
+    pub wide_share: [Number; 2],
 }
 
 /// The worst output without and with one fix, while all other errors stay.

@@ -51,7 +51,9 @@ impl Climb<'_, '_> {
     fn attempt(&mut self, reason: &str, edit: Edit) -> Result<()> {
         let Some(score) = self.score_of(&self.draft.with(reason, edit.clone()))? else { return Ok(()) };
         // A layer in float has 32-bit weights, which no budget allows for.
-        let is_affordable = score.bits <= self.score.bits || self.search.goal.max_weight_bits.is_none();
+        let goal = self.search.goal;
+        let is_affordable = (score.bits <= self.score.bits || goal.max_weight_bits.is_none())
+            && goal.excess(&score) <= goal.excess(&self.score);
         if score.loss < WORTHWHILE * self.score.loss && score.refused <= self.score.refused && is_affordable {
             let effect = format!("{:.1} dB to {:.1} dB", self.score.judgement.sqnr_db, score.judgement.sqnr_db);
             (self.draft, self.score) =
@@ -74,6 +76,7 @@ impl Climb<'_, '_> {
             let mut fewer = self.draft.clone();
             fewer.entries.remove(at);
             match self.score_of(&fewer)? {
+                Some(score) if self.search.goal.excess(&score) > self.search.goal.excess(&self.score) => at += 1,
                 Some(score) if WORTHWHILE * score.loss < self.score.loss || can_spare(&score) => {
                     (self.draft, self.score) = (fewer, score)
                 }
@@ -106,7 +109,9 @@ impl Climb<'_, '_> {
         // Fixes may help only together, so all go in, and those that the rest make idle come out again.
         let (first, mut all) = (self.draft.entries.len(), self.draft.clone());
         all.entries.extend(verified);
-        if let Some(score) = self.score_of(&all)?.filter(|score| score.loss < self.score.loss) {
+        let goal = self.search.goal;
+        let is_better = |score: &Score| score.loss < self.score.loss && goal.excess(score) <= goal.excess(&self.score);
+        if let Some(score) = self.score_of(&all)?.filter(is_better) {
             (self.draft, self.score) = (all, score);
         }
         self.prune(first, |_| false)?;
@@ -164,10 +169,25 @@ impl Climb<'_, '_> {
         }
     }
 
+    /// Comes at a budget of activation bits from above, starting at `from`, and keeps that if it is better.
+    fn narrow(&mut self, from: &Draft) -> Result<()> {
+        let (search, goal) = (self.search, self.search.goal);
+        let is_due = !goal.is_attained(self.score.judgement) || goal.excess(&self.score) > 0.0;
+        let Some(budget) = goal.max_activation_bits.filter(|_| is_due) else { return Ok(()) };
+        let Some(draft) = search.narrowed(from, self.fine_weights.as_ref(), budget, self.lab)? else { return Ok(()) };
+        let is_better = |score: &Score| {
+            score.refused <= self.score.refused && (score.loss < self.score.loss || goal.excess(&self.score) > 0.0)
+        };
+        if let Some(score) = self.score_of(&draft)?.filter(is_better) {
+            (self.draft, self.score) = (draft, score);
+        }
+        Ok(())
+    }
+
     /// Nodes leave the accelerator only if that mends the damage, or reaches a goal which is not reached without.
     fn lift(&mut self, fixes: Vec<Entry>) -> Result<()> {
         let (before, score, goal) = (self.draft.clone(), self.score, self.search.goal);
-        if goal.is_attained(score.judgement) {
+        if goal.is_attained(score.judgement) || self.search.job.no_float {
             return Ok(());
         }
         self.widen("Float32", Change::FLOAT)?;
@@ -218,12 +238,17 @@ impl<'s> Search<'s> {
         self.job.progress.start("choosing observers and bit widths", None);
         if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.flow.target.scheme {
             climb.choose_observers(blocks)?;
+            let unclipped = climb.draft.clone();
             if activation_bits == 8 && !climb.is_enough() {
                 climb.widen("Ranges that clip rare values", Change::CLIPPED)?;
                 climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
                 // With the worst gone, something else may be what limits the result.
                 climb.choose_observers(blocks)?;
                 climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
+            }
+            if self.goal.max_activation_bits.is_some() {
+                climb.narrow(&unclipped)?;
+                climb.choose_observers(blocks)?;
             }
         }
         climb.lift(lifting)?;

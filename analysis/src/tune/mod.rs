@@ -2,6 +2,7 @@
 
 mod activations;
 mod layers;
+mod narrowing;
 mod trial;
 
 use std::collections::BTreeMap;
@@ -14,8 +15,9 @@ use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Targe
 
 use self::layers::Layer;
 pub use self::trial::{Draft, Entry};
-use self::trial::{Loss, Score, weight_bits};
+use self::trial::{Loss, Score};
 use crate::baseline::Baseline;
+use crate::cost::Size;
 use crate::diagnose::suspect::{Ranked, grouped, ids};
 use crate::diff::diff;
 use crate::job::{Job, calibrate};
@@ -49,6 +51,8 @@ const ALLOW_MORE: &str = "Allow more bits, or look for the cause with `diff --re
 pub struct Goal {
     /// The mean over the weights of linear and convolution nodes, scales not counted.
     pub max_weight_bits: Option<f64>,
+    /// The mean width of those nodes' inputs, each weighted by its multiplications.
+    pub max_activation_bits: Option<f64>,
     pub min_sqnr_db: Option<f64>,
     pub max_kl: Option<f64>,
     /// For a scheme with weights in blocks.
@@ -57,7 +61,7 @@ pub struct Goal {
 
 impl Default for Goal {
     fn default() -> Self {
-        Self { max_weight_bits: None, min_sqnr_db: None, max_kl: None, min_block_size: 32 }
+        Self { max_weight_bits: None, max_activation_bits: None, min_sqnr_db: None, max_kl: None, min_block_size: 32 }
     }
 }
 
@@ -87,13 +91,19 @@ impl Goal {
         own
     }
 
-    fn fits(&self, bits: f64) -> bool {
-        self.max_weight_bits.is_none_or(|most| bits <= most + SAME_BITS)
+    fn fits(&self, score: &Score) -> bool {
+        self.max_weight_bits.is_none_or(|most| score.bits <= most + SAME_BITS) && self.excess(score) == 0.0
+    }
+
+    /// By how many bits the activations are over their budget.
+    fn excess(&self, score: &Score) -> f64 {
+        self.max_activation_bits.map_or(0.0, |most| (score.activation_bits - most - SAME_BITS).max(0.0))
     }
 
     fn in_words(&self) -> String {
         let parts = [
             self.max_weight_bits.map(|bits| format!("at most {bits} bits a weight")),
+            self.max_activation_bits.map(|bits| format!("at most {bits} bits an activation")),
             self.min_sqnr_db.map(|db| format!("{db} dB or more")),
             self.max_kl.map(|kl| format!("a KL of {kl} or less")),
         ];
@@ -153,11 +163,12 @@ impl Search<'_> {
         let Some(each) = lab.measure_each_output(&[Experiment::whole().edited(edits)]).remove(0) else {
             return Ok(None);
         };
-        let (judgement, loss) = self.loss.of(&each);
+        let ((judgement, loss), size) = (self.loss.of(&each), Size::of(&lowered.fake_quant()));
         Ok(Some(Score {
             judgement,
             loss,
-            bits: weight_bits(&lowered.fake_quant()).1,
+            bits: size.weight_bits,
+            activation_bits: size.activation_bits,
             refused: lowered.refused_nodes(),
         }))
     }
@@ -172,7 +183,7 @@ impl Search<'_> {
             let is_reached = self.goal.is_attained(own.judgement);
             (
                 own.refused,
-                (own.bits - self.budget - SAME_BITS).max(0.0),
+                (own.bits - self.budget - SAME_BITS).max(0.0) + self.goal.excess(own),
                 !is_reached,
                 if is_reached { own.bits } else { 0.0 },
                 own.loss,
@@ -269,7 +280,8 @@ impl Search<'_> {
 
     /// Spends bits on the layers that lose most for their size.
     fn spend(&mut self, draft: &Draft, layers: &[Layer], fine: u32) -> Result<()> {
-        let (count, start) = weight_bits(&self.subject.lowered_with(&draft.edits())?.fake_quant());
+        let Size { weights: count, weight_bits: start, .. } =
+            Size::of(&self.subject.lowered_with(&draft.edits())?.fake_quant());
         let (mut order, total_loss) = (Vec::from_iter(layers), layers.iter().map(|layer| layer.loss).sum());
         order.sort_by(|a, b| (b.loss / b.size).total_cmp(&(a.loss / a.size)));
         let cost = |layer: &Layer| layer.size * f64::from(fine / 2) / count;
@@ -320,7 +332,7 @@ impl Search<'_> {
         }
         let draft = self.accepted(draft)?;
         let mut score = self.record("as given", &draft)?;
-        let (weights, given) = (weight_bits(job.graph).0, draft.entries.len());
+        let (weights, given) = (Size::of(job.graph).weights, draft.entries.len());
         let work = weights * job.graph.nodes().filter(|(_, node)| node.op.has_weights()).count() as f64;
         let count = ((SENSITIVITY_WORK / work) as usize).clamp(1, MOST_PROBES);
         let for_rules = if weights > MANY_WEIGHTS { count.div_ceil(2).max(2) } else { count };
@@ -387,7 +399,7 @@ pub fn tune(
     let flow = Flow::new(job.graph, target, recipe)?.prepared_for(&[ObserverKind::Histogram, ObserverKind::Percentile]);
     let subject = OnTarget::new(job, calibrate(flow, kept, &())?)?;
     let is_unbounded = goal.is_of_accuracy() || target.float_type().is_some();
-    let own_bits = || if is_unbounded { f64::INFINITY } else { weight_bits(&subject.lowered.fake_quant()).1 };
+    let own_bits = || if is_unbounded { f64::INFINITY } else { Size::of(&subject.lowered.fake_quant()).weight_bits };
     let mut search = Search {
         job,
         subject: &subject,
@@ -423,7 +435,7 @@ pub fn tune(
         finding.fix = Fix { summary: ALLOW_MORE.to_owned(), ..Fix::default() };
     }
     results.ranked.retain(|own| own.finding.kind == Kind::Unsupported || own.finding.severity == Severity::Error);
-    let is_met = goal.fits(score.bits) && goal.is_reached(score.judgement, 0.0) && score.refused == 0;
+    let is_met = goal.fits(&score) && goal.is_reached(score.judgement, 0.0) && score.refused == 0;
     let is_damaged = !goal.is_of_accuracy() && score.judgement.is_damaged();
     let outliers = if !is_met || is_damaged { layers::outliers(&layers) } else { Vec::new() };
     let tune = Tuning {
@@ -435,5 +447,6 @@ pub fn tune(
         chosen,
         outliers,
     };
-    Ok(Report { tune: Some(tune), mean_weight_bits: Some(Number(score.bits)), ..results.report(&last) })
+    let [mean_weight_bits, mean_activation_bits] = [score.bits, score.activation_bits].map(|bits| Some(Number(bits)));
+    Ok(Report { tune: Some(tune), mean_weight_bits, mean_activation_bits, ..results.report(&last) })
 }

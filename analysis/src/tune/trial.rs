@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::{Graph, Op};
 use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Edit, Scales};
 
@@ -39,6 +38,7 @@ pub struct Score {
     pub judgement: Judgement,
     pub loss: f64,
     pub bits: f64,
+    pub activation_bits: f64,
     pub refused: usize,
 }
 
@@ -64,20 +64,4 @@ impl Loss {
         };
         (Judgement { sqnr_db, kl, ..Judgement::worst(each) }, loss)
     }
-}
-
-/// The number of weights, and their mean bits.
-pub fn weight_bits(fake_quant: &Graph) -> (f64, f64) {
-    let fixed = fake_quant.fixed_values();
-    let (mut count, mut total) = (0.0, 0.0);
-    for (_, node) in fake_quant.nodes().filter(|(_, node)| node.op.has_weights() && fixed[node.inputs[1].index()]) {
-        let size = fake_quant[node.inputs[1]].shape().unwrap_or_default().iter().product::<usize>() as f64;
-        let bits = fake_quant.behind(node.inputs[1]).find_map(|step| match &fake_quant[step].op {
-            Op::Dequantize(encoding) => Some(encoding.bits()),
-            Op::RoundTo(_) => Some(16),
-            _ => None,
-        });
-        (count, total) = (count + size, total + size * f64::from(bits.unwrap_or(32)));
-    }
-    (count, if count > 0.0 { total / count } else { 0.0 })
 }

@@ -93,6 +93,8 @@ fn report(seed: usize, is_planted: bool, input: Input) -> (Report, Vec<String>) 
         thresholds: Thresholds::default(),
         output_kinds: &Default::default(),
         diagnose: true,
+        no_float: false,
+        transforms: false,
         purpose: Purpose::Diff,
         progress: &(),
     };

@@ -241,6 +241,8 @@ fn report(seed: usize, is_planted: bool) -> (Report, String) {
         thresholds: Thresholds::default(),
         output_kinds: &Default::default(),
         diagnose: seed.is_multiple_of(7),
+        no_float: false,
+        transforms: false,
         purpose: Purpose::Diff,
         progress: &(),
     };

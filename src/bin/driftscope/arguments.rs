@@ -160,6 +160,16 @@ pub struct Diff {
 }
 
 #[derive(Args)]
+struct Fixes {
+    /// Propose no fix that takes a node off the target
+    #[arg(long)]
+    no_float: bool,
+    /// Also try fixes that change the model and keep its float function
+    #[arg(long)]
+    transforms: bool,
+}
+
+#[derive(Args)]
 pub struct Compared {
     /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
     #[arg(value_name = "BASELINE")]
@@ -174,6 +184,8 @@ pub struct Compared {
     targets: Vec<String>,
     #[command(flatten)]
     shared: Shared,
+    #[command(flatten)]
+    fixes: Fixes,
     /// Measure without the experiments that weigh findings and try fixes
     #[arg(long)]
     no_diagnose: bool,
@@ -189,6 +201,7 @@ impl From<Compared> for DiffOptions {
         (options.candidate, options.mapping, options.targets) = (given.candidate, given.mapping, given.targets);
         (options.setup, options.thresholds, options.diagnose) =
             (given.kinds.added_to(given.shared), given.thresholds.into(), !given.no_diagnose);
+        (options.setup.no_float, options.setup.transforms) = (given.fixes.no_float, given.fixes.transforms);
         options
     }
 }
@@ -297,6 +310,11 @@ pub struct Tune {
     /// The budget: the mean over the weights of linear layers and convolutions, scales not counted
     #[arg(long, value_name = "MEAN", value_parser = positive)]
     max_weight_bits: Option<f64>,
+    /// The budget: the mean width of those layers' inputs, each weighted by its multiplications
+    #[arg(long, value_name = "MEAN", value_parser = positive)]
+    max_activation_bits: Option<f64>,
+    #[command(flatten)]
+    fixes: Fixes,
     /// The goal: this SQNR in every output
     #[arg(long, value_name = "DB", value_parser = finite, allow_negative_numbers = true)]
     min_sqnr: Option<f64>,
@@ -321,6 +339,8 @@ impl Tune {
         (own.setup, own.goal.min_block_size) = (self.kinds.added_to(self.shared), self.min_block_size.into());
         (own.goal.max_weight_bits, own.goal.min_sqnr_db, own.goal.max_kl) =
             (self.max_weight_bits, self.min_sqnr, self.max_kl);
+        own.goal.max_activation_bits = self.max_activation_bits;
+        (own.setup.no_float, own.setup.transforms) = (self.fixes.no_float, self.fixes.transforms);
         (own, self.outputs)
     }
 }

@@ -1,8 +1,9 @@
 //! Merges several nodes into one.
 
-use driftscope_graph::op::{Binary, Norm, Reduce, Slide, Unary};
+use driftscope_graph::op::{Binary, Norm, Slide, Unary};
 use driftscope_graph::{Class, Graph, Node, Op, Rewriter, Size, ValueId};
 
+use super::norms::SpelledOut;
 use crate::vendors::{Rewrites, Tools};
 
 /// For each value, whether the flow works it out before it quantizes: if it comes from stored tensors alone. What starts
@@ -116,29 +117,6 @@ fn unnamed(rw: &mut Rewriter, graph: &Graph, operand: ValueId) -> ValueId {
     if graph[operand].constant().is_some() { rw.copy_with(operand, &[]) } else { rw.moved(operand) }
 }
 
-/// `x * rsqrt(mean(x²) + epsilon)` over the last axis, or `x / sqrt(..)`: gives `x` and epsilon.
-fn spelled_out_norm(graph: &Graph, value: ValueId) -> Option<(ValueId, f64)> {
-    let operand = |value: ValueId, at: usize| graph.skip_identities(graph[value].inputs[at]);
-    let either_order =
-        |value: ValueId| [(operand(value, 0), operand(value, 1)), (operand(value, 1), operand(value, 0))];
-    let (x, root) = match graph[value].op {
-        Op::Binary(Binary::Mul) => either_order(value)
-            .into_iter()
-            .find(|(_, root)| matches!(graph[*root].op, Op::Unary(Unary::Rsqrt | Unary::Pow(-0.5))))?,
-        Op::Binary(Binary::Div) => Some(either_order(value)[0])
-            .filter(|(_, root)| matches!(graph[*root].op, Op::Unary(Unary::Sqrt | Unary::Pow(0.5))))?,
-        _ => return None,
-    };
-    let sum = Some(operand(root, 0)).filter(|&sum| matches!(graph[sum].op, Op::Binary(Binary::Add)))?;
-    let (mean, epsilon) =
-        either_order(sum).into_iter().find_map(|(mean, epsilon)| Some((mean, graph[epsilon].scalar()?)))?;
-    let last = graph[x].rank()?.checked_sub(1)?;
-    matches!(&graph[mean].op, Op::Reduce { kind: Reduce::Mean, axes, keep: true } if axes == &[last]).then_some(())?;
-    let square = operand(mean, 0);
-    let is_square = matches!(graph[square].op, Op::Unary(Unary::Pow(2.0)) | Op::Binary(Binary::Mul));
-    (is_square && (0..graph[square].inputs.len()).all(|at| operand(square, at) == x)).then_some((x, epsilon))
-}
-
 /// Recognises RMS norms that are spelled out, with their weights.
 pub fn rms_norms(graph: &Graph) -> Graph {
     let fixed = graph.fixed_values();
@@ -148,11 +126,13 @@ pub fn rms_norms(graph: &Graph) -> Graph {
             let Op::Binary(Binary::Mul) = node.op else { return None };
             [(0, 1), (1, 0)].into_iter().find_map(|(norm, weight)| {
                 let (found, weight) =
-                    (spelled_out_norm(graph, graph.skip_identities(node.inputs[norm]))?, node.inputs[weight]);
+                    (SpelledOut::ending_at(graph, graph.skip_identities(node.inputs[norm]))?, node.inputs[weight]);
                 (fixed[weight.index()] && graph[weight].rank() == Some(1)).then_some((found, Some(weight)))
             })
         };
-        let Some(((x, epsilon), weight)) = weighted().or_else(|| Some((spelled_out_norm(graph, value)?, None))) else {
+        let Some((SpelledOut { x, epsilon, .. }, weight)) =
+            weighted().or_else(|| Some((SpelledOut::ending_at(graph, value)?, None)))
+        else {
             return rw.copy(value);
         };
         let operands: Vec<ValueId> = [x].into_iter().chain(weight).map(|operand| rw.moved(operand)).collect();

@@ -136,6 +136,12 @@ pub fn rescaled(encoding: Arc<Encoding>, layer: &str, searched: &Scales) -> Arc<
     }
 }
 
+/// With no scale below this. A zero point that stays still covers the range.
+pub fn at_least(weight: Arc<Encoding>, least: f64) -> Arc<Encoding> {
+    let scales = weight.scales.iter().map(|scale| scale.max(f64::from(least as f32))).collect();
+    Arc::new(Encoding { scales, ..(*weight).clone() })
+}
+
 /// With each scale raised, where need be, until its part of the bias fits an int32.
 pub fn fitting_bias(weight: Arc<Encoding>, input_scale: f64, bias: &Tensor) -> Arc<Encoding> {
     /// ONNX Runtime's allowance for the rounding of the scales.

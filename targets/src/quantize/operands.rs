@@ -6,7 +6,7 @@ use driftscope_graph::op::ConstantKind;
 use driftscope_graph::{Class, DType, Encoding, Op, OriginId, ValueId};
 
 use super::activations::{Activations, Context};
-use super::encodings::{WeightStyle, bias_encoding, fitting_bias, own_bias_encoding, rescaled};
+use super::encodings::{WeightStyle, at_least, bias_encoding, fitting_bias, own_bias_encoding, rescaled};
 use super::roles::Roles;
 use super::{CACHE_FORMAT, Chosen, given};
 use crate::Result;
@@ -160,6 +160,9 @@ impl<'a> Operands<'a> {
         }
         let measured = memo.weight_encoding(program, (reader, at), style, tools)?;
         let mut encoding = rescaled(measured, &node.origin.name, &settings.scales);
+        if let Some(least) = self.context.settings_of(reader).min_weight_scale {
+            encoding = at_least(encoding, least);
+        }
         if let (true, Some(&bias), Some(input)) =
             (tools.quantizer.fits_biases, node.inputs.get(at + 1), &self.layer.input)
             && self.role(reader, at + 1, style.activation_bits) == Operand::Bias

@@ -95,7 +95,10 @@ impl Search<'_> {
         // Values that match are open only for their order of axes.
         let is_matched = saved.get(&value).is_some_and(|link| link.db >= STRONG_DB);
         // The fault may be a product more or less.
-        let may_be = |link: &Link| self.is_plausible(link) || (proof == Proof::InStep && self.products(link)[0].abs_diff(self.products(link)[1]) == 1);
+        let may_be = |link: &Link| {
+            self.is_plausible(link)
+                || (proof == Proof::InStep && self.products(link)[0].abs_diff(self.products(link)[1]) == 1)
+        };
         let each_layout = |&(option, _): &Choice| {
             let (tensor, truth) = (tensor.as_ref()?, self.truth(option)?);
             let links = Layout::options(tensor.shape(), truth.shape())
@@ -103,11 +106,7 @@ impl Search<'_> {
                 .filter(|layout| !is_matched || *layout == Layout::Same)
                 .take(GUESSED_LAYOUTS)
                 .filter_map(|layout| self.link(value, tensor, option, is_computed, Some(vec![layout])));
-            Some(
-                links
-                    .filter(|link| !link.is_echo && may_be(link) && !self.is_spoken_for(link))
-                    .collect::<Vec<_>>(),
-            )
+            Some(links.filter(|link| !link.is_echo && may_be(link) && !self.is_spoken_for(link)).collect::<Vec<_>>())
         };
         let proposals: Vec<Link> = options
             .iter()
@@ -130,8 +129,10 @@ impl Search<'_> {
             let later = || self.links.range(value..).skip(1);
             let gain = own_db + later().filter(is_better).map(|(_, link)| link.db.min(SETTLED_DB)).sum::<f64>();
             let is_helped = later().filter(is_better).any(|(_, link)| link.computes);
-            let is_in_step = later().filter(|(_, link)| link.computes).take(PROVING_PAIRS).all(|(_, link)| link.db >= ECHO_DB);
-            if is_helped && (is_in_step || proof == Proof::Helped) && best.as_ref().is_none_or(|(most, _)| gain > *most) {
+            let is_in_step =
+                later().filter(|(_, link)| link.computes).take(PROVING_PAIRS).all(|(_, link)| link.db >= ECHO_DB);
+            if is_helped && (is_in_step || proof == Proof::Helped) && best.as_ref().is_none_or(|(most, _)| gain > *most)
+            {
                 best = Some((gain, self.links.clone()));
             }
         }
@@ -146,7 +147,7 @@ impl Search<'_> {
             last = next;
             let pairs = || self.links.range(guess..=next).skip(1).filter(|(_, link)| link.computes);
             let is_lost = pairs().take(PROVING_PAIRS).filter(|(_, link)| link.db < ECHO_DB).count() > 1
- || (count > REACH && pairs().count() == 0);
+                || (count > REACH && pairs().count() == 0);
             if proof == Proof::InStep && is_lost {
                 return;
             }
@@ -157,7 +158,8 @@ impl Search<'_> {
     /// result, as in a norm. So those steps are tried too.
     fn last_guess(&mut self, value: ValueId, saved: &Links, proof: Proof, guesses: &mut usize) -> Option<Links> {
         let (mut most, mut links) = self.best_guess(value, saved, proof, guesses)?;
-        let later = self.graph().nodes().skip(value.index() + 1).map(|(own, _)| own).filter(|&own| self.is_eligible(own));
+        let later =
+            self.graph().nodes().skip(value.index() + 1).map(|(own, _)| own).filter(|&own| self.is_eligible(own));
         let is_left = |own: &ValueId| links.get(own).is_none_or(|link| link.is_echo || link.db < STRONG_DB);
         for step in Vec::from_iter(later.take_while(is_left).take(REACH / 2)) {
             if let Some(better) = self.best_guess(step, saved, proof, guesses).filter(|(gain, _)| *gain >= most) {

@@ -82,7 +82,8 @@ impl Cause {
     pub fn at_original(self, baseline: &Region) -> Self {
         let nodes = baseline.steps.iter().rev().map(|step| &baseline.graph[step.source]);
         let mut plain = nodes.filter(|node| !matches!(node.op, Op::Binary(_)));
-        let origin = plain.find(|node| Some(operator(&node.op)) == self.extra).map_or(&self.origin, |node| &node.origin);
+        let origin =
+            plain.find(|node| Some(operator(&node.op)) == self.extra).map_or(&self.origin, |node| &node.origin);
         Self { origin: origin.clone(), ..self }
     }
 

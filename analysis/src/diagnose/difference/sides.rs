@@ -216,7 +216,8 @@ impl<'a> Sides<'a> {
                     continue;
                 }
                 // A softmax, for one, gives the same from several of the steps that spell it out. The first is meant.
-                let is_nearer = |cut: &Self| found.as_ref().is_none_or(|found| self.agreement(&found.got, &cut.got) < EXPLAINED_DB);
+                let is_nearer =
+                    |cut: &Self| found.as_ref().is_none_or(|found| self.agreement(&found.got, &cut.got) < EXPLAINED_DB);
                 let accounts = |cut: &Self| cut.db < EXACT_DB && self.reproduces([(own, cut.got_as_held())].into());
                 found = self.cuts(own, other).into_iter().filter(is_nearer).find(accounts).or(found);
             }

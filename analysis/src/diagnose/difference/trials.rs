@@ -124,7 +124,8 @@ impl<'s, 'a> Search<'s, 'a> {
     fn consider(&mut self, trial: Trial, db: f64) {
         // A pattern has the freedom to fit some of the rounding too.
         let lead = if matches!(trial.idea, Idea::Follows(..)) { EXPLAINED_DB } else { PLAINER_DB };
-        let needed = |(best, db): &(Trial, f64)| db + if matches!(best.idea, Idea::Follows(..)) { PLAINER_DB } else { lead };
+        let needed =
+            |(best, db): &(Trial, f64)| db + if matches!(best.idea, Idea::Follows(..)) { PLAINER_DB } else { lead };
         if db >= self.best.as_ref().map_or(self.bar, needed) {
             self.best = Some((trial, db));
         }
@@ -202,12 +203,16 @@ impl<'s, 'a> Search<'s, 'a> {
             let surplus = if self.sides.is_opaque { 0 } else { region.operators().count().saturating_sub(theirs) };
             let earlier = BTreeSet::from_iter(before.iter().flat_map(|&own| region.steps[own].inputs.clone()));
             for to in earlier.into_iter().rev() {
-                let is_alike = region.steps[to].is_fixed == step.is_fixed && region.steps[to].value.len() == step.value.len();
+                let is_alike =
+                    region.steps[to].is_fixed == step.is_fixed && region.steps[to].value.len() == step.value.len();
                 if is_alike && region.origin(region.maker(to)).id != region.origin(at).id {
                     let kept = region.ancestors(to);
                     let skipped = before.iter().filter(|&&own| kept.get(own) != Some(&true)).count();
                     let operands = vec![Operand::Value(to)];
-                    all.push((skipped.abs_diff(surplus), Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped }));
+                    all.push((
+                        skipped.abs_diff(surplus),
+                        Trial { side, at, op: Op::Identity, operands, idea: Idea::Skipped },
+                    ));
                 }
             }
         }

@@ -86,8 +86,10 @@ impl Inquiry<'_> {
         let reals =
             steps.filter(|step| !step.is_fixed && step.value.dtype().is_float() && !self.map.holds_mask(step.source));
         let magnitude = |step: &Step| step.value.values::<f64>().iter().fold(0.0, |most, value| value.abs().max(most));
-        let is_lost = !self.map.holds_mask(self.node.pair.baseline) || stats.candidate.nonfinite() > stats.baseline.nonfinite();
-        let mut all = is_lost.then(|| (self.origin, stats.baseline.magnitude()))
+        let is_lost =
+            !self.map.holds_mask(self.node.pair.baseline) || stats.candidate.nonfinite() > stats.baseline.nonfinite();
+        let mut all = is_lost
+            .then(|| (self.origin, stats.baseline.magnitude()))
             .into_iter()
             .chain(reals.map(|step| (&self.map.graph[step.source].origin, magnitude(step))));
         let (origin, largest) =

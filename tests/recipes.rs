@@ -70,7 +70,7 @@ fn symmetry_and_fixed_encodings_are_kept() {
 #[test]
 fn mistakes_are_named_with_a_suggestion() {
     let cases: [(&str, &[&str]); 11] = [
-        ("[[rule]]\nfloat = true", &["version = 1"]),
+        ("version = 'one'\n[[rule]]\nfloat = true", &["version = 1"]),
         ("version = 2\nnew_key = 1", &["version 2"]),
         ("version = 1\n[[rules]]\nfloat = true", &["did you mean `rule`"]),
         ("version = 1\n[[rule]]\n[[rule]]\nwieght_bits = 4", &["rule 2", "did you mean `weight_bits`"]),

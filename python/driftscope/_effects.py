@@ -12,6 +12,8 @@ from driftscope._recipe import KEYS, Recipe, Settings
 
 ANNOTATION = "quantization_annotation"
 LAYERS = ("linear", "conv1d", "conv2d", "conv3d", "convolution", "conv_transpose1d", "conv_transpose2d")
+# These have no tensor of their own to quantize.
+CASTS = ("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach")
 
 
 def operator(node: Node) -> str:
@@ -22,23 +24,23 @@ def operand_specs(node: Node) -> dict[Node, Any]:
     return node.meta[ANNOTATION].input_qspec_map if ANNOTATION in node.meta else {}
 
 
-def _result_spec(node: Node) -> Any:
+def result_spec(node: Node) -> Any:
     return node.meta[ANNOTATION].output_qspec if ANNOTATION in node.meta else None
 
 
-def _bits(spec: Any) -> int | None:
+def bits_of(spec: Any) -> int | None:
     """The width of the codes, also where they are shared with another tensor."""
     seen = set()
     while isinstance(spec, SharedQuantizationSpec) and (shared := spec.edge_or_node) not in seen:
         seen.add(shared)
-        spec = operand_specs(shared[1]).get(shared[0]) if isinstance(shared, tuple) else _result_spec(shared)
+        spec = operand_specs(shared[1]).get(shared[0]) if isinstance(shared, tuple) else result_spec(shared)
     if getattr(spec, "quant_max", None) is None:
         return None
     return int(spec.quant_max - spec.quant_min).bit_length()
 
 
 def _activation_specs(node: Node) -> Iterator[Any]:
-    yield _result_spec(node)
+    yield result_spec(node)
     yield from (spec for operand, spec in operand_specs(node).items() if operand.op != "get_attr")
     if node.op != "call_function":
         yield from (operand_specs(reader).get(node) for reader in node.users)
@@ -49,15 +51,18 @@ def _weight_spec(layer: Node) -> Any:
 
 
 def _is_grouped(layer: Node, own: Settings) -> bool:
-    by_channel = getattr(_weight_spec(layer), "qscheme", None) in (torch.per_channel_symmetric, torch.per_channel_affine)
+    by_channel = getattr(_weight_spec(layer), "qscheme", None) in (
+        torch.per_channel_symmetric,
+        torch.per_channel_affine,
+    )
     return bool(by_channel == (own["granularity"] != "tensor"))
 
 
 # By a field of the settings: whether a node shows it.
 SHOWN: dict[str, Callable[[Node, Settings], bool]] = {
-    "float": lambda node, own: (_result_spec(node) is None) == bool(own["float"]),
-    "activation_bits": lambda node, own: own["activation_bits"] in map(_bits, _activation_specs(node)),
-    "weight": lambda node, own: _bits(_weight_spec(node)) == own["weight"]["bits"],
+    "float": lambda node, own: (result_spec(node) is None) == bool(own["float"]),
+    "activation_bits": lambda node, own: own["activation_bits"] in map(bits_of, _activation_specs(node)),
+    "weight": lambda node, own: bits_of(_weight_spec(node)) == own["weight"]["bits"],
     "granularity": _is_grouped,
 }
 # Those that driftscope's own code carries out, and notes in `Recipe.applied`.
@@ -66,7 +71,7 @@ OF_LAYERS = ("weight", "granularity", "min_weight_scale")
 
 
 def _concerns(field: str, node: Node, own: Settings, default: Settings) -> bool:
-    if field in OF_LAYERS and operator(node) not in LAYERS:
+    if (field in OF_LAYERS and operator(node) not in LAYERS) or operator(node) in CASTS:
         return False
     return bool(own[field] != default[field] and (field in ("float", "mask_value") or not own["float"]))
 

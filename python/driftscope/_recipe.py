@@ -61,6 +61,10 @@ class Recipe:
         # In a module, a parameter or a buffer goes by its path.
         self.stored = {spec.target: spec.arg.name for spec in program.graph_signature.input_specs if spec.target}
         self.names = {node.name for node in program.graph.nodes}
+        self.operands = {
+            node.name: {operand.name for operand in node.all_input_nodes if operand.op == "call_function"}
+            for node in program.graph.nodes
+        }
         # The rules' numbers, each with a field of the settings that was carried out.
         self.applied: set[tuple[int, str]] = set()
 
@@ -105,10 +109,14 @@ class Recipe:
         )
 
     def mark_new_nodes(self, model: GraphModule) -> None:
-        """A node that a rewrite left unmarked is a step of the node that reads it."""
+        """A node that a rewrite left unmarked is a step of the node that has gone from before its reader, or of that."""
+        kept = {node: self.name(node) for node in model.graph.nodes if self.name(node)}
+        gone = self.names - set(kept.values())
         for node in reversed(model.graph.nodes):
-            if not self.name(node) and node.users:
-                node.meta[TAG] = self.name(next(iter(node.users)))
+            if node not in kept and node.users:
+                reader = next(iter(node.users))
+                lost = gone & self.operands.get(kept.get(reader, ""), set())
+                node.meta[TAG] = lost.pop() if len(lost) == 1 else self.name(reader)
 
     def replace_masks(self, model: GraphModule) -> None:
         for node in model.graph.nodes:

@@ -8,10 +8,10 @@ from executorch.backends.arm import quantizer as arm
 from executorch.backends.arm.quantizer.arm_quantizer_utils import NodeFinder
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantizer import Quantizer
+from torchao.quantization.pt2e.quantizer import Quantizer, SharedQuantizationSpec
 
 from driftscope._diff import File
-from driftscope._effects import LAYERS, operator
+from driftscope._effects import ANNOTATION, LAYERS, bits_of, operand_specs, operator, result_spec
 from driftscope._quantizer import RecipeQuantizer
 from driftscope._recipe import Recipe, Settings
 
@@ -90,7 +90,18 @@ class _ArmQuantizer(RecipeQuantizer):
             self.known.add(choice)
 
     def adjust(self, model: GraphModule) -> None:
-        """Everything that passes `check` is one of Arm's settings."""
+        """A node that shares its encoding gets its neighbours' width whatever it is told, so a wider one gets its own."""
+        for node in model.graph.nodes:
+            choice = self.choice(node)
+            if choice and isinstance(result_spec(node), SharedQuantizationSpec):
+                operands = operand_specs(node)
+                if operands and choice[0] > (bits_of(result_spec(node)) or 0):
+                    first = next(iter(operands))
+                    is_wide = bits_of(result_spec(first)) == choice[0]
+                    shared = SharedQuantizationSpec((first, node))
+                    operands.update(dict.fromkeys(operands, shared))
+                    operands[first] = SharedQuantizationSpec(first) if is_wide else _config(choice).input_activation
+                    node.meta[ANNOTATION].output_qspec = shared
 
 
 def quantizer(recipe: File, program: ExportedProgram, target: str, compile_spec: Any) -> Quantizer:

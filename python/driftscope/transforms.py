@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from driftscope._command import DriftscopeError
 from driftscope._diff import File
-from driftscope._effects import operator
+from driftscope._effects import CASTS, operator
 from driftscope._recipe import Recipe
 
 __all__ = ["transformed"]
@@ -19,7 +19,6 @@ __all__ = ["transformed"]
 SAME_DB = 80
 # Where each whole norm has its epsilon, and the default.
 EPSILONS = {"layer_norm": (4, 1e-5), "native_layer_norm": (4, 1e-5), "rms_norm": (3, torch.finfo(torch.float32).eps)}
-CASTS = ("to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach")
 
 
 def _scaled(x: Node, reader: Node, factor: float) -> Node:

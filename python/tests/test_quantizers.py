@@ -53,3 +53,104 @@ def test_a_recipe_gives_in_the_real_quantizer_what_diff_predicts(target, tmp_pat
     plain = real.pop("plain")
     assert plain > 25
     assert all(changed < plain - 3 for changed in real.values()), real
+
+
+def exported(model, x):
+    import torch
+
+    return torch.export.export(model.eval(), (x,))
+
+
+def real_and_predicted_db(model, x, target, rules, tmp_path):
+    import torch
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    (recipe := tmp_path / "recipe.toml").write_text(rules)
+    with torch.no_grad():
+        report = driftscope.diff(exported(model, x), targets=target, inputs=[x], recipe=recipe, diagnose=False)
+        expected, program = model(x), exported(model, x)
+        observed = prepare_pt2e(program.module(check_guards=False), quantizer(target, recipe, program))
+        observed(x)
+        noise = (expected - convert_pt2e(observed)(x)).square().sum()
+    return float(10 * torch.log10(expected.square().sum() / noise)), report.comparisons[-2].outputs[0].sqnr_db
+
+
+def computing(function, **parts):
+    from torch import nn
+
+    model = type("Model", (nn.Module,), {"forward": function})()
+    for name, part in parts.items():
+        setattr(model, name, part)
+    return model
+
+
+def assert_mended(model, x, target, rules, tmp_path, start=""):
+    plain, _ = real_and_predicted_db(model, x, target, start, tmp_path)
+    real, predicted = real_and_predicted_db(model, x, target, start + rules, tmp_path)
+    assert real > plain + 10
+    assert real == pytest.approx(predicted, abs=2)
+
+
+def test_a_mask_that_is_an_integer_is_replaced(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    hidden = torch.nn.Buffer(torch.ones(8, 8).triu(1).bool())
+    model = computing(
+        lambda own, x: (x + torch.zeros_like(x).masked_fill(own.hidden, -50000)).softmax(-1), hidden=hidden
+    )
+    assert_mended(
+        model, torch.randn(4, 8, 8), "htp:16a8w", '[[rule]]\nop = "masked_fill"\nmask_value = -20\n', tmp_path
+    )
+
+
+def test_a_concatenation_gets_16_bits_in_arms_quantizer(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    model = computing(
+        lambda own, x: (torch.cat([own.layer(x), own.large], -1) * own.weights).sum(-1),
+        layer=torch.nn.Linear(8, 8),
+        large=torch.nn.Buffer(torch.full((16, 1), 60.0)),
+        weights=torch.nn.Buffer(torch.tensor([1.0] * 8 + [0.0])),
+    )
+    rules = '[[rule]]\nnode = ["cat", "mul", "b_large", "b_weights"]\nactivation_bits = 16\n'
+    assert_mended(model, torch.randn(16, 8), "tosa:8a8w", rules, tmp_path)
+
+
+def test_a_least_weight_scale_makes_room_for_the_bias(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3))
+    model[0].weight.data[:4] *= 1e-7
+    model[0].bias.data[:4] = 2
+    assert_mended(model, torch.randn(1, 3, 8, 8), "htp:16a8w", "[[rule]]\nmin_weight_scale = 2e-5\n", tmp_path)
+
+
+@pytest.mark.parametrize("target", ["tosa:8a8w", "htp:16a8w"])
+def test_a_rule_without_effect_is_refused(target, tmp_path):
+    import torch
+
+    model, rules = torch.nn.Sequential(torch.nn.Linear(4, 4)), '[[rule]]\nop = "linear"\nmask_value = -20\n'
+    with pytest.raises(driftscope.DriftscopeError, match="rule 1: `mask_value` has no effect"):
+        real_and_predicted_db(model, torch.randn(2, 4), target, rules, tmp_path)
+
+
+def test_rescaled_norms_survive_fp16_in_pytorch(tmp_path):
+    import driftscope.transforms
+    import torch
+
+    torch.manual_seed(0)
+    model = computing(
+        lambda own, x: own.whole(x) + x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 50.0),
+        whole=torch.nn.LayerNorm(16, eps=50.0),
+    )
+    x, recipe = 400 * torch.randn(4, 16), tmp_path / "recipe.toml"
+    recipe.write_text("[[rule]]\nnorm_scale = 0.125\n")
+    rescaled = driftscope.transforms.transformed(recipe, exported(model, x), "float:fp16")
+    with torch.no_grad():
+        expected = model(x)
+        errors = [(own.half()(x.half()) - expected).abs().max() for own in (rescaled, model)]
+    assert errors[0] < 0.01
+    assert errors[1] > 1

@@ -109,7 +109,11 @@ fn cost(cost: &Cost) -> String {
         (share != more_share).then(|| format!("from {share} to {more_share} of multiplications at 16 bits or more")),
     ];
     let parts: Vec<String> = parts.into_iter().flatten().collect();
-    if parts.is_empty() { "; no cost in layers or weights".to_owned() } else { format!("; cost: {}", parts.join(", ")) }
+    if parts.is_empty() {
+        "; on the chip, at the same size".to_owned()
+    } else {
+        format!("; cost: {}", parts.join(", "))
+    }
 }
 
 pub(crate) fn joint_fix(fix: &JointFix) -> String {

@@ -35,6 +35,7 @@ use crate::report::{Cost, Finding, JointFix, Kind};
 const CLEAR_GAIN_DB: f64 = 3.0;
 /// What one cause must cost an output that is passable, to be an error.
 const GRAVE_LOSS_DB: f64 = 2.0 * CLEAR_GAIN_DB;
+const SAME_MARGIN_DB: f64 = 0.5;
 /// An output with more margin than this is sound, whatever any one cause costs it.
 const SAFE_MARGIN_DB: f64 = 10.0;
 
@@ -230,9 +231,17 @@ impl<'a> Inquest<'a> {
                 _ => Arithmetic::Simulated,
             })
         };
-        let each = lab.measure_all(&due.iter().map(alone).collect::<Vec<_>>());
-        for (suspect, alone) in due.into_iter().zip(each) {
+        let trials: Vec<Experiment> = due.iter().map(alone).collect();
+        for ((suspect, alone), trial) in due.into_iter().zip(lab.measure_all(&trials)).zip(trials) {
             let Some(alone) = alone else { continue };
+            // A layer whose bias overflows has its weights' error too, which is there with or without the overflow.
+            let makes_room = |remedy: &&Remedy| remedy.change().is_some_and(|own| own.min_weight_scale.is_some());
+            let room = suspect.remedies.iter().find(makes_room).and_then(|own| self.examiner.edit(self.job.graph, own));
+            let mended = room.and_then(|edit| lab.measure(&trial.edited([&edit])));
+            if mended.is_some_and(|mended| (mended.margin - alone.margin).abs() < SAME_MARGIN_DB) {
+                suspect.verdict = Verdict::Harmless;
+                continue;
+            }
             suspect.record_alone(alone);
             // An observer may clip what it has seen, by design.
             let is_by_design = suspect.kind == Kind::Saturation && self.job.calibration.is_none() && !is_damaged;

@@ -31,6 +31,7 @@ const FP16_MASK: f64 = -1e4;
 const NORM_ROOM: f64 = 1.5;
 /// A bias is to fill no more of its int32 than one part in so many.
 const BIAS_ROOM: f64 = 2.0;
+const SAME_SCALE: f64 = 1e-3;
 /// Fp16 has hardly a bit for a smaller one.
 const TINY_EPSILON: f64 = 1e-6;
 
@@ -298,6 +299,10 @@ fn room_for_biases(lowering: &Lowering, layers: &Nodes) -> Option<Remedy> {
     let needed = |layer: &Node| {
         let input = graph.behind(layer.inputs[0]).find_map(|step| graph[step].encoding.as_ref())?;
         let codes = graph.behind(*layer.inputs.get(2)?).find(|&step| matches!(graph[step].op, Op::Quantize(_)))?;
+        // A bias that has a scale of its own gains nothing from the weights'.
+        let Op::Dequantize(weight) = &graph[layer.inputs[1]].op else { return None };
+        let ratio = graph[codes].encoding.as_ref()?.scale() / (input.scale() * weight.scale());
+        ((ratio - 1.0).abs() < SAME_SCALE).then_some(())?;
         let bias = program.fixed_value(graph[codes].inputs[0]).ok()?;
         let largest = bias.values::<f64>().iter().fold(0.0, |most, value| value.abs().max(most));
         Some(BIAS_ROOM * largest / input.scale() / f64::from(i32::MAX))

@@ -59,7 +59,7 @@ fn averages(settings: &Settings) -> Option<bool> {
 impl<'a> Activations<'a> {
     pub fn new(context: Context<'a>, roles: &Roles) -> Self {
         let graph = context.program.graph();
-        let sharing = Sharing::new(graph, roles, context.tools);
+        let sharing = Sharing::new(graph, roles, context.settings, context.tools);
         let kind = |first: ValueId| {
             let format = context.settings_of(first).activation(context.tools);
             let is_fixed = (context.tools.quantizer.fixed_encoding)(&graph[first].op, format).is_some();

@@ -1,9 +1,10 @@
 //! Tensors that have one observer, and so one encoding.
 
-use driftscope_graph::{DType, Graph, ValueId};
+use driftscope_graph::{DType, Graph, Node, ValueId};
 
 use super::roles::Roles;
 use crate::prepare::folded_constants;
+use crate::settings::SettingsTable;
 use crate::vendors::Tools;
 use crate::vendors::quantizer::Annotation;
 
@@ -21,6 +22,8 @@ pub struct Sharing {
     groups: Vec<Group>,
     /// Constants of which each reader has a copy, so that they join no two groups.
     copied: Vec<bool>,
+    /// Each node's bits, in a flow where a wider node does not share its operands' observer. Else all are the same.
+    widths: Vec<u32>,
 }
 
 fn leader(leaders: &mut [usize], mut at: usize) -> usize {
@@ -31,7 +34,11 @@ fn leader(leaders: &mut [usize], mut at: usize) -> usize {
 }
 
 impl Sharing {
-    pub fn new(graph: &Graph, roles: &Roles, tools: &Tools) -> Self {
+    pub fn new(graph: &Graph, roles: &Roles, settings: &SettingsTable, tools: &Tools) -> Self {
+        let width = |node: &Node| {
+            if tools.quantizer.parts_by_width { settings.of(&node.origin).activation(tools).bits } else { 0 }
+        };
+        let widths = Vec::from_iter(graph.nodes().map(|(_, node)| width(node)));
         let copied = folded_constants(graph, tools);
         let (mut leaders, mut shown_again) = (Vec::from_iter(0..graph.len()), Vec::new());
         for (value, node) in graph.nodes() {
@@ -44,7 +51,7 @@ impl Sharing {
                 _ => 0,
             };
             for &input in node.inputs.iter().filter(|&&input| graph[input].dtype == DType::F32).take(sharers) {
-                if copied[input.index()] {
+                if copied[input.index()] || widths[value.index()] > widths[input.index()] {
                     shown_again.push((value, input));
                     continue;
                 }
@@ -64,7 +71,7 @@ impl Sharing {
         for (member, tensor) in shown_again {
             groups[leaders[member.index()]].observed.push(tensor);
         }
-        Self { leaders, groups, copied }
+        Self { leaders, groups, copied, widths }
     }
 
     /// The same number for all the tensors of a group, below the graph's length.
@@ -78,6 +85,7 @@ impl Sharing {
 
     /// A tensor of the group in whose encoding `reader` reads `input`.
     pub fn read_as(&self, roles: &Roles, reader: ValueId, input: ValueId) -> ValueId {
-        if self.copied[input.index()] && roles[reader].annotation == Annotation::Shared { reader } else { input }
+        let is_apart = self.copied[input.index()] || self.widths[reader.index()] > self.widths[input.index()];
+        if is_apart && roles[reader].annotation == Annotation::Shared { reader } else { input }
     }
 }

@@ -47,6 +47,7 @@ static TOSA_QUANTIZER: Tools = Tools {
         fits_biases: false,
         quantizes_for_all_readers: false,
         has_narrow_cache: false,
+        parts_by_width: true,
     },
 };
 

@@ -41,6 +41,7 @@ pub(super) static QNN_QDQ: Tools = Tools {
         fits_biases: true,
         quantizes_for_all_readers: true,
         has_narrow_cache: false,
+        parts_by_width: false,
     },
 };
 

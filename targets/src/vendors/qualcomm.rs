@@ -57,6 +57,7 @@ static QNN_QUANTIZER: Tools = Tools {
         fits_biases: false,
         quantizes_for_all_readers: false,
         has_narrow_cache: true,
+        parts_by_width: false,
     },
 };
 

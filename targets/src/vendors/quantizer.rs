@@ -90,6 +90,8 @@ pub(crate) struct Quantizer {
     /// Whether a tensor that is quantized for one reader is so for all.
     pub quantizes_for_all_readers: bool,
     pub has_narrow_cache: bool,
+    /// Whether a node that a rule makes wider than its operand gets an observer of its own.
+    pub parts_by_width: bool,
 }
 
 /// The node's operator, if it is of this class.

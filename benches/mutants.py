@@ -36,7 +36,7 @@ from fixtures import arm_flow, quantizers
 
 LEAST_RIGHT, MOST_INNOCENT = 0.95, 0.02
 # A float output is changed below this, and one in int8 if its error is this much more than the healthy model's.
-CHANGED_DB, BEYOND_ROUNDING_DB = 50, 6
+CHANGED_DB, BEYOND_ROUNDING_DB = 50.0, 6.0
 # Every so many mutants have two faults.
 DOUBLE_EVERY = 4
 OWN_MODELS: dict[str, tuple[zoo.Build, zoo.Samples]] = {
@@ -164,7 +164,8 @@ def make_mutants(name: str, folder: Path, out: Path, count: int, seed: int) -> N
     if name.endswith("int8"):
         least_db = sqnr_db(np.load(folder / "expected.npy")[0], form.output(form.load())) - BEYOND_ROUNDING_DB
     form.save(form.load(), out / "healthy")
-    cases, drawn = [], changing(form, least_db, f"{name} {seed}")
+    cases: list[list[dict[str, Any]]] = []
+    drawn = changing(form, least_db, f"{name} {seed}")
     for first in drawn:
         second = next(drawn, None) if len(cases) % DOUBLE_EVERY == DOUBLE_EVERY - 1 else None
         faults, model = [first, second] if second and not {*first.nodes} & {*second.nodes} else [first], form.load()
@@ -184,9 +185,32 @@ def make_mutants(name: str, folder: Path, out: Path, count: int, seed: int) -> N
 
 
 def report(driftscope: str, baseline: Path, candidate: Path) -> Any:
-    command = [driftscope, "diff", baseline, candidate, "--inputs", baseline.with_name("x.npy"), "--json", "-"]
+    command: list[str | Path] = [
+        driftscope,
+        "diff",
+        baseline,
+        candidate,
+        "--inputs",
+        baseline.with_name("x.npy"),
+        "--json",
+        "-",
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     return json.loads(done.stdout) if done.returncode < 2 else {"findings": [], "comparisons": [{"tensors": []}]}
+
+
+def as_seen(fault: Any, form: str, baseline: str, sources: dict[str, str]) -> Any:
+    """With the other answers that are as true of these two files. `sources` has the program's node for each of ONNX."""
+    nodes, whats = list(fault["nodes"]), list(fault["whats"])
+    if source := sources.get(nodes[0]):
+        nodes.append(source)
+        # To a program, an operator that is spelled out with a step more or less is another operator.
+        is_step = baseline.endswith("pt2") and Counter(sources.values())[source] > 1
+        whats += ["operator"] if is_step and fault["sort"].endswith(("dropped", "doubled")) else []
+    # A dump cannot tell a node that undoes itself from none.
+    if form.startswith("dump") and fault["sort"] in ("neg doubled", "reciprocal doubled"):
+        whats.append("missing-node")
+    return fault | {"nodes": nodes, "whats": whats}
 
 
 def score(driftscope: str, folder: Path, out: Path) -> Counter[str]:
@@ -196,16 +220,8 @@ def score(driftscope: str, folder: Path, out: Path) -> Counter[str]:
     # An exporter renames nodes, and may make several of one.
     renamed = {row["candidate_node"]: row["node"] for row in healthy["comparisons"][0]["tensors"]}
     sources = onnx_graphs.sources(folder / "model.onnx") if out.name.startswith("onnx") else {}
-    for index, faults in enumerate(stored["cases"]):
-        for fault in (fault for fault in faults if fault["nodes"][0] in sources):
-            source = sources[fault["nodes"][0]]
-            fault["nodes"].append(source)
-            # To the baseline, an operator that is spelled out with a step more or less is another operator.
-            if stored["baseline"].endswith("pt2") and Counter(sources.values())[source] > 1:
-                fault["whats"] += ["operator"] if fault["sort"].endswith(("dropped", "doubled")) else []
-        # A dump cannot tell a node that undoes itself from none.
-        for fault in faults if out.name.startswith("dump") else []:
-            fault["whats"] += ["missing-node"] if fault["sort"] in ("neg doubled", "reciprocal doubled") else []
+    for index, stated in enumerate(stored["cases"]):
+        faults = [as_seen(fault, out.name, stored["baseline"], sources) for fault in stated]
         findings = report(driftscope, folder / stored["baseline"], out / str(index))["findings"]
 
         def names(finding: Any, fault: Any) -> bool:

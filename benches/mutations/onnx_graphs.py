@@ -108,7 +108,7 @@ def constants(node: NodeProto, shapes: dict[str, tuple[int, ...]], makers: dict[
         if shape is None or node.op_type not in ("Conv", "Gemm", "MatMul", "LayerNormalization", "Mul", "Add"):
             continue
         changes: dict[str, Callable[[np.ndarray], Any]] = {}
-        if len(shape) > 1 and shape[-1] > 1 and not is_codes or len(shape) > 2:
+        if (len(shape) > 1 and shape[-1] > 1 and not is_codes) or len(shape) > 2:
             changes["reversed"] = lambda each: each[..., ::-1]
         if len(shape) > 1 and shape[-1] == shape[-2] > 1 and not (is_codes and len(shape) == 2):
             changes["transposed"] = lambda each: each.swapaxes(-1, -2)

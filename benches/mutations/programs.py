@@ -86,7 +86,7 @@ def attributes(node: Node) -> Iterator[Fault]:
     if op == "scaled_dot_product_attention" and values["scale"] is None:
         changes.append({"scale": 1.0})
     for change in changes:
-        whats = ("attribute", "order") if op in MOVES else ("attribute",)
+        whats: tuple[str, ...] = ("attribute", "order") if op in MOVES else ("attribute",)
         # Without its mask, or with a factor on one operand, an operator is as truly one with other nodes.
         whats += {"is_causal": ("missing-node", "extra-node"), "alpha": ("extra-node",)}.get(next(iter(change)), ())
         # An extra node lies between two, and may be reported at either.

@@ -109,7 +109,7 @@ class Recipe:
         )
 
     def mark_new_nodes(self, model: GraphModule) -> None:
-        """A node that a rewrite left unmarked is a step of the node that has gone from before its reader, or of that."""
+        """An unmarked node is a step of the node that a rewrite took from before its reader, or else of the reader."""
         kept = {node: self.name(node) for node in model.graph.nodes if self.name(node)}
         gone = self.names - set(kept.values())
         for node in reversed(model.graph.nodes):

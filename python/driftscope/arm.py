@@ -90,7 +90,7 @@ class _ArmQuantizer(RecipeQuantizer):
             self.known.add(choice)
 
     def adjust(self, model: GraphModule) -> None:
-        """A node that shares its encoding gets its neighbours' width whatever it is told, so a wider one gets its own."""
+        """A node that shares an encoding has its neighbours' width whatever it is told. A wider one gets its own."""
         for node in model.graph.nodes:
             choice = self.choice(node)
             if choice and isinstance(result_spec(node), SharedQuantizationSpec):

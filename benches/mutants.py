@@ -203,7 +203,7 @@ def as_seen(fault: Any, form: str, baseline: str, sources: dict[str, str]) -> An
     """With the other answers that are as true of these two files. `sources` has the program's node for each of ONNX."""
     nodes, whats = list(fault["nodes"]), list(fault["whats"])
     if source := sources.get(nodes[0]):
-        nodes.append(source)
+        nodes += [source, f"node_{source}"]
         # To a program, an operator that is spelled out with a step more or less is another operator.
         is_step = baseline.endswith("pt2") and Counter(sources.values())[source] > 1
         whats += ["operator"] if is_step and fault["sort"].endswith(("dropped", "doubled")) else []

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use driftscope_graph::op::{Binary, Compare};
 use driftscope_graph::{DType, NodeSet, Op, Origin, Tensor, ValueId};
+use driftscope_measures::judgement::compare_output;
 use driftscope_reference::{Program, Run, compute};
 
 use super::alteration::altered;
@@ -13,6 +14,8 @@ use super::{Arithmetic, Attempt, Candidate, Experiment, Failure, Measured, Runne
 use crate::Result;
 use crate::align::{Pair, real};
 use crate::baseline::Baseline;
+
+const FLOAT32_ROUNDING_DB: f64 = 100.0;
 
 /// An aligned tensor, which stands for the nodes between it and the aligned tensors before it.
 #[derive(Clone)]
@@ -42,6 +45,11 @@ fn with_error_of(own: &Tensor, [recomputed, dumped]: &[Tensor; 2]) -> Option<Ten
     let [own, recomputed, reals] = [own, recomputed, dumped].map(|tensor| tensor.cast(DType::F32));
     if !dumped.dtype().is_float() {
         return Some(dumped.clone());
+    }
+    // After a fault the values may be huge, and their rounding would pass for an error in the right ones.
+    let stats = compare_output(&recomputed, &reals);
+    if stats.sqnr_db() > FLOAT32_ROUNDING_DB && stats.candidate.nonfinite() == stats.baseline.nonfinite() {
+        return Some(own);
     }
     let sum = apply(Op::Binary(Binary::Add), &[&apply(Op::Binary(Binary::Sub), &[&own, &recomputed])?, &reals])?;
     let is_same = |a: &Tensor, b: &Tensor| apply(Op::Compare(Compare::Equal), &[a, b]);

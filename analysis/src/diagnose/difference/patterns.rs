@@ -84,10 +84,12 @@ fn along(tensor: &Tensor, axis: usize, source: impl Fn(usize) -> Option<usize>) 
     Tensor::new(tensor.shape(), Slices::new(&tensor.values(), tensor.shape(), axis).gathered(source))
 }
 
-/// The orders of `count` places that have a name, each as the place that one's values come from.
-fn named_orders(count: usize) -> Vec<(String, Box<dyn Fn(usize) -> usize>)> {
-    let mut all: Vec<(String, Box<dyn Fn(usize) -> usize>)> =
-        vec![("in reverse".to_owned(), Box::new(move |at| count - 1 - at))];
+/// For each place, the one that its values come from.
+type Order = Box<dyn Fn(usize) -> usize>;
+
+/// The orders of `count` places that have a name.
+fn named_orders(count: usize) -> Vec<(String, Order)> {
+    let mut all: Vec<(String, Order)> = vec![("in reverse".to_owned(), Box::new(move |at| count - 1 - at))];
     let divisors = |of: usize| (2..of).filter(move |divisor| of.is_multiple_of(*divisor));
     for block in divisors(count).chain([count]) {
         let within = if block == count { String::new() } else { format!(" within each {block}") };

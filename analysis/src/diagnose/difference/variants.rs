@@ -52,7 +52,7 @@ pub const PLAIN_FILTER: Filter =
 /// The same padding in other places, on all axes or on one, and other dilations that give the same size.
 fn slid(slides: &[Slide], kernel: &[usize]) -> Vec<Vec<Slide>> {
     let mut all = Vec::new();
-    for axes in [0..slides.len()].into_iter().chain((0..slides.len()).map(|axis| axis..axis + 1)) {
+    for axes in std::iter::once(0..slides.len()).chain((0..slides.len()).map(|axis| axis..axis + 1)) {
         let changed = |change: &dyn Fn(Slide, i64) -> Slide| {
             let each = slides.iter().zip(kernel).enumerate();
             each.map(

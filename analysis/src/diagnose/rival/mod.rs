@@ -122,7 +122,7 @@ impl Examiner for Rival<'_> {
     fn edit(&self, baseline: &Graph, remedy: &Remedy) -> Option<Edit> {
         match (self.lowering, &remedy.action) {
             (Some((file, _)), Action::Cure(cure, nodes)) => {
-                Remedy::new("", Action::Cure(cure.clone(), self.subject.counterparts(nodes))).edit(file)
+                Remedy::new("", Action::Cure(*cure, self.subject.counterparts(nodes))).edit(file)
             }
             _ => remedy.edit(baseline),
         }

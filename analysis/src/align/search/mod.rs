@@ -331,8 +331,9 @@ impl Search<'_> {
 
     /// Whether a link that is in doubt would take the partner of a later node of the same name.
     fn is_spoken_for(&self, link: &Link) -> bool {
-        let later = self.namesakes[1].get(&link.pair.baseline).filter(|&&own| own > link.pair.candidate);
-        link.db < STRONG_DB && later.is_some()
+        let same_values = [link.pair.baseline, self.classes[link.pair.baseline.index()]];
+        let mut namesakes = same_values.iter().filter_map(|value| self.namesakes[1].get(value));
+        link.db < ECHO_DB && namesakes.any(|&later| later > link.pair.candidate)
     }
 
     /// With little else to go by, a node's namesake is its partner, if the edges allow it.

@@ -9,6 +9,7 @@ mod hazards;
 mod lowering;
 mod map;
 mod noise;
+mod overflows;
 mod quantized_file;
 mod rival;
 mod search;

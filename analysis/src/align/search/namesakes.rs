@@ -2,7 +2,11 @@
 
 use std::collections::HashMap;
 
-use driftscope_graph::{Class, Graph, Op, Origin, ValueId};
+use driftscope_graph::{Class, Graph, Op, Origin, Tensor, ValueId};
+
+use super::{ECHO_DB, HELPED_DB, Link, STRONG_DB, Search};
+use crate::align::{Layout, Pair};
+use crate::report::Found;
 
 /// What PyTorch's exporter puts before the name of the node that an ONNX node finishes.
 const EXPORTED: &str = "node_";
@@ -57,4 +61,30 @@ pub(super) fn namesakes(baseline: &Graph, candidate: &Graph) -> HashMap<ValueId,
         found.extend(theirs[at].1.iter().copied().zip(values.iter().copied()));
     }
     found
+}
+
+impl Search<'_> {
+    /// Whether a link that is in doubt would take the partner of a later node of the same name.
+    pub(super) fn is_spoken_for(&self, link: &Link) -> bool {
+        let same_values = [link.pair.baseline, self.classes[link.pair.baseline.index()]];
+        let mut namesakes = same_values.iter().filter_map(|value| self.namesakes[1].get(value));
+        link.db < ECHO_DB && namesakes.any(|&later| later > link.pair.candidate)
+    }
+
+    /// With little else to go by, a node's namesake is its partner, if the edges allow it.
+    pub(super) fn twin(&self, value: ValueId, tensor: &Tensor, links: &[Link]) -> Option<Link> {
+        let namesake = *self.namesakes[0].get(&value).filter(|&&own| !self.is_folded(own))?;
+        let link = links.iter().find(|link| link.pair.baseline == namesake && !link.is_echo)?;
+        // The same transposition with another order is a fault, and no other layout.
+        let (own, other) = (&self.baseline[namesake], &self.graph()[value]);
+        let is_transposition = matches!(own.op, Op::Permute(_)) && own.origin.op == other.origin.op;
+        let plain = self.link(value, tensor, namesake, link.computes, Some(vec![Layout::Same]));
+        // Among values that do not match, the best layout is chance.
+        let is_as_good = |plain: &Link| is_transposition || (link.db < STRONG_DB && plain.db + HELPED_DB > link.db);
+        let link = plain.filter(|plain| self.is_plain(plain) && is_as_good(plain)).unwrap_or(link.clone());
+        if link.db >= STRONG_DB {
+            return Some(link);
+        }
+        Some(Link { pair: Pair { found: Found::Topology, ..link.pair.clone() }, ..link })
+    }
 }

@@ -5,6 +5,7 @@
 
 mod cause;
 mod constants;
+mod fits;
 mod patterns;
 mod region;
 mod rounding;

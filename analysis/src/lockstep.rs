@@ -12,14 +12,11 @@ use driftscope_measures::{Expected, OutputRow, Tail};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
-use crate::align::{Alignment, Layout, Likeness, Pair, UNLIKE_DB, misplaced, real};
+use crate::align::{Alignment, Pair, misplaced, real};
 use crate::baseline::Baseline;
 use crate::breach::Breach;
 use crate::report::{Detail, Found, Side, Unaligned};
 use crate::{Progress, Result, SampleSource};
-
-/// Unlike tensors that agree to more than this in another order are the same values moved.
-pub const REORDERED_DB: f64 = 25.0;
 
 pub struct Row {
     pub pair: Pair,
@@ -28,8 +25,6 @@ pub struct Row {
     pub accumulated: Stats,
     pub local: Stats,
     pub from_previous: Option<Stats>,
-    /// An order of axes in which a wrong tensor would be right.
-    pub misread: Option<Vec<usize>>,
     pub detail: Option<Detail>,
     /// Whether to take the detail, which is of the first sample.
     pub is_final: bool,
@@ -47,7 +42,6 @@ impl Row {
             accumulated,
             local,
             from_previous: None,
-            misread: None,
             detail: None,
             is_final: true,
             misshapen: false,
@@ -60,7 +54,7 @@ impl Row {
 
     fn merge(&mut self, later: Self) {
         if self.accumulated.count == 0 {
-            (self.shape, self.detail, self.misread) = (later.shape, later.detail, later.misread);
+            (self.shape, self.detail) = (later.shape, later.detail);
         }
         self.accumulated.merge(&later.accumulated);
         self.local.merge(&later.local);
@@ -84,14 +78,6 @@ impl Row {
         }
         self.accumulated.merge(&stats);
         stats
-    }
-
-    pub fn note_local(&mut self, stats: &Stats, expected: &Tensor, got: &Tensor) {
-        if self.local.count == 0 && stats.sqnr_db() < UNLIKE_DB && self.pair.found != Found::Lowering {
-            let best = Likeness::among(expected, got, None, Layout::misreadings(got.shape(), expected.shape()));
-            self.misread = best.layout.order().filter(|_| best.db > REORDERED_DB).map(<[usize]>::to_vec);
-        }
-        self.local.merge(stats);
     }
 }
 
@@ -197,7 +183,7 @@ impl Row {
             (local, before.map(|before| Stats::of(before, &got, context)))
         };
         let (accumulated, (local, from_previous)) = rayon::join(|| self.add(baseline, expected, &got), others);
-        self.note_local(&local.unwrap_or(accumulated), expected, alone.as_ref().unwrap_or(&got));
+        self.local.merge(&local.unwrap_or(accumulated));
         if let Some(stats) = from_previous {
             self.from_previous.get_or_insert_default().merge(&stats);
         }

@@ -7,7 +7,7 @@ use super::{Layout, Likeness};
 use crate::breach::{Breach, Fault};
 
 /// Values that agree to less than this are not the same, and those that agree this much better elsewhere belong there.
-pub const UNLIKE_DB: f64 = 10.0;
+const UNLIKE_DB: f64 = 10.0;
 /// Each wrong output is held against each other one, so only so many are.
 const MOST_COMPARED: usize = 64;
 

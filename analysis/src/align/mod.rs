@@ -13,7 +13,7 @@ pub use driftscope_measures::{Layout, real};
 use driftscope_reference::{dequantize, quantize};
 pub use feed::Feed;
 pub use likeness::{BETTER_DB, Likeness, Scale};
-pub use misplaced::{UNLIKE_DB, misplaced};
+pub use misplaced::misplaced;
 pub use search::by_value;
 
 use crate::breach::Breach;

@@ -111,7 +111,7 @@ impl Reader<'_> {
             if let Some((row, _)) = self.rows.get_mut(&value).filter(|_| got.shape() == expected.shape()) {
                 row.add(baseline, &expected, &got);
                 let context = Context { feeds_softmax: baseline.roles.feeds_softmax(value), ..Context::default() };
-                row.note_local(&Stats::of(&recomputed, &got, context), &recomputed, &got);
+                row.local.merge(&Stats::of(&recomputed, &got, context));
             }
             steered.replace(value, baseline.encoded(value, got.clone()));
             replay.tensors.insert(value, [recomputed, got]);

@@ -180,8 +180,12 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     /// With as many nodes on each side, one in place of another is plainer than one more.
-    fn replacements(&mut self) {
+    fn replacements_and_skips(&mut self) {
         if self.sides.baseline.nodes().len() == self.sides.candidate.nodes().len() {
+            self.transplants(Reach::Operator);
+            self.skips();
+        } else {
+            self.skips();
             self.transplants(Reach::Operator);
         }
     }
@@ -329,11 +333,9 @@ impl<'s, 'a> Search<'s, 'a> {
 /// The plainest change that makes one side give the other's result, and how well it does.
 pub fn best_trial(sides: &Sides, is_wanted: &dyn Fn(&Idea) -> bool) -> Option<(Trial, f64)> {
     let mut search = Search { sides, is_wanted, bar: sides.bar(), best: None };
-    let steps: [fn(&mut Search); 14] = [
+    let steps: [fn(&mut Search); 12] = [
         |search| search.transplants(Reach::OneAttribute),
-        |search| search.replacements(),
-        |search| search.skips(),
-        |search| search.transplants(Reach::Operator),
+        |search| search.replacements_and_skips(),
         |search| search.neighbours(),
         |search| search.transplants(Reach::Attributes),
         |search| search.operands(),

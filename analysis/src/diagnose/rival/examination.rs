@@ -101,7 +101,7 @@ impl<'a> Examination<'a> {
         };
         let mut row = Row::new(pair, &hybrid.members[member].candidate_name);
         let stats = row.add(hybrid.baseline, &expected, &got);
-        row.note_local(&stats, &expected, &got);
+        row.local.merge(&stats);
         let inputs = hybrid.baseline.graph().inputs.iter().map(|input| input.value).zip(probe.inputs.clone());
         let as_held = |source: usize| {
             let from = &hybrid.members[source].pair;

@@ -187,7 +187,7 @@ fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> R
         name: &label,
         graph: &artifact.graph,
         targets: &targets,
-        recipe: &setup.recipe(&artifact)?,
+        recipe: &setup.recipe(&artifact, &targets)?,
         inputs: &Vec::new(),
         calibration: None,
         thresholds: options.thresholds,

@@ -139,7 +139,7 @@ pub(crate) fn compare(
         _ => {}
     }
     let mapping = options.mapping.as_deref().map(read_mapping).transpose()?.unwrap_or_default();
-    let recipe = setup.recipe(candidate.as_ref().unwrap_or(&artifact))?;
+    let recipe = setup.recipe(candidate.as_ref().unwrap_or(&artifact), &targets)?;
     // Without --inputs the baseline's example serves, or else the dump's inputs or the candidate's example.
     let stored = match (setup.inputs.is_empty(), &dump, &candidate) {
         (true, Some(dump), _) => dump.inputs(&artifact),

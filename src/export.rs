@@ -1,15 +1,17 @@
 //! `driftscope export`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use driftscope_analysis::{Progress, SampleSource, WithoutVnni, calibrated, compare_output};
-use driftscope_formats::{Artifact, Assigned, write_atomically, write_encodings, write_qdq};
+use driftscope_analysis::{
+    AnalysisError, Progress, SAME_FUNCTION_DB, SampleSource, WithoutVnni, calibrate, compare_output,
+};
+use driftscope_formats::{Artifact, Assigned, Rewiring, write_amended, write_atomically, write_encodings, write_qdq};
 use driftscope_graph::Tensor;
 use driftscope_reference::Program;
-use driftscope_targets::{has_own_encodings, settings_by_node, with_rounded_matmul_inputs};
+use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, settings_by_node, with_rounded_matmul_inputs};
 
 use crate::Error;
-use crate::setup::{Setup, failure};
+use crate::setup::{Setup, failure, file_name};
 
 const CHECKED_SAMPLES: usize = 8;
 /// A smaller loss is within what the order of a runtime's sums changes.
@@ -26,6 +28,8 @@ pub struct ExportOptions {
     pub out: Option<PathBuf>,
     /// The file to write for QNN's `--quantization_overrides`.
     pub overrides: Option<PathBuf>,
+    /// The float ONNX file to write with the recipe's transforms.
+    pub float_out: Option<PathBuf>,
     /// The JSON file to write with what the recipe sets for each node.
     pub settings: Option<PathBuf>,
 }
@@ -38,6 +42,7 @@ impl ExportOptions {
             setup: Setup::default(),
             out: None,
             overrides: None,
+            float_out: None,
             settings: None,
         }
     }
@@ -75,36 +80,86 @@ fn saturation_note(
     )))
 }
 
+/// Writes the float model with the recipe's transforms, if it is asked for or the other files need it, and opens that.
+fn transformed_file(
+    options: &ExportOptions,
+    artifact: &Artifact,
+    recipe: &Recipe,
+    target: Target,
+    samples: &dyn SampleSource,
+    scratch: &Path,
+    notes: &mut Vec<String>,
+) -> Result<Option<Artifact>, Error> {
+    let path = &artifact.path;
+    let refusal = |problem: &str| Err(Error::in_file(path, problem).with_kind(crate::ErrorKind::InvalidOptions));
+    if options.overrides.is_some() && recipe.asks_for("correct_bias") {
+        return refusal("--overrides has no biases, so `correct_bias` would be lost; use --out, or drop that rule");
+    }
+    let own = recipe.transformed(&artifact.graph, target).map_err(|error| failure(path, error))?;
+    if own.amendments.is_empty() && options.float_out.is_none() {
+        return Ok(None);
+    }
+    if options.overrides.is_some() && options.float_out.is_none() {
+        return refusal(
+            "the recipe transforms the model, so its overrides fit only the file of --float-out; give both",
+        );
+    }
+    let rewirings = Vec::from_iter(own.amendments.iter().map(|each| Rewiring {
+        name: &each.name,
+        operand: &each.operand,
+        readers: &each.readers,
+        is_product: each.owner.is_some(),
+        tensor: &each.tensor,
+    }));
+    let file = scratch.join(file_name(path));
+    write_amended(&file, artifact, &rewirings, &own.epsilons).map_err(Error::of)?;
+    let written = Artifact::open(&file, &options.setup.reading()).map_err(Error::of)?;
+    let program = Program::new(written.graph.clone());
+    let db = sqnr_db(&Program::new(artifact.graph.clone()), &|inputs| program.run(inputs).map_err(Error::of), samples)?;
+    if db < SAME_FUNCTION_DB {
+        let problem =
+            format!("with the recipe's transforms it agrees to {db:.1} dB, and not {SAME_FUNCTION_DB}; drop them");
+        return refusal(&problem);
+    }
+    notes.push(format!("The transformed float model agrees with the original to {db:.1} dB."));
+    if let Some(out) = &options.float_out {
+        write_atomically(out, |to| std::io::copy(&mut std::fs::File::open(&file)?, to).map(drop)).map_err(Error::of)?;
+    }
+    Ok(Some(written))
+}
+
 /// Calibrates a model, and writes it or its encodings for other tools. Gives what the user should know of the files.
 pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<String>, Error> {
-    let results = [&options.out, &options.overrides, &options.settings].into_iter().flatten();
+    let results = [&options.out, &options.overrides, &options.float_out, &options.settings].into_iter().flatten();
     let (path, setup) = (&options.artifact, &options.setup.writing(results)?);
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     let artifact = setup.open(path)?;
-    let (recipe, mut notes) = (setup.recipe(&artifact)?, Vec::new());
+    let (recipe, mut notes) = (setup.recipe(&artifact, &[target])?, Vec::new());
     let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
     let calibration = setup.calibration(&artifact)?;
     if let Some(file) = &options.settings {
-        let settings = settings_by_node(&artifact.graph, target, &recipe);
+        let settings = settings_by_node(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;
         write_atomically(file, |out| Ok(serde_json::to_writer(out, &settings)?)).map_err(Error::of)?;
     }
-    if options.out.is_none() && options.overrides.is_none() {
-        return options
-            .settings
-            .as_ref()
-            .map(|_| notes)
-            .ok_or_else(|| Error::of("there is nothing to write: give --out, --overrides or --settings"));
+    let has_encodings = options.out.is_some() || options.overrides.is_some();
+    if !has_encodings && options.float_out.is_none() {
+        let problem = "there is nothing to write: give --out, --overrides, --float-out or --settings";
+        return options.settings.as_ref().map(|_| notes).ok_or_else(|| Error::of(problem));
     }
-    if target.float_type().is_some() || has_own_encodings(&artifact.graph) {
+    if has_encodings && (target.float_type().is_some() || has_own_encodings(&artifact.graph)) {
         return Err(Error::in_file(path, "only a float model on an integer target has encodings to export"));
     }
-    if recipe.has_transforms() {
-        let problem = "`norm_scale` is not written into these files; drop that rule, which only a float target needs";
-        return Err(Error::in_file(path, problem).with_kind(crate::ErrorKind::Unsupported));
-    }
     let samples = calibration.map_or_else(|| setup.samples(&setup.inputs, &artifact), Ok)?;
-    let lowered = calibrated(&artifact.graph, target, &recipe, &samples, progress)
-        .and_then(|flow| Ok(flow.lower()?))
+    let scratch = tempfile::tempdir().map_err(|error| Error::in_file(&std::env::temp_dir(), error))?;
+    let transformed = transformed_file(options, &artifact, &recipe, target, &samples, scratch.path(), &mut notes)?;
+    if !has_encodings {
+        return Ok(notes);
+    }
+    let (source, flow) =
+        (transformed.as_ref().unwrap_or(&artifact), Flow::for_export(&artifact.graph, target, &recipe));
+    let lowered = flow
+        .map_err(AnalysisError::from)
+        .and_then(|flow| Ok(calibrate(flow, &samples, progress)?.lower()?))
         .map_err(|error| failure(path, error))?;
     if let Some(refusal) = lowered.refused.iter().find(|refusal| refusal.is_fatal()) {
         return Err(Error::in_file(
@@ -121,7 +176,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
         )
     }));
     if let Some(file) = &options.out {
-        write_qdq(file, &artifact, &assigned).map_err(Error::of)?;
+        write_qdq(file, source, &assigned).map_err(Error::of)?;
         let plain = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
         let written = Program::new(with_rounded_matmul_inputs(plain.graph()));
         let float = Program::new(artifact.graph.clone());
@@ -139,7 +194,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
         notes.extend(saturation_note(&float, &written, written_db, samples)?);
     }
     if let Some(file) = &options.overrides {
-        write_encodings(file, &artifact, &assigned).map_err(Error::of)?;
+        write_encodings(file, source, &assigned).map_err(Error::of)?;
         notes.extend(assigned.folded.first().map(|first| format!("Weights with a batch norm folded in, such as those of `{first}`, have no tensor in the model and are left out.")));
     }
     Ok(notes)

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
-use driftscope_formats::write_atomically;
+use driftscope_formats::{write_atomically, write_safetensors};
 use driftscope_graph::ErrorKind;
-use driftscope_targets::Recipe;
+use driftscope_targets::{Recipe, Scales};
 use toml_edit::{DocumentMut, Item, Table, value};
 
-use crate::setup::{file_name, read_text};
+use crate::setup::{file_name, read_scales, read_text};
 use crate::{Error, Setup};
 
 fn comment(text: &str) -> String {
@@ -40,15 +40,18 @@ impl Composed {
         })
     }
 
-    pub fn set_scales(&mut self, file: Option<String>) {
+    /// Writes the tensors, if there are any, and names their file.
+    pub fn store_scales(&mut self, file: &Path, tensors: Scales) -> Result<(), Error> {
         self.document.remove("scales");
-        if let Some(file) = file {
-            self.document["scales"] = value(file);
-            if let Some(mut key) = self.document.key_mut("scales") {
-                key.leaf_decor_mut()
-                    .set_prefix(comment("Weight scales, searched for the least error in each layer's output."));
-            }
+        if tensors.is_empty() {
+            return Ok(());
         }
+        write_safetensors(file, tensors.into_iter().collect()).map_err(Error::of)?;
+        self.document["scales"] = value(file_name(file));
+        if let Some(mut key) = self.document.key_mut("scales") {
+            key.leaf_decor_mut().set_prefix(comment("Searched weight scales, and the transforms' vectors."));
+        }
+        Ok(())
     }
 
     /// Adds a recipe's lines under their reason. With a `target`, its rules are for that alone.
@@ -99,37 +102,39 @@ pub(crate) fn scales_beside(path: &Path) -> PathBuf {
     path.with_extension("scales.safetensors")
 }
 
-/// A recipe of fixes that is to be written. In another folder than the one that it continues, it gets a copy of that
-/// one's scales.
+/// A recipe of fixes that is to be written. It gets a file of scales of its own if a fix has vectors, or if it is in
+/// another folder than the recipe that it continues.
 #[doc(hidden)]
 pub struct FixFile {
     path: PathBuf,
-    /// The scales to copy.
+    /// Those of the recipe that it continues.
     scales: Option<PathBuf>,
+    must_copy: bool,
 }
 
 impl FixFile {
     pub fn reserve(path: &Path, setup: &mut Setup) -> Result<Self, Error> {
-        let mut scales = None;
+        let (mut scales, mut must_copy) = (None, false);
         if let Some(recipe) = &setup.recipe {
             let own = Recipe::parse(&read_text(recipe)?).map_err(|error| Error::in_file(recipe, error))?;
-            let is_elsewhere = |name: &String| {
+            must_copy = own.scales_file.as_ref().is_some_and(|name| {
                 path.with_file_name(name).canonicalize().ok() != recipe.with_file_name(name).canonicalize().ok()
-            };
-            scales = own.scales_file.filter(is_elsewhere).map(|name| recipe.with_file_name(name));
+            });
+            scales = own.scales_file.map(|name| recipe.with_file_name(name));
         }
-        let files = [path.to_owned()].into_iter().chain(scales.as_ref().map(|_| scales_beside(path)));
+        let files = [path.to_owned()].into_iter().chain((must_copy || setup.transforms).then(|| scales_beside(path)));
         files.into_iter().try_for_each(|file| setup.reserved.add_recipe(&file)).map_err(Error::of)?;
-        Ok(Self { path: path.to_owned(), scales })
+        Ok(Self { path: path.to_owned(), scales, must_copy })
     }
 
     pub fn write(&self, report: &Report, setup: &Setup) -> Result<(), Error> {
         let mut recipe = with_fixes(report, setup)?;
-        if let Some(scales) = &self.scales {
-            let copy = scales_beside(&self.path);
-            write_atomically(&copy, |out| std::io::copy(&mut std::fs::File::open(scales)?, out).map(drop))
-                .map_err(Error::of)?;
-            recipe.set_scales(Some(file_name(&copy)));
+        let verified = report.findings.iter().map(|finding| &finding.fix).filter(|fix| fix.verified);
+        let vectors = Vec::from_iter(verified.flat_map(|fix| fix.vectors.clone()));
+        if self.must_copy || !vectors.is_empty() {
+            let mut tensors = self.scales.as_deref().map(read_scales).transpose()?.unwrap_or_default();
+            tensors.extend(vectors);
+            recipe.store_scales(&scales_beside(&self.path), tensors)?;
         }
         write_atomically(&self.path, |out| out.write_all(recipe.text().as_bytes())).map_err(Error::of)
     }

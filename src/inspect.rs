@@ -97,7 +97,7 @@ pub fn inspect(options: &InspectOptions) -> Result<Inspection, Error> {
         Err(error) if inspection.contents.operators.is_empty() || !targets.is_empty() => return Err(Error::of(error)),
         Err(error) => return Ok(Inspection { cannot_run: Some(error.problem), ..inspection }),
     };
-    let (recipe, graph) = (setup.recipe(&artifact)?, artifact.graph);
+    let (recipe, graph) = (setup.recipe(&artifact, &targets)?, artifact.graph);
     inspection.findings = unusable_scales(&graph, &file_name(path));
     targets
         .into_iter()

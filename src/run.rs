@@ -44,8 +44,11 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
     let target = setup.targets(options.target.as_slice())?.pop();
     check_folder(&options.out).map_err(Error::of)?;
     let artifact = setup.open(path)?;
-    let (recipe, inputs, calibration) =
-        (setup.recipe(&artifact)?, setup.samples(&setup.inputs, &artifact)?, setup.calibration(&artifact)?);
+    let (recipe, inputs, calibration) = (
+        setup.recipe(&artifact, target.as_slice())?,
+        setup.samples(&setup.inputs, &artifact)?,
+        setup.calibration(&artifact)?,
+    );
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
     let writer = |index: usize| {

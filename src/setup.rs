@@ -8,7 +8,7 @@ use driftscope_analysis::report::OutputKind;
 use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
 use driftscope_formats::{Artifact, Reading, Reserved, Samples, read_encodings, read_tensors};
 use driftscope_graph::{ErrorKind, Graph, Tensor, did_you_mean};
-use driftscope_targets::{Chip, Recipe, Sdk, Target, has_own_encodings};
+use driftscope_targets::{Chip, Recipe, Scales, Sdk, Target, has_own_encodings};
 
 use crate::Error;
 use crate::error::passed_on;
@@ -102,7 +102,7 @@ impl Setup {
         }
     }
 
-    pub(crate) fn recipe(&self, artifact: &Artifact) -> Result<Recipe, Error> {
+    pub(crate) fn recipe(&self, artifact: &Artifact, targets: &[Target]) -> Result<Recipe, Error> {
         self.spare(&self.encodings)?;
         let read = |path: &PathBuf| {
             self.reserved.spare_recipe(path).map_err(Error::of)?;
@@ -112,10 +112,14 @@ impl Setup {
                     return Err(Error::in_file(path, "`scales` must be the name of a file beside the recipe"));
                 }
                 self.reserved.spare_recipe(&path.with_file_name(&name)).map_err(Error::of)?;
-                let tensors = read_tensors(&path.with_file_name(name)).map_err(Error::of)?.into_iter();
-                recipe = recipe.with_scales(tensors.map(|(key, scales)| (key.unwrap_or_default(), scales)).collect());
+                recipe = recipe.with_scales(read_scales(&path.with_file_name(name))?);
             }
-            recipe.check(&artifact.graph).map(|()| recipe).map_err(|error| Error::in_file(path, error))
+            let transforms = || targets.iter().try_for_each(|&own| recipe.check_transforms(&artifact.graph, own));
+            recipe
+                .check(&artifact.graph)
+                .and_then(|()| transforms())
+                .map(|()| recipe)
+                .map_err(|error| Error::in_file(path, error))
         };
         let recipe = self.recipe.as_ref().map(read).transpose()?.unwrap_or_default();
         match &self.encodings {
@@ -223,6 +227,11 @@ pub(crate) fn failure(artifact: &Path, error: impl Into<AnalysisError>) -> Error
         own @ AnalysisError::File(..) => Error::of(own),
         other => Error::in_file(artifact, other),
     }
+}
+
+pub(crate) fn read_scales(path: &Path) -> Result<Scales, Error> {
+    let tensors = read_tensors(path).map_err(Error::of)?.into_iter();
+    Ok(tensors.map(|(key, scales)| (key.unwrap_or_default(), scales)).collect())
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use driftscope_analysis::report::Report;
 use driftscope_analysis::{Draft, Goal, Job, Progress, Purpose, Thresholds};
-use driftscope_formats::{write_atomically, write_safetensors};
+use driftscope_formats::write_atomically;
 use driftscope_graph::ErrorKind;
-use driftscope_targets::has_own_encodings;
+use driftscope_targets::{Edit, Scales, has_own_encodings};
 
 use crate::Error;
 use crate::error::passed_on;
@@ -52,23 +52,22 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
     }
     let samples = setup.calibration(&artifact)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
     let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
-    let own = Composed::new(setup)?;
+    let (own, given) = (Composed::new(setup)?, setup.recipe(&artifact, &[target])?);
     let store = |draft: &Draft| {
         let mut recipe = own.clone();
         for entry in &draft.entries {
             recipe.add(&entry.reason, entry.edit.to_toml().as_deref(), None)?;
         }
-        if !draft.scales.is_empty() {
-            write_safetensors(&scales_file, (*draft.scales).clone().into_iter().collect()).map_err(Error::of)?;
-        }
-        recipe.set_scales((!draft.scales.is_empty()).then(|| file_name(&scales_file)));
+        let mut tensors = given.vectors();
+        tensors.extend(draft.edits().iter().filter_map(Edit::tensors).flat_map(Scales::clone));
+        recipe.store_scales(&scales_file, tensors)?;
         write_atomically(out, |file| file.write_all(recipe.text().as_bytes())).map_err(Error::of)
     };
     let job = Job {
         name: &file_name(path),
         graph: &artifact.graph,
         targets: &[target],
-        recipe: &setup.recipe(&artifact)?,
+        recipe: &given,
         inputs: inputs.as_ref().unwrap_or(&samples),
         calibration: None,
         thresholds: Thresholds::default(),

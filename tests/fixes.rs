@@ -53,8 +53,6 @@ fn a_norm_that_overflows_is_rescaled_and_keeps_its_float_function() {
         &scratch.refusal(&format!("diff {CNN} --target float:fp16 --recipe @/all.toml")),
         &["rule 1", "needs a norm"],
     );
-    let export = "export models/encoder.pt2 --target htp:16a8w --recipe @/all.toml --overrides @/encodings.json";
-    assert_mentions(&scratch.refusal(export), &["norm_scale"]);
 }
 
 #[test]

@@ -4,7 +4,6 @@ use driftscope_measures::judgement::Limits;
 use driftscope_reference::Program;
 use driftscope_targets::{Flow, ObserverKind, Scheme};
 
-use crate::Result;
 use crate::align::Alignment;
 use crate::baseline::Baseline;
 use crate::diagnose::{Lowering, diagnose};
@@ -13,6 +12,7 @@ use crate::lab::{Candidate, Measured, OnTarget};
 use crate::lockstep::{Stage, measure};
 use crate::report::{Comparison, Role};
 use crate::results::Results;
+use crate::{Result, first_token};
 
 const FLATTERED: &str = "The inputs also calibrate, which flatters the result; --calibrate gives other samples.";
 const OWN_ENCODINGS: &str =
@@ -58,6 +58,10 @@ pub fn diff_flow(job: &Job, baseline: &Baseline, flow: Flow, results: &mut Resul
     job.progress.start(&format!("comparing {target}"), Some(job.inputs.count()));
     let limits = Limits::new(job.thresholds, target.float_type());
     let measurements = measure(baseline, decomposed.as_ref(), &stages, limits, job.inputs, job.progress)?;
+
+    if job.transforms {
+        results.notes.extend(first_token::note(job, baseline, subject, limits)?);
+    }
 
     let last = stages.len() - 1;
     let comparison = |at: usize| Comparison {

@@ -28,7 +28,7 @@ pub use contents::{Contents, Delegate, Port};
 pub use dump::{Dump, Dumped};
 pub use encodings::{Assigned, read_encodings, write_encodings};
 pub use error::FormatError;
-pub use onnx::write_qdq;
+pub use onnx::{Rewiring, write_amended, write_qdq};
 pub use output::{RunWriter, write_atomically, write_npy};
 pub use pte::{Instruction, instruction};
 pub use reserved::{Reserved, check_folder};

@@ -92,7 +92,7 @@ impl Graph {
         let tokens = &self.inputs[self.token_input()?];
         let axis = self[tokens.value].rank()?.checked_sub(1)?;
         match self[tokens.value].size(axis) {
-            Some(whole) if whole > length => self.with_fixed_sizes_cut(tokens.value, axis, length),
+            Some(whole) if whole > length => Some(self.with_fixed_sizes_cut(tokens.value, axis, length)?.0),
             Some(_) => None,
             None => {
                 let symbol = tokens.symbols.get(axis)?.as_ref()?;
@@ -107,7 +107,27 @@ impl Graph {
         }
     }
 
-    fn with_fixed_sizes_cut(&self, tokens: ValueId, token_axis: usize, length: usize) -> Option<Self> {
+    /// For each value, the first of its axes that runs along the tokens.
+    pub fn token_axes(&self) -> Option<Vec<Option<usize>>> {
+        let tokens = self.inputs[self.token_input()?].value;
+        let axis = self[tokens].rank()?.checked_sub(1)?;
+        if self[tokens].size(axis).is_some() {
+            let (_, cut_axes) = self.with_fixed_sizes_cut(tokens, axis, 2)?;
+            return Some(cut_axes.iter().map(|axes| axes.first().copied()).collect());
+        }
+        // Only the batch and the tokens vary, and the batch comes first.
+        let batch = usize::from(axis > 0 && self[tokens].size(0).is_none());
+        let varying = |node: &Node| (batch..node.rank()?).find(|&own| node.size(own).is_none());
+        Some(self.nodes().map(|(_, node)| varying(node)).collect())
+    }
+
+    /// Also gives each value's axes that are cut.
+    fn with_fixed_sizes_cut(
+        &self,
+        tokens: ValueId,
+        token_axis: usize,
+        length: usize,
+    ) -> Option<(Self, Vec<Vec<usize>>)> {
         let mut cut_axes = vec![Vec::<usize>::new(); self.len()];
         let mut visit = |rw: &mut Rewriter, value: ValueId| {
             let node = &self[value];
@@ -147,6 +167,7 @@ impl Graph {
             rw.node_mut(copy).dims = Some(shape.into_iter().map(Some).collect());
             Some(copy)
         };
-        self.try_rewrite(|rw, value| visit(rw, value).ok_or(())).ok().filter(|_| self.states.is_empty())
+        let short = self.try_rewrite(|rw, value| visit(rw, value).ok_or(())).ok().filter(|_| self.states.is_empty())?;
+        Some((short, cut_axes))
     }
 }

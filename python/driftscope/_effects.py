@@ -66,8 +66,8 @@ SHOWN: dict[str, Callable[[Node, Settings], bool]] = {
     "granularity": _is_grouped,
 }
 # Those that driftscope's own code carries out, and notes in `Recipe.applied`.
-APPLIED = ("mask_value", "observer", "percentile", "encoding", "min_weight_scale")
-OF_LAYERS = ("weight", "granularity", "min_weight_scale")
+APPLIED = ("mask_value", "observer", "percentile", "encoding", "min_weight_scale", "correct_bias")
+OF_LAYERS = ("weight", "granularity", "min_weight_scale", "correct_bias")
 
 
 def _concerns(field: str, node: Node, own: Settings, default: Settings) -> bool:

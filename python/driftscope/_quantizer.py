@@ -8,9 +8,9 @@ from torch.fx import GraphModule, Node
 from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer, SharedQuantizationSpec
 
+from driftscope._amend import amend, check_same, correct_biases
 from driftscope._effects import ANNOTATION, LAYERS, check_effects, operand_specs, operator
 from driftscope._recipe import Recipe, Settings
-from driftscope.transforms import rescale_norms
 
 DROPPED_BITS = 18
 
@@ -72,6 +72,9 @@ def observed(spec: QuantizationSpec, settings: Settings) -> QuantizationSpec:
         )
         plain = dataclasses.replace(spec, observer_or_fake_quant_ctr=pt2e.MinMaxObserver.with_args(eps=1e-30))
         return with_range(plain, *(torch.tensor(float(end)) for end in ends))
+    # The chip fixes the encoding of a sigmoid, whatever is observed.
+    if spec.observer_or_fake_quant_ctr.p.func is pt2e.FixedQParamsObserver:
+        return spec
     if settings["observer"] == "percentile":
         observer = PercentileObserver.with_args(percentile=settings["percentile"], eps=eps)
     else:
@@ -123,7 +126,10 @@ class RecipeQuantizer(Quantizer):
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         self.recipe.mark(model)
-        rescale_norms(self.recipe, model)
+        if self.recipe.amendments:
+            amend(self.recipe, model)
+            check_same(self.recipe, self.recipe.program.module(), model)
+        correct_biases(self.recipe, model)
         self.configure(model)
         self.recipe.replace_masks(model)
         model = self.inner.transform_for_annotation(model)

@@ -17,7 +17,7 @@ from driftscope._diff import File, saved_model
 Settings = dict[str, Any]
 # By a field of the settings: the keys of a rule that set it.
 KEYS = {
-    "float": ("float", "scheme"),
+    "float": ("float", "scheme", "split_output"),
     "activation_bits": ("activation_bits", "scheme"),
     "weight": ("weight_bits", "weight_symmetric", "scheme"),
     "granularity": ("granularity", "block_size", "scheme"),
@@ -47,7 +47,7 @@ def _is_mask(argument: object) -> bool:
 
 class Recipe:
     def __init__(self, path: File, program: ExportedProgram, target: str) -> None:
-        self.path = Path(path)
+        self.path, self.program = Path(path), program
         with tempfile.TemporaryDirectory() as scratch:
             model, out = saved_model(program, None, Path(scratch, "model.pt2")), Path(scratch, "settings.json")
             run("export", model, f"--target={target}", f"--recipe={self.path}", f"--settings={out}")
@@ -65,6 +65,14 @@ class Recipe:
             node.name: {operand.name for operand in node.all_input_nodes if operand.op == "call_function"}
             for node in program.graph.nodes
         }
+        self.amendments: list[dict[str, Any]] = resolved["amendments"]
+        self.epsilons: dict[str, float] = resolved["epsilons"]
+        self.tensors = [torch.tensor(own["values"]).reshape(own["shape"]) for own in resolved["tensors"]]
+        norms = [node for node in program.graph.nodes if "batch_norm" in node.name and node.op == "call_function"]
+        picks = [reader for node in norms for reader in node.users if reader.name.startswith("getitem")]
+        # By a batch norm, or what picks its result: the node that stands for it once it is folded.
+        self.folded_into = {node.name: node.all_input_nodes[0].name for node in (*norms, *picks)}
+        self.gains = {node.all_input_nodes[1].name for node in norms}
         # The rules' numbers, each with a field of the settings that was carried out.
         self.applied: set[tuple[int, str]] = set()
 
@@ -91,7 +99,8 @@ class Recipe:
     def mark(self, model: GraphModule) -> None:
         """Gives each node its name in a form that the vendors' rewrites hand on."""
         for node in model.graph.nodes:
-            name = self.stored.get(node.target, "") if node.op == "get_attr" else node.name
+            # An input that is called like a builtin has another name in the module.
+            name = {"get_attr": self.stored.get(node.target, ""), "placeholder": node.target}.get(node.op, node.name)
             node.meta["custom"] = node.meta.get("custom", {}) | {TAG: name}
         wanted = {name for name, own in self.nodes.items() if name in self.names and self._is_special(own)}
         if lost := wanted - {self.name(node) for node in model.graph.nodes} - self._folded(model):

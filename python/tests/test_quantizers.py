@@ -1,6 +1,7 @@
 """Recipes in ExecuTorch's real quantizers, against what the command predicts."""
 
 import os
+from pathlib import Path
 
 import driftscope
 import pytest
@@ -154,3 +155,39 @@ def test_rescaled_norms_survive_fp16_in_pytorch(tmp_path):
         errors = [(own.half()(x.half()) - expected).abs().max() for own in (rescaled, model)]
     assert errors[0] < 0.01
     assert errors[1] > 1
+
+
+TRANSFORMS = {
+    "uneven": "smooth = true\nequalize = true\ncorrect_bias = true",
+    "outlier": "mask_value = -20\nrotate = true\nsmooth = true\nequalize = true\nstream_scale = 0.5",
+    "joined": "split_output = true",
+}
+
+
+@pytest.mark.parametrize("target", ["tosa:16a8w", "htp:8a8w"])
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_give_in_the_real_quantizer_what_diff_predicts(name, target, tmp_path):
+    import numpy as np
+    import torch
+    from safetensors.torch import save_file
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    torch.manual_seed(0)
+    folder, recipe = Path(__file__).parents[2] / "fixtures/transforms" / name, tmp_path / "recipe.toml"
+    model, samples = folder.with_suffix(".pt2"), [torch.from_numpy(np.load(own)) for own in sorted(folder.iterdir())]
+    program, vectors = torch.export.load(model), {}
+    for layer in (node for node in program.graph.nodes if node.name.startswith(("conv", "linear"))):
+        inputs, results = (own.meta["val"].shape[1 if "conv" in layer.name else -1] for own in (layer.args[0], layer))
+        for key, count, size in (("smooth", inputs, 1), ("equalize", results, 1), ("correct_bias", results, 0.002)):
+            vectors[f"{layer.name}/{key}/{count}"] = size * (torch.rand(count) + 0.5)
+    save_file(vectors, tmp_path / "vectors.safetensors")
+    recipe.write_text(f"scales = 'vectors.safetensors'\n[[rule]]\nobserver = 'min-max'\n{TRANSFORMS[name]}\n")
+    report = driftscope.diff(model, targets=target, inputs=folder, recipe=recipe, diagnose=False)
+    with torch.no_grad():
+        expected = torch.stack(list(map(torch.export.load(model).module(), samples)))
+        observed = prepare_pt2e(program.module(check_guards=False), quantizer(target, recipe, program))
+        for sample in samples:
+            observed(sample)
+        noise = (expected - torch.stack(list(map(convert_pt2e(observed), samples)))).square().sum()
+    real = float(10 * torch.log10(expected.square().sum() / noise))
+    assert real == pytest.approx(report.comparisons[-2].outputs[0].sqnr_db, abs=1)

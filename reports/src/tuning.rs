@@ -30,7 +30,7 @@ pub(crate) fn outliers(tuning: &Tuning) -> Option<String> {
     };
     let layers = tuning.outliers.iter().map(layer).reduce(|all, next| format!("{all}, {next}"))?;
     Some(format!(
-        "Outlier channels are in the way: inputs {layers}. The next remedy is to rotate the weights, as SpinQuant does, or to smooth them, as SmoothQuant does."
+        "Outlier channels are in the way: inputs {layers}. `--transforms` tries to rotate or smooth them; beyond that, the model must be trained for these bits."
     ))
 }
 

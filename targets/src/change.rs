@@ -5,6 +5,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::target::{Scheme, Target};
+use crate::transform::Transforms;
 use crate::vendors::Tools;
 
 /// What a rule sets.
@@ -24,6 +25,12 @@ pub struct Change {
     pub encoding: Option<FixedEncoding>,
     pub mask_value: Option<f64>,
     pub min_weight_scale: Option<f64>,
+    pub rotate: Option<bool>,
+    pub smooth: Option<bool>,
+    pub equalize: Option<bool>,
+    pub correct_bias: Option<bool>,
+    pub split_output: Option<bool>,
+    pub stream_scale: Option<f64>,
     pub norm_scale: Option<f64>,
 }
 
@@ -43,6 +50,12 @@ impl Change {
         encoding: None,
         mask_value: None,
         min_weight_scale: None,
+        rotate: None,
+        smooth: None,
+        equalize: None,
+        correct_bias: None,
+        split_output: None,
+        stream_scale: None,
         norm_scale: None,
     };
     pub const FLOAT: Self = Self { float: Some(true), ..Self::NONE };
@@ -64,6 +77,21 @@ impl Change {
 
     pub const fn weights_by_channel(bits: u32) -> Self {
         Self { weight_bits: Some(bits), ..Self::grouping(Grouping::Channel) }
+    }
+
+    /// The keys of the transforms that it asks for.
+    pub fn transforms(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let is_on = |switch: Option<bool>| switch == Some(true);
+        let all = [
+            ("rotate", is_on(self.rotate)),
+            ("smooth", is_on(self.smooth)),
+            ("equalize", is_on(self.equalize)),
+            ("correct_bias", is_on(self.correct_bias)),
+            ("split_output", is_on(self.split_output)),
+            ("stream_scale", self.stream_scale.is_some()),
+            ("norm_scale", self.norm_scale.is_some()),
+        ];
+        all.into_iter().filter(|(_, is_asked)| *is_asked).map(|(key, _)| key)
     }
 
     pub(crate) fn check_values(&self) -> std::result::Result<(), &'static str> {
@@ -91,8 +119,8 @@ impl Change {
                 "`min_weight_scale` must be positive",
             ),
             (
-                self.norm_scale.is_none_or(|scale| (1e-6..=1e6).contains(&scale)),
-                "`norm_scale` must be from 1e-6 to 1e6",
+                self.norm_scale.into_iter().chain(self.stream_scale).all(|scale| (1e-6..=1e6).contains(&scale)),
+                "`norm_scale` and `stream_scale` must be from 1e-6 to 1e6",
             ),
             (encoding_is_sound, "`encoding` needs a `min` below its `max`, or a positive `scale`"),
         ];
@@ -167,7 +195,9 @@ pub struct Settings {
     pub encoding: Option<FixedEncoding>,
     pub mask_value: Option<f64>,
     pub min_weight_scale: Option<f64>,
-    pub norm_scale: Option<f64>,
+    pub correct_bias: bool,
+    #[serde(flatten)]
+    pub transforms: Transforms,
 }
 
 impl Settings {
@@ -191,7 +221,8 @@ impl Settings {
             encoding: None,
             mask_value: None,
             min_weight_scale: None,
-            norm_scale: None,
+            correct_bias: false,
+            transforms: Transforms::default(),
         };
         if let Some(scheme) = target.scheme {
             settings.set_scheme(scheme);
@@ -240,7 +271,8 @@ impl Settings {
         self.percentile = rule.percentile.unwrap_or(self.percentile);
         self.encoding = rule.encoding.or(self.encoding);
         self.min_weight_scale = rule.min_weight_scale.or(self.min_weight_scale);
-        self.norm_scale = rule.norm_scale.or(self.norm_scale);
+        self.correct_bias = rule.correct_bias.unwrap_or(self.correct_bias);
+        self.transforms.apply(rule);
         self.mask_value = rule.mask_value.or(self.mask_value);
     }
 }

@@ -15,6 +15,8 @@ pub enum Edit {
         scope: Option<Arc<Scope>>,
         change: Change,
     },
+    /// Transforms for the whole model, with their vectors.
+    Transform(Change, Arc<Scales>),
     Options(Options),
     /// Searched weight scales.
     Scales(Arc<Scales>),
@@ -28,6 +30,7 @@ impl PartialEq for Edit {
             (Self::Rule { scope, change }, Self::Rule { scope: other_scope, change: other }) => {
                 change == other && scope == other_scope
             }
+            (Self::Transform(change, own), Self::Transform(same, other)) => change == same && Arc::ptr_eq(own, other),
             (Self::Options(own), Self::Options(other)) => own == other,
             (Self::Scales(own), Self::Scales(other)) => Arc::ptr_eq(own, other),
             (Self::Recalibrate, Self::Recalibrate) => true,
@@ -66,6 +69,11 @@ impl Edit {
         matches!(self, Self::Rule { change, .. } if change.float == Some(true))
     }
 
+    /// What it adds to the file beside the recipe.
+    pub fn tensors(&self) -> Option<&Scales> {
+        if let Self::Transform(_, tensors) | Self::Scales(tensors) = self { Some(tensors) } else { None }
+    }
+
     /// The lines of a recipe, if lines can say it.
     pub fn to_toml(&self) -> Option<String> {
         match self {
@@ -75,6 +83,7 @@ impl Edit {
                 let rules = selectors.iter().map(|selector| format!("[[rule]]\n{selector}{settings}"));
                 Some(rules.collect()).filter(|_| !selectors.is_empty())
             }
+            Self::Transform(change, _) => Self::everywhere(*change).to_toml(),
             Self::Options(options) => Some(format!("[options]\n{}", toml::to_string(options).ok()?)),
             Self::Scales(_) | Self::Recalibrate => None,
         }
@@ -90,8 +99,11 @@ impl Recipe {
                     recipe.rules.push(Rule::for_nodes(scope.as_ref().map(|scope| scope.nodes.clone()), *change));
                 }
                 Edit::Options(options) => recipe.options = recipe.options.overridden_by(*options),
-                Edit::Scales(scales) => recipe.scales = scales.clone(),
-                Edit::Recalibrate => {}
+                Edit::Transform(change, _) => recipe.rules.push(Rule::for_nodes(None, *change)),
+                Edit::Scales(_) | Edit::Recalibrate => {}
+            }
+            if let Some(tensors) = edit.tensors() {
+                Arc::make_mut(&mut recipe.scales).extend(tensors.clone());
             }
         }
         recipe

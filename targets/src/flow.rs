@@ -6,7 +6,7 @@ use std::sync::Arc;
 use driftscope_graph::{Graph, Tensor};
 use driftscope_reference::{Program, RunError};
 
-use crate::calibrate::Calibration;
+use crate::calibrate::{Calibration, Extent};
 use crate::change::ObserverKind;
 use crate::lowered::Lowered;
 use crate::prepare::{Prepared, Replacement, prepare, widened};
@@ -14,6 +14,7 @@ use crate::quantize::{Memo, Plan, pairs};
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::{Scheme, Target};
+use crate::transform::transformed;
 use crate::vendors::Tools;
 use crate::{Result, TargetError};
 
@@ -49,6 +50,15 @@ pub struct Flow {
 
 impl Flow {
     pub fn new(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Self> {
+        Self::with_names(graph, target, recipe, false)
+    }
+
+    /// For a file of the transformed model, whose tensors keep their names whatever their values.
+    pub fn for_export(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Self> {
+        Self::with_names(graph, target, recipe, true)
+    }
+
+    fn with_names(graph: &Graph, target: Target, recipe: &Recipe, keeps_names: bool) -> Result<Self> {
         if target.is_simulator() {
             let problem = "`qnn-sim` runs a model as it is, and serves only `diff` and `run`; use `htp` here";
             return Err(TargetError::Unfit(problem.to_owned()));
@@ -67,7 +77,11 @@ impl Flow {
                 "target `{name}` needs a scheme, because the model is not quantized; {advice}"
             )));
         };
-        let Prepared { graph, replaced, dropped } = prepare(&float_baseline(graph), target, &settings, recipe);
+        let own = transformed(float_baseline(graph), &settings)?;
+        let graph = if keeps_names || own.changed.is_empty() { own.graph.clone() } else { own.renamed() };
+        let Prepared { graph, replaced, mut dropped } = prepare(&graph, target, &settings, recipe);
+        let gone = own.changed.into_iter().chain(own.amendments.into_iter().map(|amendment| amendment.operand));
+        dropped.extend(gone.map(|name| (name, "a transform changes its values".to_owned())));
         let source = match (scheme, target.tools()) {
             (Scheme::Integer { .. }, Some(tools)) => Source::Calibrated {
                 calibration: Calibration::new(&graph, &settings, tools).into(),
@@ -112,6 +126,34 @@ impl Flow {
         self
     }
 
+    /// Those that it is calibrated for, beyond min/max.
+    pub fn observers(&self) -> Vec<ObserverKind> {
+        if let Source::Calibrated { calibration, .. } = &self.source {
+            calibration.dear_observers()
+        } else {
+            Vec::new()
+        }
+    }
+
+    /// The same before its first sample, and blind to the first token, if the graph has tokens to follow.
+    pub fn without_first_token(&self) -> Option<Self> {
+        let Source::Calibrated { program, tools, .. } = &self.source else { return None };
+        let mut calibration = Calibration::new(program.graph(), &self.settings, tools);
+        calibration.skipped_axes = program.graph().token_axes()?;
+        let (program, calibration, memo) = (program.clone(), calibration.into(), Arc::default());
+        Some(Self { source: Source::Calibrated { program, calibration, memo, tools }, ..self.clone() })
+    }
+
+    /// The greatest magnitude that calibration saw in each of the prepared graph's named activations.
+    pub fn peaks(&self) -> Vec<(&str, f64)> {
+        let Source::Calibrated { program, calibration, .. } = &self.source else { return Vec::new() };
+        let named = program.graph().nodes().filter(|(value, _)| !program.is_fixed(*value));
+        let peak = |extent: Extent| extent.max.max(-extent.min);
+        named
+            .filter_map(|(value, node)| Some((node.name.as_deref()?, peak(calibration.observer(value).extent))))
+            .collect()
+    }
+
     /// Folds a few samples into the calibration.
     pub fn observe(&mut self, samples: &[Vec<Tensor>]) -> std::result::Result<(), RunError> {
         match &mut self.source {
@@ -139,7 +181,7 @@ impl Flow {
             Source::Quantized(graph) => lowered(pairs::exempted(graph, &|origin| settings.of(origin).float.is_some())),
             Source::Calibrated { program, calibration, memo, tools } => {
                 let (graph, plan) = (program.graph(), Plan::new(program, calibration, settings, tools, memo)?);
-                let mut lowered = lowered(plan.insert_pairs(graph));
+                let mut lowered = lowered(plan.insert_pairs(graph, settings));
                 lowered.nonfinite = calibration.trails(graph, |value| plan.quantizes(value));
                 lowered.composites = plan.composites;
                 lowered

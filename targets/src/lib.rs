@@ -11,12 +11,14 @@ mod narrowing;
 mod prepare;
 mod quantize;
 mod recipe;
+mod resolved;
 mod rounding;
 mod runtime_cpu;
 mod selectors;
 mod settings;
 mod target;
 mod toml_file;
+mod transform;
 mod vendors;
 
 pub use calibrate::{Extent, Trail};
@@ -25,14 +27,15 @@ pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use edit::{Cure, Edit};
 pub use flow::{Flow, float_baseline};
 pub use lowered::Lowered;
-pub use prepare::{Replacement, rescalable_norms};
+pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
 pub use quantize::searched_scales;
 pub use recipe::{Options, Recipe, Scales, scales_key};
+pub use resolved::settings_by_node;
 pub use runtime_cpu::with_rounded_matmul_inputs;
-pub use settings::settings_by_node;
 pub use target::{Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
+pub use transform::{Balancing, Transformed, Vector, bias_corrections, joined_outputs, rescalable_norms};
 pub use vendors::{BACKENDS, Backend, FlowName, Runner};
 
 #[derive(Debug, thiserror::Error)]

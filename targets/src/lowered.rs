@@ -102,6 +102,11 @@ impl Lowered {
         pairs::only_clipped(&self.simulated, &|origin| chosen(origin.id))
     }
 
+    /// The fake-quant stage, with the first token's activations left in float.
+    pub fn with_first_token_exact(&self) -> Option<Graph> {
+        pairs::with_first_token_exact(&self.simulated)
+    }
+
     fn as_deployed(&self, paired: Graph, in_integers: Choice) -> Graph {
         if self.narrows_matmuls { pairs::narrowed_matmuls(&paired, &|origin| in_integers(origin.id)) } else { paired }
     }

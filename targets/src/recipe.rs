@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use driftscope_graph::{Encoding, Given, Graph, NodeSet, Origin, Tensor, did_you_mean};
+use driftscope_graph::{Encoding, Given, Graph, Node, NodeSet, Origin, Tensor, did_you_mean};
 use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
-use crate::flow::float_baseline;
-use crate::prepare::rescalable_norms;
+use crate::quantize::pairs::has_own_encodings;
 use crate::target::Target;
 use crate::toml_file::{Patterns, enclosing_modules, parse_of_version, section};
+use crate::transform::{Vector, joined_outputs};
 use crate::{Result, TargetError};
 
 #[derive(Clone, Debug, Default)]
@@ -23,7 +23,7 @@ pub struct Recipe {
     pub(crate) given: Arc<Given>,
 }
 
-/// Weight scales in place of those from min/max, by [`scales_key`].
+/// Weight scales in place of those from min/max, by [`scales_key`], and the transforms' vectors, by [`Vector::key`].
 pub type Scales = BTreeMap<String, Tensor>;
 
 /// Scales are searched for one width and one grouping, and a rule that changes either leaves them unused.
@@ -185,6 +185,18 @@ impl Selectors {
     }
 }
 
+/// What a transform's rule must select.
+fn need_of(key: &str) -> &'static str {
+    match key {
+        "rotate" => "a layer whose result reaches only other layers, through sums, RMS norms or attention's values",
+        "split_output" => "a concatenation that is only rearranged on its way to an output",
+        "stream_scale" | "norm_scale" => {
+            "a norm among its nodes; select a layer or RMS norm, or the square of one that is spelled out"
+        }
+        _ => "a layer with a vector in the `scales` file; `--transforms` writes that with `--fix-out` or `tune`",
+    }
+}
+
 impl Recipe {
     pub fn parse(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
@@ -215,7 +227,11 @@ impl Recipe {
         let layers: BTreeSet<&str> =
             graph.nodes().filter(|(_, node)| node.op.has_weights()).map(|(_, node)| &*node.origin.name).collect();
         for (key, scales) in self.scales.iter() {
-            let are_sound = scales.values::<f32>().iter().all(|&scale| scale > 0.0 && scale.is_normal());
+            let is_sound = |own: &f32| match Vector::of_key(key) {
+                Some(Vector::Bias) => own.is_finite(),
+                _ => *own > 0.0 && own.is_normal(),
+            };
+            let are_sound = scales.rank() == 1 && scales.values::<f32>().iter().all(is_sound);
             if !matches!(key.rsplitn(3, '/').collect::<Vec<_>>()[..], [count, _, layer] if layers.contains(layer) && count == scales.len().to_string() && are_sound)
             {
                 return Err(TargetError::Invalid(format!(
@@ -223,22 +239,54 @@ impl Recipe {
                 )));
             }
         }
-        self.rules.iter().zip(1..).try_for_each(check)?;
-        let norms = if self.has_transforms() { rescalable_norms(&float_baseline(graph)) } else { NodeSet::default() };
-        let has_norm =
-            |rule: &Rule| origins.iter().any(|origin| norms.contains(origin.id) && rule.selectors.select(origin));
-        match self.rules.iter().position(|rule| rule.change.norm_scale.is_some() && !has_norm(rule)) {
-            Some(at) => Err(TargetError::Invalid(format!(
-                "rule {}: `norm_scale` needs a norm among its nodes; select a layer or RMS norm, or the square of one that is spelled out",
-                at + 1
-            ))),
-            None => Ok(()),
+        self.rules.iter().zip(1..).try_for_each(check)
+    }
+
+    /// Refuses a transform that can be made at none of its rule's nodes.
+    pub fn check_transforms(&self, graph: &Graph, target: Target) -> Result<()> {
+        if !self.has_transforms() {
+            return Ok(());
         }
+        if has_own_encodings(graph) && target.float_type().is_none() {
+            return Err(TargetError::Invalid(
+                "a quantized model cannot be transformed; give the float model".to_owned(),
+            ));
+        }
+        let mut made = self.transformed(graph, target)?.made;
+        let has_correction = |node: &&Node| {
+            self.scales.keys().any(|key| key.starts_with(&format!("{}/correct_bias/", node.origin.name)))
+        };
+        let corrected = graph.nodes().map(|(_, node)| node).filter(|node| node.op.has_weights()).filter(has_correction);
+        made.extend([
+            ("correct_bias", corrected.map(|node| node.origin.id).collect()),
+            ("split_output", joined_outputs(graph)),
+        ]);
+        for (rule, number) in self.rules.iter().zip(1..).filter(|(rule, _)| rule.selectors.are_for(target)) {
+            let is_made = |key: &&str| {
+                let is_at = |node: &Node| made.get(key).is_some_and(|nodes| nodes.contains(node.origin.id));
+                graph.nodes().any(|(_, node)| is_at(node) && rule.selectors.select(&node.origin))
+            };
+            if let Some(key) = rule.change.transforms().find(|key| !is_made(key)) {
+                return Err(TargetError::Invalid(format!("rule {number}: `{key}` needs {}", need_of(key))));
+            }
+        }
+        Ok(())
     }
 
     /// Whether it changes the model itself, and not only how that is quantized.
     pub fn has_transforms(&self) -> bool {
-        self.rules.iter().any(|rule| rule.change.norm_scale.is_some())
+        self.rules.iter().any(|rule| rule.change.transforms().next().is_some())
+    }
+
+    /// Whether a rule asks for the transform with this key.
+    pub fn asks_for(&self, key: &str) -> bool {
+        self.rules.iter().any(|rule| rule.change.transforms().any(|own| own == key))
+    }
+
+    /// Its transforms' vectors, without any searched weight scales.
+    pub fn vectors(&self) -> Scales {
+        let vectors = self.scales.iter().filter(|(key, _)| Vector::of_key(key).is_some());
+        vectors.map(|(key, vector)| (key.clone(), vector.clone())).collect()
     }
 
     pub fn with_scales(self, scales: Scales) -> Self {

@@ -1,14 +1,13 @@
 //! How each node is treated: the vendor's defaults, then the recipe's rules in order.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Given, Graph, NodeSet, Origin};
-use serde::Serialize;
+use driftscope_graph::{DType, Given, Graph, Node, NodeSet, Op, Origin, Tensor};
 
 use crate::change::{ObserverKind, Settings};
 use crate::recipe::{Options, Recipe, Rule, Scales};
 use crate::target::Target;
+use crate::transform::{Vector, joined_outputs, scale_alike};
 
 /// The settings of every node of an artifact, and so of every node that stands for one.
 pub struct SettingsTable {
@@ -23,11 +22,18 @@ impl SettingsTable {
     pub fn new(graph: &Graph, target: Target, recipe: &Recipe) -> Self {
         let default = Arc::new(Settings::new(graph, target));
         let rules: Vec<&Rule> = recipe.rules.iter().filter(|rule| rule.selectors.are_for(target)).collect();
+        let is_split = |rule: &&Rule| rule.change.split_output.is_some();
+        let joined = if rules.iter().any(is_split) { joined_outputs(graph) } else { NodeSet::default() };
         let (mut by_node, mut seen) = (Vec::new(), NodeSet::default());
         for origin in graph.nodes().map(|(_, node)| &node.origin).filter(|origin| seen.insert(origin.id)) {
-            let mut settings = default.clone();
+            let (mut settings, mut is_split) = (default.clone(), false);
             for rule in rules.iter().filter(|rule| rule.selectors.select(origin)) {
                 Arc::make_mut(&mut settings).apply(&rule.change, target);
+                is_split = rule.change.split_output.unwrap_or(is_split);
+            }
+            // The host joins the parts as it reads them, which takes no node from the chip that it could run well.
+            if is_split && joined.contains(origin.id) {
+                Arc::make_mut(&mut settings).float = Some(DType::F32);
             }
             if settings.float.is_none() && recipe.given.in_float.contains(&origin.name) {
                 Arc::make_mut(&mut settings).float = Some(DType::F16);
@@ -42,6 +48,13 @@ impl SettingsTable {
         self.by_node.get(origin.id.index()).unwrap_or(&self.default)
     }
 
+    /// What is added to a layer's bias before that is quantized.
+    pub fn bias_correction(&self, layer: &Node) -> Option<&Tensor> {
+        (layer.op.has_weights() && layer.inputs.len() == 3 && self.of(&layer.origin).correct_bias).then_some(())?;
+        let channels = layer.size(if matches!(layer.op, Op::Conv(_)) { 1 } else { layer.rank()?.checked_sub(1)? })?;
+        self.scales.get(&Vector::Bias.key(&layer.origin.name, channels))
+    }
+
     pub fn observes_by_default(&self, settings: &Settings) -> bool {
         (settings.observer, settings.percentile) == (self.default.observer, self.default.percentile)
     }
@@ -53,35 +66,13 @@ impl SettingsTable {
 
     /// Whether the float graph that was prepared for `other` serves these settings too.
     pub fn prepares_like(&self, other: &Self, graph: &Graph) -> bool {
-        let rewrites = |table: &Self, origin: &Origin| (table.of(origin).mask_value, table.of(origin).norm_scale);
+        let rewrites = |table: &Self, origin: &Origin| (table.of(origin).mask_value, table.of(origin).transforms);
         self.options.prepares_like(other.options)
+            && scale_alike(&self.scales, &other.scales)
             && graph.nodes().all(|(_, node)| rewrites(self, &node.origin) == rewrites(other, &node.origin))
     }
 
     pub fn uses(&self, observer: ObserverKind) -> bool {
         self.by_node.iter().chain([&self.default]).any(|settings| settings.observer == observer)
     }
-}
-
-/// What a recipe makes of each node that a rule selects, with the numbers of those rules, for other tools to follow.
-pub fn settings_by_node(graph: &Graph, target: Target, recipe: &Recipe) -> impl Serialize {
-    #[derive(Serialize)]
-    struct Node {
-        rules: Vec<usize>,
-        #[serde(flatten)]
-        settings: Settings,
-    }
-    #[derive(Serialize)]
-    struct File {
-        version: u32,
-        options: Options,
-        default: Settings,
-        nodes: BTreeMap<String, Node>,
-    }
-    let table = SettingsTable::new(graph, target.for_graph(graph), recipe);
-    let node = |origin: &Origin| {
-        (origin.name.clone(), Node { rules: recipe.rules_of(origin, target), settings: table.of(origin).clone() })
-    };
-    let nodes = graph.nodes().map(|(_, own)| node(&own.origin)).filter(|(_, own)| !own.rules.is_empty()).collect();
-    File { version: 1, options: recipe.options, default: (*table.default).clone(), nodes }
 }

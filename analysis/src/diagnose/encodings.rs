@@ -219,6 +219,10 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
         .with_figure("typical", typical)
         .with_figure("levels_used", typical / step)
         .with("channel", channel);
+    if is_foreign && is_operand && encoding.bits() > 8 {
+        let (summary, nodes) = ("Give these nodes 8 bits, whose least scale is finer.", ids(&suspect.nodes));
+        suspect.remedies.push(Remedy::rule(summary, nodes, Change { activation_bits: Some(8), ..Change::NONE }));
+    }
     if is_foreign {
         suspect.remedies.push(Remedy::recalibrate());
     }

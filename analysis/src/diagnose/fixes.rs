@@ -132,7 +132,19 @@ impl Inquest<'_> {
     /// Gives a suspect its fix, and says whether that is verified.
     fn settle(&mut self, lab: &Lab, index: usize, setting: &Setting) -> bool {
         self.suspects[index].prefer_the_chip(self.job.no_float);
-        let found = self.verified(lab, &self.suspects[index], setting);
+        let mut found = self.verified(lab, &self.suspects[index], setting);
+        let stays = found.as_ref().is_some_and(|(_, edit)| edit.as_ref().is_none_or(|edit| !edit.lifts_nodes()));
+        let is_of_ranges =
+            [Kind::RangeCollapse, Kind::WeightPrecision, Kind::Noise].contains(&self.suspects[index].kind);
+        // A transform is the fix of one cause only if it lessens that cause's own damage.
+        let own = match &self.suspects[index] {
+            Suspect { kind: Kind::Noise, .. } => setting.before(),
+            Suspect { tensors, .. } => Experiment::only(tensors).edited(setting.edits),
+        };
+        if let Some(remedy) = (is_of_ranges && !stays).then(|| self.examiner.transforms(lab, &own)).flatten() {
+            self.suspects[index].remedies.insert(0, remedy);
+            found = self.verified(lab, &self.suspects[index], setting);
+        }
         let (suspect, is_verified) = (&mut self.suspects[index], found.is_some());
         let (fix, edit) = found.unwrap_or_else(|| (suspect.failed_fix(), None));
         (suspect.fix, suspect.edit) = (Some(fix), edit);
@@ -141,7 +153,12 @@ impl Inquest<'_> {
 
     /// The one rule for the whole model that mends the damage by itself, if there is one.
     fn broad_fix(&self, lab: &Lab) -> Option<(Fix, Edit)> {
-        let (whole, remedies) = (Experiment::whole(), self.examiner.broad_remedies());
+        let transforms = || self.examiner.transforms(lab, &Experiment::whole());
+        self.sufficient(lab, &self.examiner.broad_remedies()).or_else(|| self.sufficient(lab, &[transforms()?]))
+    }
+
+    fn sufficient(&self, lab: &Lab, remedies: &[Remedy]) -> Option<(Fix, Edit)> {
+        let whole = Experiment::whole();
         let tried = |remedy: &Remedy| {
             let edit = self.examiner.edit(self.job.graph, remedy)?;
             let is_accepted =

@@ -19,6 +19,7 @@ use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab, Measured, OnTarget, Subject};
 use crate::lockstep::Measurement;
 use crate::report::{Cost, Kind};
+use crate::transforms::{Proposal, proposal};
 
 /// How many of the noisiest groups are tried in float, in turn.
 const LIFTED_GROUPS: [usize; 3] = [1, 3, 6];
@@ -206,6 +207,12 @@ impl Examiner for Lowering<'_> {
             .filter(apply)
             .map(|(summary, change)| Remedy::new(summary, Action::Everywhere(change)))
             .collect()
+    }
+
+    fn transforms(&self, lab: &Lab, before: &Experiment) -> Option<Remedy> {
+        let margin = |edits: &[Edit]| lab.estimate(&before.clone().edited(&edits[before.edits.len()..]));
+        let Proposal { summary, edit } = proposal(self.job, self.subject, &before.edits, &margin).ok()??;
+        Some(Remedy::new(summary, Action::Transform(edit)))
     }
 
     fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {

@@ -78,6 +78,10 @@ pub trait Examiner {
     fn broad_remedies(&self) -> Vec<Remedy> {
         Vec::new()
     }
+    /// The transforms that add to an experiment's margin, if they may be tried.
+    fn transforms(&self, _: &Lab, _: &Experiment) -> Option<Remedy> {
+        None
+    }
     /// Errors for nodes, other than the `known`, that compute something else although the output may be passable.
     fn wrong_nodes(&self, _: &Map, _known: &NodeSet) -> Result<Vec<Suspect>> {
         Ok(Vec::new())

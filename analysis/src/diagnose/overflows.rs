@@ -53,6 +53,29 @@ fn smaller_norm_inputs(map: &Map, heads: &[&Row], norms: &NodeSet, limit: f64) -
     (factor < 1.0).then(|| Remedy::rule(summary, nodes, Change { norm_scale: Some(factor), ..Change::NONE }))
 }
 
+/// For values beyond the type that end in norms: the power of two by which all that these norms read fits it.
+fn smaller_streams(map: &Map, heads: &[&Row], norms: &NodeSet, limit: f64) -> Option<Remedy> {
+    heads
+        .iter()
+        .all(|row| row.local.baseline.magnitude() > limit && !norms.contains(map.graph[row.pair.baseline].origin.id))
+        .then_some(())?;
+    let peak = |row: &Row| {
+        map.sources(row.pair.baseline).iter().map(|own| own.accumulated.baseline.magnitude()).fold(0.0, f64::max)
+    };
+    let rows = map.rows().filter(|row| norms.contains(map.graph[row.pair.baseline].origin.id) && peak(row) > limit);
+    let (nodes, peaks): (NodeSet, Vec<f64>) =
+        rows.map(|row| (map.graph[row.pair.baseline].origin.id, peak(row))).unzip();
+    let factor = (limit / NORM_ROOM / peaks.into_iter().reduce(f64::max)?).log2().floor().exp2();
+    let summary =
+        format!("Multiply the stream that these norms read by 1/{}, in the weights that write it.", factor.recip());
+    let is_spelled_out =
+        nodes.iter().any(|node| map.result(node).is_some_and(|own| !matches!(map.graph[own].op, Op::Norm(_))));
+    // What fits the type has squares that do not.
+    let norm_scale = is_spelled_out.then(|| (limit.sqrt() / limit).log2().floor().exp2());
+    (factor >= 1e-6)
+        .then(|| Remedy::rule(summary, nodes, Change { stream_scale: Some(factor), norm_scale, ..Change::NONE }))
+}
+
 pub fn float_overflows(map: &Map, dtype: DType, may_transform: bool) -> Vec<Suspect> {
     let norms = if may_transform { rescalable_norms(map.graph) } else { NodeSet::default() };
     let limit = dtype.max_value();
@@ -104,6 +127,7 @@ pub fn float_overflows(map: &Map, dtype: DType, may_transform: bool) -> Vec<Susp
             suspect.remedies.push(mask_remedy(&suspect.nodes, FP16_MASK));
         }
         suspect.remedies.extend(smaller_norm_inputs(map, &heads, &norms, limit));
+        suspect.remedies.extend(smaller_streams(map, &heads, &norms, limit));
         let lift = keep_in_float(map, &suspect.tensors);
         suspect.remedy(lift)
     };

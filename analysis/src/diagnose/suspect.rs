@@ -47,6 +47,8 @@ pub enum Action {
     /// For some nodes.
     Cure(Cure, NodeSet),
     Everywhere(Change),
+    /// A transform of the whole model.
+    Transform(Edit),
     Recalibrate,
     /// Edits to a second artifact.
     Alter(Vec<Alteration>),
@@ -91,13 +93,15 @@ impl Remedy {
         match &self.action {
             Action::Cure(cure, nodes) => (!nodes.is_empty()).then(|| cure.for_nodes(graph, nodes)),
             Action::Everywhere(change) => Some(Edit::everywhere(*change)),
+            Action::Transform(edit) => Some(edit.clone()),
             Action::Recalibrate => Some(Edit::Recalibrate),
             Action::Alter(_) | Action::AsBaseline | Action::Advice => None,
         }
     }
 
     pub fn as_fix(&self, edit: Option<&Edit>) -> Fix {
-        Fix { summary: self.summary.clone(), recipe: edit.and_then(Edit::to_toml), ..Fix::default() }
+        let vectors = edit.and_then(Edit::tensors).cloned().unwrap_or_default();
+        Fix { summary: self.summary.clone(), recipe: edit.and_then(Edit::to_toml), vectors, ..Fix::default() }
     }
 
     /// Takes in the nodes of a remedy that does the same, and says whether it does.

@@ -8,7 +8,7 @@ use driftscope_targets::{Edit, Flow, Lowered};
 
 use super::{Arithmetic, Attempt, Experiment, Failure, Runner, Subject, reals};
 use crate::Result;
-use crate::job::{Job, calibrated};
+use crate::job::{Job, calibrate};
 
 /// Later experiments mostly have the edits of the last few, and each of these holds a graph.
 const KEPT: usize = 3;
@@ -56,7 +56,12 @@ impl<'a> OnTarget<'a> {
             return Ok(flow);
         }
         let samples = if on_inputs { job.inputs } else { job.calibration_samples() };
-        let flow = calibrated(job.graph, self.flow.target, &recipe, samples, &())?;
+        let mut flow = Flow::new(job.graph, self.flow.target, &recipe)?;
+        if recipe.has_transforms() {
+            // A transformed model is dear to make again for each observer.
+            flow = flow.prepared_for(&self.flow.observers());
+        }
+        let flow = calibrate(flow, samples, &())?;
         keep(&self.recalibrated, (flow.clone(), on_inputs));
         Ok(flow)
     }

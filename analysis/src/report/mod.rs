@@ -412,6 +412,10 @@ pub struct Fix {
     /// For a rule that was tried on a target.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cost: Option<Cost>,
+    /// What its rules need in the file beside the recipe.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub vectors: driftscope_targets::Scales,
 }
 
 /// What a fix takes of the chip. Each pair is without and with it.

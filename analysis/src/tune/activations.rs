@@ -13,6 +13,7 @@ use crate::job::Job;
 use crate::lab::{Arithmetic, Experiment, Lab};
 use crate::report::Kind;
 use crate::results::Results;
+use crate::transforms::{Proposal, proposal};
 
 /// A rule has to leave less than this share of the loss to be worth its lines.
 const WORTHWHILE: f64 = 0.88;
@@ -91,7 +92,9 @@ impl Climb<'_, '_> {
         let (Search { job, subject, baseline, .. }, edits) = (self.search, self.edits(&self.draft));
         let (recipe, inputs, mut results) =
             (&job.recipe.edited(&edits), &self.lab.probes().inputs(), Results::default());
-        let job = Job { recipe, inputs, diagnose: true, ..**job };
+        // Those for integers are tried later, on all that the rules leave.
+        let transforms = job.transforms && !subject.flow.needs_calibration();
+        let job = Job { recipe, inputs, diagnose: true, transforms, ..**job };
         diff_flow(&job, baseline, subject.flow_with(&edits)?, &mut results)?;
         let (mut verified, mut lifting, mut guesses) = (Vec::new(), Vec::new(), Vec::new());
         for Ranked { finding, edit, .. } in results.sorted() {
@@ -184,6 +187,21 @@ impl Climb<'_, '_> {
         Ok(())
     }
 
+    /// Adds the transforms that help, and gives them.
+    fn transform(&mut self) -> Result<Option<Entry>> {
+        let Search { job, subject, goal, .. } = self.search;
+        let margin = |edits: &[Edit]| {
+            let score = self.search.score(self.lab, edits).ok()??;
+            (score.refused <= self.score.refused).then(|| -10.0 * score.loss.log10())
+        };
+        let is_due = !(goal.is_of_accuracy() && self.is_enough());
+        let found = is_due.then(|| proposal(job, subject, &self.edits(&self.draft), &margin)).transpose()?;
+        let Some(Proposal { summary, edit }) = found.flatten() else { return Ok(None) };
+        let count = self.draft.entries.len();
+        self.attempt(&summary, edit)?;
+        Ok(self.draft.entries.get(count).cloned())
+    }
+
     /// Nodes leave the accelerator only if that mends the damage, or reaches a goal which is not reached without.
     fn lift(&mut self, fixes: Vec<Entry>) -> Result<()> {
         let (before, score, goal) = (self.draft.clone(), self.score, self.search.goal);
@@ -238,7 +256,12 @@ impl<'s> Search<'s> {
         self.job.progress.start("choosing observers and bit widths", None);
         if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.flow.target.scheme {
             climb.choose_observers(blocks)?;
-            let unclipped = climb.draft.clone();
+            // Within a budget, what a transform is worth shows only once the bits are spent.
+            let has_budget = self.goal.max_activation_bits.is_some_and(|bits| bits > 8.0);
+            if !has_budget && climb.transform()?.is_some() {
+                climb.choose_observers(blocks)?;
+            }
+            let mut unclipped = climb.draft.clone();
             if activation_bits == 8 && !climb.is_enough() {
                 climb.widen("Ranges that clip rare values", Change::CLIPPED)?;
                 climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
@@ -247,6 +270,13 @@ impl<'s> Search<'s> {
                 climb.widen("16-bit activations", Change::WIDE_ACTIVATIONS)?;
             }
             if self.goal.max_activation_bits.is_some() {
+                climb.narrow(&unclipped)?;
+                climb.choose_observers(blocks)?;
+            }
+            if climb.draft.entries.iter().all(|own| !matches!(own.edit, Edit::Transform(..)))
+                && let Some(entry) = climb.transform()?
+            {
+                unclipped.entries.push(entry);
                 climb.narrow(&unclipped)?;
                 climb.choose_observers(blocks)?;
             }

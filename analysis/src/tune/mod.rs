@@ -11,7 +11,7 @@ use std::sync::Arc;
 use driftscope_graph::{Encoding, Granularity, NodeSet, Op, Tensor};
 use driftscope_measures::judgement::{Judgement, Limits, Thresholds};
 use driftscope_reference::Program;
-use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scales, Scheme, Target, scales_key, searched_scales};
+use driftscope_targets::{Change, Edit, Flow, ObserverKind, Scheme, Target, scales_key, searched_scales};
 
 use self::layers::Layer;
 pub use self::trial::{Draft, Entry};
@@ -32,6 +32,8 @@ const MOST_HELD_BACK: usize = 16;
 /// Sensitivity is measured on as many samples as keep layers × weights × samples within this.
 const SENSITIVITY_WORK: f64 = 3e10;
 const MOST_PROBES: usize = 8;
+/// Rules that are chosen on fewer fit those samples and no others.
+const MOST_PROBES_FOR_RULES: usize = 32;
 /// Finer weights gain too little from a search of their scales.
 const SEARCHED_BITS: u32 = 6;
 /// A model with more weights chooses its rules on half as many, but on two at least.
@@ -334,8 +336,13 @@ impl Search<'_> {
         let mut score = self.record("as given", &draft)?;
         let (weights, given) = (Size::of(job.graph).weights, draft.entries.len());
         let work = weights * job.graph.nodes().filter(|(_, node)| node.op.has_weights()).count() as f64;
-        let count = ((SENSITIVITY_WORK / work) as usize).clamp(1, MOST_PROBES);
-        let for_rules = if weights > MANY_WEIGHTS { count.div_ceil(2).max(2) } else { count };
+        let affordable = (SENSITIVITY_WORK / work) as usize;
+        let count = affordable.clamp(1, MOST_PROBES);
+        let for_rules = if weights > MANY_WEIGHTS {
+            count.div_ceil(2).max(2)
+        } else {
+            (affordable / 4).clamp(count, MOST_PROBES_FOR_RULES)
+        };
         let probes = Probes::of_all_outputs(self.baseline, self.limits, job.calibration_samples(), for_rules)?;
         let fine_weights = matches!(widths, Some((..8, _))).then(|| Edit::everywhere(Change::weights_by_channel(8)));
         let mut draft = self.with_activation_rules(
@@ -393,7 +400,7 @@ pub fn tune(
         (0..samples.count()).partition(|index| stride > 1 && index % stride == stride - 1);
     let (held_count, held) = (held.len(), Subset(samples, if held.is_empty() { kept.clone() } else { held }));
     // Scales that were searched before are searched anew.
-    let (kept, recipe) = (&Subset(samples, kept), &job.recipe.clone().with_scales(Scales::new()));
+    let (kept, recipe) = (&Subset(samples, kept), &job.recipe.clone().with_scales(job.recipe.vectors()));
     let job = &Job { recipe, calibration: Some(kept), ..*job };
     job.progress.start("trying the recipe as it is", None);
     let flow = Flow::new(job.graph, target, recipe)?.prepared_for(&[ObserverKind::Histogram, ObserverKind::Percentile]);

@@ -1,6 +1,6 @@
 //! Within a budget of activation bits: 16 bits everywhere, and 8 again for the layers that lose least for their work.
 
-use driftscope_graph::NodeSet;
+use driftscope_graph::{Graph, Node, NodeSet, Op};
 use driftscope_targets::{Change, Edit};
 
 use super::trial::Draft;
@@ -14,6 +14,20 @@ use crate::lab::{Experiment, Lab};
 const MOST_TRIED: usize = 96;
 const NARROW: Change = Change { activation_bits: Some(8), ..Change::NONE };
 
+/// Rounding to so few steps is a gain error of over 5%.
+const FEWEST_STEPS: f64 = 8.0;
+
+/// The nodes with a factor that is only a few steps at 16 bits, where a quantizer's least scale may be coarser than at 8.
+fn with_starved_constants(fake_quant: Graph) -> NodeSet {
+    let starved = |node: &Node| {
+        let Op::Quantize(encoding) = &node.op else { return None };
+        let constant = &fake_quant[node.inputs[0]];
+        let steps = constant.scalar()?.abs() / encoding.scale();
+        (encoding.bits() == 16 && steps > 0.0 && steps < FEWEST_STEPS).then_some(constant.origin.id)
+    };
+    fake_quant.nodes().filter_map(|(_, node)| starved(node)).collect()
+}
+
 impl<'s> Search<'s> {
     /// `None` if the budget cannot be met in this way. `extra` is an edit that the trials have too.
     pub(super) fn narrowed(
@@ -23,9 +37,19 @@ impl<'s> Search<'s> {
         budget: f64,
         lab: &Lab<'s>,
     ) -> Result<Option<Draft>> {
-        let wide =
-            draft.with("16-bit activations, but for the layers below.", Edit::everywhere(Change::WIDE_ACTIVATIONS));
-        let edits: Vec<Edit> = wide.edits().into_iter().chain(extra.cloned()).collect();
+        let mut wide =
+            draft.with("16-bit activations, but for the nodes below.", Edit::everywhere(Change::WIDE_ACTIVATIONS));
+        let edits_of = |draft: &Draft| Vec::from_iter(draft.edits().into_iter().chain(extra.cloned()));
+        let starved = with_starved_constants(self.subject.lowered_with(&edits_of(&wide))?.fake_quant());
+        if !starved.is_empty() {
+            let reason = "These have a constant below the least scale at 16 bits.";
+            let mended = wide.with(reason, Edit::rule(self.job.graph, &starved, NARROW));
+            let [before, after] = [&wide, &mended].map(|own| self.score(lab, &edits_of(own)));
+            if before?.zip(after?).is_some_and(|(before, after)| after.loss < before.loss) {
+                wide = mended;
+            }
+        }
+        let edits = edits_of(&wide);
         let graph = self.subject.lowered_with(&edits)?.fake_quant();
         let layers = products(&graph);
         let groups = grouped(&layers, |layer| {

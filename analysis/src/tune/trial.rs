@@ -26,7 +26,7 @@ impl Draft {
         draft
     }
 
-    pub(super) fn edits(&self) -> Vec<Edit> {
+    pub fn edits(&self) -> Vec<Edit> {
         let scales = (!self.scales.is_empty()).then(|| Edit::Scales(self.scales.clone()));
         self.entries.iter().map(|entry| entry.edit.clone()).chain(scales).collect()
     }

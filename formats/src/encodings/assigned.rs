@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use driftscope_graph::op::Binary;
 use driftscope_graph::{Encoding, Graph, Op, ValueId};
 use driftscope_reference::Program;
 
@@ -30,7 +31,7 @@ pub struct Assigned {
 }
 
 /// The name of what a quantize node codes, and whether it was transposed on the way.
-fn source(graph: &Graph, mut value: ValueId) -> Option<(String, bool)> {
+fn source(graph: &Graph, mut value: ValueId, is_bias: bool) -> Option<(String, bool)> {
     let mut is_transposed = false;
     loop {
         let node = &graph[value];
@@ -42,6 +43,8 @@ fn source(graph: &Graph, mut value: ValueId) -> Option<(String, bool)> {
             }
             Op::Permute(order) if order == &[1, 0] => is_transposed = !is_transposed,
             Op::Quantize(_) | Op::Dequantize(_) | Op::Identity | Op::Cast(_) => {}
+            // A bias with its correction.
+            Op::Binary(Binary::Add) if graph[node.inputs[1]].constant().is_some() && is_bias => {}
             // A norm's weights, spread along the axis of the channels.
             Op::Reshape if graph[node.inputs[0]].constant().is_some_and(|vector| vector.rank() == 1) => {}
             _ => return None,
@@ -64,7 +67,7 @@ impl Assigned {
             for (at, &input) in node.inputs.iter().enumerate() {
                 let Op::Dequantize(encoding) = &graph[input].op else { continue };
                 let (codes, is_stored) = (graph[input].inputs[0], program.is_fixed(input));
-                match source(graph, codes) {
+                match source(graph, codes, at == 2 && node.op.has_weights()) {
                     Some((name, is_transposed)) => {
                         _ = uses.insert(
                             (node.origin.name.clone(), name),

@@ -3,6 +3,7 @@
 //! Each family of operators has a table from names to functions that add nodes. Shapes are inferred, not taken from
 //! the file, whose own are often stale.
 
+mod amended;
 mod call;
 mod elementwise;
 mod import;
@@ -16,6 +17,7 @@ mod reduce;
 mod sequence;
 mod stored;
 mod window;
+mod wire;
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -24,6 +26,7 @@ use std::sync::Arc;
 use driftscope_graph::{Builder, Dims, Origin, Symbol, ValueId};
 use prost::Message;
 
+pub use self::amended::{Rewiring, write_amended};
 use self::call::{Call, Context};
 use self::import::{Importer, Scope};
 pub use self::qdq::write_qdq;

@@ -6,10 +6,10 @@ use std::path::Path;
 use driftscope_graph::{DType, Encoding, Granularity, Tensor};
 use prost::Message;
 use prost::bytes::Bytes as Shared;
-use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, encode_key, encode_varint, skip_field};
 
 use super::proto;
 use super::stored::Store;
+use super::wire::{field, fields, initializer};
 use crate::bytes::Bytes;
 use crate::encodings::{Assigned, Use};
 use crate::error::Result;
@@ -18,50 +18,6 @@ use crate::{Artifact, FormatError, write_atomically};
 /// The first with 16-bit, 4-bit and block quantization.
 const WIDE_OPSET: i64 = 21;
 const MICROSOFT: &str = "com.microsoft";
-
-/// A field's number, all its bytes, and its payload if it has a length.
-type Field<'a> = (u32, &'a [u8], &'a [u8]);
-
-fn fields(mut rest: &[u8]) -> Result<Vec<Field<'_>>> {
-    let mut all = Vec::new();
-    while !rest.is_empty() {
-        let start = rest;
-        let (number, kind) = decode_key(&mut rest)?;
-        let mut payload = rest;
-        skip_field(kind, number, &mut rest, DecodeContext::default())?;
-        if kind == WireType::LengthDelimited {
-            decode_varint(&mut payload)?;
-        }
-        all.push((number, &start[..start.len() - rest.len()], &payload[..payload.len() - rest.len()]));
-    }
-    Ok(all)
-}
-
-fn field(number: u32, payload: &[u8]) -> Vec<u8> {
-    let mut out = Vec::new();
-    encode_key(number, WireType::LengthDelimited, &mut out);
-    encode_varint(payload.len() as u64, &mut out);
-    [&out, payload].concat()
-}
-
-fn initializer(name: &str, tensor: &Tensor, is_4_bit: bool) -> Result<proto::Tensor> {
-    let Some(element) =
-        (1..17).find(|&code| super::stored::element_type(code).is_ok_and(|(dtype, _)| dtype == tensor.dtype()))
-    else {
-        refuse!("ONNX has no {}", tensor.dtype())
-    };
-    let packed =
-        || tensor.bytes().chunks(2).map(|pair| pair[0] & 15 | pair.get(1).map_or(0, |high| high << 4)).collect();
-    let (element, raw): (_, Vec<u8>) =
-        if is_4_bit { (22, packed()) } else { (element as i32, tensor.bytes().to_vec()) };
-    Ok(proto::Tensor {
-        name: name.to_owned(),
-        element,
-        raw: raw.into(),
-        shape: tensor.shape().iter().map(|&size| size as i64).collect(),
-        ..Default::default()
-    })
-}
 
 struct Writer<'a> {
     assigned: &'a Assigned,
@@ -200,7 +156,7 @@ impl Writer<'_> {
 }
 
 /// The tensors that a node reads, from inside its branches too.
-fn reads(node: &proto::Node) -> Vec<String> {
+pub(super) fn reads(node: &proto::Node) -> Vec<String> {
     let inner = node.attributes.iter().filter_map(|attribute| attribute.graph.as_ref());
     let of_graph = |graph: &proto::Graph| {
         graph

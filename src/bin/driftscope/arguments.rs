@@ -360,6 +360,9 @@ pub struct Export {
     /// Write the encodings as AIMET's JSON, for QNN's --quantization_overrides
     #[arg(long, value_name = "FILE")]
     overrides: Option<PathBuf>,
+    /// Write the float ONNX model with the recipe's transforms
+    #[arg(long, value_name = "FILE")]
+    float_out: Option<PathBuf>,
     /// Write what the recipe sets for each node as JSON, which needs no samples
     #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
@@ -368,8 +371,8 @@ pub struct Export {
 impl From<Export> for ExportOptions {
     fn from(given: Export) -> Self {
         let mut own = Self::new(given.artifact, given.target);
-        (own.setup, own.out, own.overrides, own.settings) =
-            (given.shared.into(), given.out, given.overrides, given.settings);
+        (own.setup, own.out, own.overrides) = (given.shared.into(), given.out, given.overrides);
+        (own.float_out, own.settings) = (given.float_out, given.settings);
         own
     }
 }

@@ -7,7 +7,7 @@ mod ranks;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Graph, Node, Op, Origin, Tensor, ValueId};
+use driftscope_graph::{DType, Graph, Node, Op, Origin, Tensor, ValueId, contiguous_strides};
 use driftscope_reference::{Program, Run, RunError};
 pub use observer::{Extent, Observer};
 use rayon::prelude::*;
@@ -43,12 +43,20 @@ pub struct Calibration {
     /// Which of the [`DEAR_OBSERVERS`] it has.
     has_dear: [bool; 3],
     pub samples: usize,
+    /// By value: an axis whose first slice is not observed.
+    pub skipped_axes: Vec<Option<usize>>,
 }
 
 /// Constants that a lowering works out in float. To the quantizer they are stored values.
 pub fn derived_constants(graph: &Graph, tools: &Tools) -> Vec<bool> {
     let (fixed, folded) = (graph.fixed_values(), folded_constants(graph, tools));
     graph.nodes().map(|(value, node)| folded[value.index()] || (fixed[value.index()] && node.name.is_none())).collect()
+}
+
+fn without_first(tensor: &Tensor, axis: usize) -> Option<Tensor> {
+    let (mut shape, strides) = (tensor.shape().to_vec(), contiguous_strides(tensor.shape()));
+    shape[axis] = shape[axis].checked_sub(1)?;
+    tensor.strided(&shape, &strides, strides[axis] as usize).ok()
 }
 
 impl Calibration {
@@ -73,7 +81,7 @@ impl Calibration {
         }
         let has_dear = DEAR_OBSERVERS.map(|kind| settings.uses(kind));
         let observers = vec![Observer::new(has_dear); graph.len()];
-        Self { observers, observed_as, weight_only, has_dear, samples: 0 }
+        Self { observers, observed_as, weight_only, has_dear, samples: 0, skipped_axes: Vec::new() }
     }
 
     /// Before the first sample: observes for this too, whatever the settings.
@@ -82,6 +90,10 @@ impl Calibration {
             *has |= kind == observer;
         }
         self.observers.fill(Observer::new(self.has_dear));
+    }
+
+    pub fn dear_observers(&self) -> Vec<ObserverKind> {
+        DEAR_OBSERVERS.into_iter().zip(self.has_dear).filter(|(_, has)| *has).map(|(kind, _)| kind).collect()
     }
 
     /// Whether it has observed all that these settings need.
@@ -104,7 +116,11 @@ impl Calibration {
         for value in watched {
             let due = runs.par_iter_mut().filter(|(sample, _)| is_new(value, *sample));
             for (sample, tensor) in due.map(|(sample, run)| (*sample, run.take(value))).collect::<Vec<_>>() {
-                self.observers[value.index()].observe(tensor?.bits(), sample);
+                let tensor = match (tensor?, self.skipped_axes.get(value.index())) {
+                    (whole, Some(&Some(axis))) => without_first(&whole, axis).unwrap_or(whole),
+                    (whole, _) => whole,
+                };
+                self.observers[value.index()].observe(tensor.bits(), sample);
             }
         }
         self.samples += samples.len();

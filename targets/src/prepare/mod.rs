@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use driftscope_graph::{Class, DType, Graph, Op};
 pub use fold::folded_constants;
 pub use masks::Replacement;
-pub use norms::rescalable_norms;
+pub use norms::SpelledOut;
 
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
@@ -37,10 +37,6 @@ pub fn prepare(graph: &Graph, target: Target, settings: &SettingsTable, recipe: 
         );
         *graph = rewritten;
     };
-    if graph.nodes().any(|(_, node)| settings.of(&node.origin).norm_scale.is_some()) {
-        let rescaled = norms::rescaled(&graph, settings);
-        pass(&mut graph, "it is inside a norm whose input is rescaled", rescaled);
-    }
     if let Some(tools) = target.tools() {
         let folded = fold::batch_norms(&graph, &tools.rewrites, target.float_type().is_some());
         pass(&mut graph, "a batch norm is folded into the weights here", folded);

@@ -13,6 +13,7 @@ mod sharing;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use driftscope_graph::op::Binary;
 use driftscope_graph::{DType, Encoding, Graph, NodeSet, Op, Rewriter, ValueId};
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
@@ -86,7 +87,7 @@ impl Plan {
     }
 
     /// A quantized value's name goes to its codes, which is what a comparison should see.
-    pub fn insert_pairs(&self, graph: &Graph) -> Graph {
+    pub fn insert_pairs(&self, graph: &Graph, settings: &SettingsTable) -> Graph {
         let mut restored: HashMap<(ValueId, *const Encoding), ValueId> = HashMap::new();
         let pair = |rw: &mut Rewriter, x: ValueId, encoding: &Arc<Encoding>, named: Option<ValueId>| {
             let codes = rw.add(Op::Quantize(encoding.clone()), &[x]);
@@ -95,6 +96,8 @@ impl Plan {
         };
         graph.rewrite(|rw, value| {
             let (node, mut operands) = (&graph[value], rw.moved_inputs(value));
+            let correction = settings.bias_correction(node).map(|own| rw.literal(own.clone()));
+            let corrected = correction.map(|own| rw.binary(Binary::Add, operands[2], own));
             for ((operand, &input), encoding) in
                 operands.iter_mut().zip(&node.inputs).zip(&self.operands[value.index()])
             {
@@ -103,6 +106,9 @@ impl Plan {
                         .entry((input, Arc::as_ptr(encoding)))
                         .or_insert_with(|| pair(rw, *operand, encoding, None));
                 }
+            }
+            if let Some(bias) = corrected {
+                operands[2] = self.operands[value.index()][2].as_ref().map_or(bias, |own| pair(rw, bias, own, None));
             }
             let real = rw.copy_with(value, &operands);
             let is_given = self.is_left_to_readers[value.index()];

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::Unary;
-use driftscope_graph::{Class, DType, Encoding, Graph, Op, Origin, ValueId};
+use driftscope_graph::{Class, DType, Encoding, Graph, Op, Origin, Size, ValueId};
 
 /// Whether the artifact quantizes its activations itself.
 pub fn has_own_encodings(graph: &Graph) -> bool {
@@ -113,4 +113,19 @@ pub fn narrowed_matmuls(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool) -> G
         let product = rw.copy_with(value, &operands);
         rw.stand_for(value, product)
     })
+}
+
+/// `None` if the tokens cannot be followed through the graph.
+pub fn with_first_token_exact(fake_quant: &Graph) -> Option<Graph> {
+    let axes = fake_quant.token_axes()?;
+    Some(fake_quant.rewrite(|rw, value| {
+        let (node, restored) = (&fake_quant[value], rw.copy(value));
+        let (Op::Dequantize(_), Some(axis)) = (&node.op, axes[value.index()]) else { return restored };
+        let Some(&exact) = fake_quant[node.inputs[0]].inputs.first() else { return restored };
+        let exact = rw.moved(exact);
+        let first = rw.slice(exact, axis, Size::from(0usize), Size::from(1usize), 1);
+        let end = rw.size(restored, axis);
+        let rest = rw.slice(restored, axis, Size::from(1usize), end, 1);
+        rw.add(Op::Concat { axis }, &[first, rest])
+    }))
 }

@@ -12,6 +12,7 @@ use driftscope_formats::{Artifact, Dump, Dumped, Samples};
 use driftscope_targets::parse_versioned;
 
 use crate::error::passed_on;
+use crate::samples::Source;
 use crate::setup::{Setup, failure, file_name, read_text};
 use crate::{Error, simulator};
 
@@ -136,12 +137,18 @@ pub(crate) fn compare(
                 "a dump cannot run on a target; leave --target out, or compare the model with the target separately",
             ));
         }
+        (_, Some(_), _) if setup.limit.is_some() => {
+            return Err(Error::of("a dump goes with all the inputs that it was made with; leave --limit out"));
+        }
+        _ if options.thresholds.max_drop.is_some() && setup.labels.is_none() => {
+            return Err(Error::of("--max-drop needs --labels"));
+        }
         _ => {}
     }
     let mapping = options.mapping.as_deref().map(read_mapping).transpose()?.unwrap_or_default();
     let recipe = setup.recipe(candidate.as_ref().unwrap_or(&artifact), &targets)?;
     // Without --inputs the baseline's example serves, or else the dump's inputs or the candidate's example.
-    let stored = match (setup.inputs.is_empty(), &dump, &candidate) {
+    let stored = match (setup.input_paths().is_empty(), &dump, &candidate) {
         (true, Some(dump), _) => dump.inputs(&artifact),
         (true, _, Some(candidate))
             if Samples::find(&[], &artifact).is_err()
@@ -152,8 +159,11 @@ pub(crate) fn compare(
         _ => None,
     };
     let (inputs, calibration) = (
-        stored.map_or_else(|| setup.samples(&setup.inputs, &artifact), |samples| setup.source(samples, &artifact))?,
-        setup.calibration(&artifact)?,
+        stored.map_or_else(
+            || setup.inputs(&artifact, progress),
+            |samples| setup.labelled(setup.source(samples, &artifact, progress)?),
+        )?,
+        setup.calibration(&artifact, progress)?,
     );
     let (simulated, targets): (Vec<_>, Vec<_>) = targets.into_iter().partition(|target| target.is_simulator());
     let job = Job {
@@ -183,6 +193,6 @@ pub(crate) fn compare(
     for target in simulated {
         simulator::diff(&job, &artifact, candidate.as_ref(), target, &mut results)?;
     }
-    results.notes.extend(inputs.notes());
+    results.notes.extend(inputs.notes().into_iter().chain(calibration.iter().flat_map(Source::notes)));
     Ok((results.report(&job), results.repros))
 }

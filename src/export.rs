@@ -135,8 +135,8 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     let artifact = setup.open(path)?;
     let (recipe, mut notes) = (setup.recipe(&artifact, &[target])?, Vec::new());
-    let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
-    let calibration = setup.calibration(&artifact)?;
+    let inputs = (!setup.inputs.is_empty()).then(|| setup.inputs(&artifact, progress)).transpose()?;
+    let calibration = setup.calibration(&artifact, progress)?;
     if let Some(file) = &options.settings {
         let settings = settings_by_node(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;
         write_atomically(file, |out| Ok(serde_json::to_writer(out, &settings)?)).map_err(Error::of)?;
@@ -149,7 +149,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     if has_encodings && (target.float_type().is_some() || has_own_encodings(&artifact.graph)) {
         return Err(Error::in_file(path, "only a float model on an integer target has encodings to export"));
     }
-    let samples = calibration.map_or_else(|| setup.samples(&setup.inputs, &artifact), Ok)?;
+    let samples = calibration.map_or_else(|| setup.inputs(&artifact, progress), Ok)?;
     let scratch = tempfile::tempdir().map_err(|error| Error::in_file(&std::env::temp_dir(), error))?;
     let transformed = transformed_file(options, &artifact, &recipe, target, &samples, scratch.path(), &mut notes)?;
     if !has_encodings {

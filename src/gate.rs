@@ -36,7 +36,7 @@ impl GateOptions {
         let setup = setup.writing(self.update.then_some(path))?;
         setup.spare(self.tolerances.iter().chain((!self.update).then_some(path)))?;
         let read = |file: &PathBuf| Tolerances::parse(&read_text(file)?).map_err(|error| Error::in_file(file, error));
-        let tolerances = self.tolerances.as_ref().map(read).transpose()?.unwrap_or_default();
+        let tolerances = self.tolerances.as_ref().map(read).transpose()?.unwrap_or_else(Tolerances::by_spread);
         let stored = match self.update {
             true => None,
             false if !path.exists() => {

@@ -12,6 +12,7 @@
 
 mod bisect;
 mod catalogue;
+mod classes;
 mod decode;
 mod diff;
 mod error;
@@ -19,8 +20,11 @@ mod export;
 mod fixes;
 mod gate;
 mod inspect;
+mod labels;
 mod provenance;
 mod run;
+mod samples;
+mod sentences;
 mod setup;
 mod simulator;
 mod text;

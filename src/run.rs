@@ -46,8 +46,8 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
     let artifact = setup.open(path)?;
     let (recipe, inputs, calibration) = (
         setup.recipe(&artifact, target.as_slice())?,
-        setup.samples(&setup.inputs, &artifact)?,
-        setup.calibration(&artifact)?,
+        setup.inputs(&artifact, progress)?,
+        setup.calibration(&artifact, progress)?,
     );
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();

@@ -2,17 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
+use driftscope_analysis::AnalysisError;
 use driftscope_analysis::report::OutputKind;
-use driftscope_analysis::{AnalysisError, SampleSource, whole_sequence_inputs};
-use driftscope_formats::{Artifact, Reading, Reserved, Samples, read_encodings, read_tensors};
-use driftscope_graph::{ErrorKind, Graph, Tensor, did_you_mean};
+use driftscope_formats::{Artifact, Reading, Reserved, read_encodings, read_tensors};
+use driftscope_graph::{ErrorKind, Graph, did_you_mean};
 use driftscope_targets::{Chip, Recipe, Scales, Sdk, Target, has_own_encodings};
 
 use crate::Error;
-use crate::error::passed_on;
-use crate::text::{Tokenizer, text_files};
 
 const LISTED_OUTPUTS: usize = 12;
 
@@ -25,6 +22,14 @@ pub struct Setup {
     pub calibration: Vec<PathBuf>,
     /// A `tokenizer.json`, with which text files serve as samples.
     pub tokenizer: Option<PathBuf>,
+    /// A `preprocessor_config.json`, timm's `config.json` or a TOML file, with which images and sound serve as samples.
+    pub preprocess: Option<PathBuf>,
+    /// The most inputs to take, as a seeded subset.
+    pub limit: Option<usize>,
+    /// A CSV file of files and their classes, or a folder with a subfolder for each class.
+    pub labels: Option<PathBuf>,
+    /// The classes' names: one a line, or a `config.json`.
+    pub classes: Option<PathBuf>,
     pub recipe: Option<PathBuf>,
     /// AIMET's JSON, whose encodings overrule calibration.
     pub encodings: Option<PathBuf>,
@@ -139,85 +144,12 @@ impl Setup {
     pub(crate) fn open(&self, path: &Path) -> Result<Artifact, Error> {
         let artifact = Artifact::open(path, &self.reading()).map_err(Error::of)?;
         let specialised = |artifact: &Artifact| {
-            artifact.specialised(&Samples::find(&self.inputs, artifact)?.load(0, artifact)?.inputs)
+            let first = self.find(self.input_paths(), artifact)?.load(0, artifact).map_err(Error::of)?;
+            artifact.specialised(&first.inputs).map_err(Error::of)
         };
-        let artifact = if artifact.wants_sample { specialised(&artifact).map_err(Error::of)? } else { artifact };
+        let artifact = if artifact.wants_sample { specialised(&artifact)? } else { artifact };
         self.spare(&artifact.files)?;
         Ok(artifact)
-    }
-
-    pub(crate) fn calibration<'a>(&self, artifact: &'a Artifact) -> Result<Option<Source<'a>>, Error> {
-        (!self.calibration.is_empty()).then(|| self.samples(&self.calibration, artifact)).transpose()
-    }
-
-    pub(crate) fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
-        self.spare(self.tokenizer.iter().flat_map(|path| Tokenizer::files(path)))?;
-        self.tokenizer.as_deref().map(Tokenizer::open).transpose()
-    }
-
-    /// A text is cut into as many samples as it fills.
-    pub(crate) fn samples<'a>(&self, paths: &[PathBuf], artifact: &'a Artifact) -> Result<Source<'a>, Error> {
-        let (texts, others) = text_files(paths);
-        self.spare(paths.iter().chain(&texts))?;
-        let Some(tokenizer) = self.tokenizer()?.filter(|_| !texts.is_empty()) else {
-            return self.source(Samples::find(paths, artifact).map_err(Error::of)?, artifact);
-        };
-        let mut windows = Vec::new();
-        for path in texts {
-            let own = whole_sequence_inputs(&artifact.graph, &tokenizer.tokens(&read_text(&path)?)?)
-                .map_err(|error| failure(&artifact.path, error))?;
-            windows.extend(
-                Some(own).filter(|own| !own.is_empty()).ok_or_else(|| Error::in_file(&path, "this text is empty"))?,
-            );
-        }
-        let rest = if others.is_empty() {
-            Samples::of(Vec::new())
-        } else {
-            Samples::find(&others, artifact).map_err(Error::of)?
-        };
-        self.source(Samples::of(windows).followed_by(rest), artifact)
-    }
-
-    pub(crate) fn source<'a>(&self, samples: Samples, artifact: &'a Artifact) -> Result<Source<'a>, Error> {
-        self.spare(samples.files())?;
-        let source = Source { samples, artifact, notes: Mutex::default() };
-        // A bad file is better found now than after minutes of work.
-        (0..source.count()).try_for_each(|index| source.load(index).map(drop)).map_err(Error::of)?;
-        Ok(source)
-    }
-}
-
-pub(crate) struct Source<'a> {
-    pub samples: Samples,
-    artifact: &'a Artifact,
-    notes: Mutex<Vec<String>>,
-}
-
-impl Source<'_> {
-    /// What was changed to make the samples fit.
-    pub fn notes(&self) -> Vec<String> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner).iter().map(|note| format!("Note: {note}.")).collect()
-    }
-}
-
-impl SampleSource for Source<'_> {
-    fn count(&self) -> usize {
-        self.samples.count()
-    }
-
-    fn load(&self, index: usize) -> Result<Vec<Tensor>, AnalysisError> {
-        let sample = self.samples.load(index, self.artifact).map_err(passed_on)?;
-        let mut notes = self.notes.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh: Vec<String> = sample.notes.into_iter().filter(|note| !notes.contains(note)).collect();
-        notes.extend(fresh);
-        Ok(sample.inputs)
-    }
-
-    fn name(&self, index: usize) -> String {
-        match self.samples.is_from_file(index) {
-            true => format!("sample {index} (`{}`)", self.samples.name(index)),
-            false => format!("sample {index}"),
-        }
     }
 }
 

@@ -24,14 +24,18 @@ const FAMILIES: [(&str, &str, &str); 3] = [
     ),
     ("<start_of_turn>", "<bos><start_of_turn>user\n", "<end_of_turn>\n<start_of_turn>model\n"),
 ];
+/// Where neither the model nor the tokenizer states a limit, BERT's is taken.
+const USUAL_LENGTH: usize = 512;
 /// A template is a small program from the user's files, so it gets a budget of instructions and no access to anything.
 const TEMPLATE_FUEL: u64 = 1_000_000;
 
+#[derive(Clone)]
 pub struct Tokenizer {
     path: PathBuf,
     inner: tokenizers::Tokenizer,
     /// `tokenizer_config.json`, if it is beside the tokenizer.
     config: Value,
+    padding: Option<u32>,
 }
 
 impl Tokenizer {
@@ -43,9 +47,10 @@ impl Tokenizer {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let parsed = read_text(path)?.trim_start_matches('\u{feff}').parse::<tokenizers::Tokenizer>();
         let mut inner = parsed.map_err(|error| Error::in_file(path, format!("expected a tokenizer.json: {error}")))?;
+        let padding = inner.get_padding().map(|own| own.pad_id);
         inner.with_padding(None).with_truncation(None).map_err(|error| Error::in_file(path, error.to_string()))?;
         let config = read_text(&path.with_file_name(CONFIG)).ok().and_then(|text| serde_json::from_str(&text).ok());
-        Ok(Self { path: path.to_owned(), inner, config: config.unwrap_or_default() })
+        Ok(Self { path: path.to_owned(), inner, config: config.unwrap_or_default(), padding })
     }
 
     fn encoded(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>, Error> {
@@ -58,6 +63,38 @@ impl Tokenizer {
 
     pub fn tokens(&self, text: &str) -> Result<Vec<i64>, Error> {
         self.encoded(text.trim_start_matches('\u{feff}'), true)
+    }
+
+    /// Whether it ends each text with a special token, as an encoder's does and a language model's does not.
+    pub fn closes_sentences(&self) -> bool {
+        self.inner.encode("a", true).is_ok_and(|own| own.get_special_tokens_mask().last() == Some(&1))
+    }
+
+    /// The same, for sentences of at most so many tokens, or else of what its configuration allows.
+    pub fn cutting_at(&self, length: Option<usize>) -> Result<Self, Error> {
+        let stated = self.config["model_max_length"].as_u64().map_or(USUAL_LENGTH, |own| own as usize);
+        let (mut own, max_length) = (self.clone(), length.unwrap_or(stated));
+        // A pair has up to four special tokens, and the library subtracts them without a check.
+        if max_length <= 4 {
+            return Err(Error::in_file(
+                &self.path,
+                format!("the model takes {max_length} tokens, too few for a sentence"),
+            ));
+        }
+        let cut = own.inner.with_truncation(Some(tokenizers::TruncationParams { max_length, ..Default::default() }));
+        cut.map_err(|error| Error::in_file(&self.path, error.to_string()))?;
+        Ok(own)
+    }
+
+    pub fn sentence(&self, first: &str, second: Option<&str>) -> Result<tokenizers::Encoding, Error> {
+        let encoded =
+            second.map_or_else(|| self.inner.encode(first, true), |second| self.inner.encode((first, second), true));
+        encoded.map_err(|error| Error::in_file(&self.path, error.to_string()))
+    }
+
+    pub fn padding(&self) -> u32 {
+        let mut named = [self.special("pad_token"), "[PAD]", "<pad>", self.special("eos_token")].into_iter();
+        self.padding.or_else(|| named.find_map(|token| self.inner.token_to_id(token))).unwrap_or(0)
     }
 
     fn special(&self, key: &str) -> &str {
@@ -112,7 +149,9 @@ impl Vocabulary for Tokenizer {
 /// The text files among `paths` and in the folders among them, and the other paths.
 pub fn text_files(paths: &[PathBuf]) -> (Vec<PathBuf>, Vec<PathBuf>) {
     let is_text = |path: &PathBuf| {
-        path.extension().is_some_and(|extension| ["txt", "md"].iter().any(|own| extension.eq_ignore_ascii_case(own)))
+        path.extension().is_some_and(|extension| {
+            ["txt", "md", "jsonl", "ndjson"].iter().any(|own| extension.eq_ignore_ascii_case(own))
+        })
     };
     let (mut texts, mut others) = (Vec::new(), Vec::new());
     for path in paths {

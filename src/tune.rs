@@ -11,6 +11,7 @@ use driftscope_targets::{Edit, Scales, has_own_encodings};
 use crate::Error;
 use crate::error::passed_on;
 use crate::fixes::{Composed, scales_beside};
+use crate::samples::Source;
 use crate::setup::{Setup, failure, file_name};
 
 #[derive(Clone, Debug)]
@@ -50,8 +51,13 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
         return Err(Error::in_file(path, "its encodings are set already; tune the float model, without --encodings")
             .with_kind(ErrorKind::InvalidOptions));
     }
-    let samples = setup.calibration(&artifact)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
-    let inputs = (!setup.inputs.is_empty()).then(|| setup.samples(&setup.inputs, &artifact)).transpose()?;
+    let samples =
+        setup.calibration(&artifact, progress)?.ok_or_else(|| Error::of("tuning needs samples: give --calibrate"))?;
+    let inputs = (!setup.input_paths().is_empty()).then(|| setup.inputs(&artifact, progress)).transpose()?;
+    let samples = if inputs.is_none() { setup.labelled(samples)? } else { samples };
+    if options.goal.max_drop.is_some() && setup.labels.is_none() {
+        return Err(Error::of("--max-drop needs --labels"));
+    }
     let (own, given) = (Composed::new(setup)?, setup.recipe(&artifact, &[target])?);
     let store = |draft: &Draft| {
         let mut recipe = own.clone();
@@ -79,6 +85,9 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
         progress,
     };
     let keep = |draft: &Draft| store(draft).map_err(passed_on);
-    driftscope_analysis::tune(&job, target, &samples, inputs.is_some(), options.goal, &keep)
-        .map_err(|error| failure(path, error))
+    let mut report = driftscope_analysis::tune(&job, target, &samples, inputs.is_some(), options.goal, &keep)
+        .map_err(|error| failure(path, error))?;
+    report.notes.extend(inputs.iter().chain([&samples]).flat_map(Source::notes));
+    report.notes.dedup();
+    Ok(report)
 }

@@ -31,16 +31,16 @@ fn a_renamed_file_with_renumbered_nodes_passes() {
 #[test]
 fn the_first_layer_that_regressed_is_named_with_what_changed() {
     let scratch = stored("models/cnn.pt2 --target tosa:8a8w");
-    scratch.write("narrow.toml", "version = 1\n[[rule]]\nmodule = 'side.0'\nweight_bits = 3");
+    scratch.write("narrow.toml", "version = 1\n[[rule]]\nmodule = 'stem.0'\nweight_bits = 3");
     let (status, text) = gate(
         &scratch,
         "models/cnn.pt2 --target tosa:8a8w --recipe @/narrow.toml --junit @/gate.xml --markdown @/gate.md",
     );
     assert_eq!(status, 1);
-    assert_mentions(&text, &["is `conv2d_3` in side.0", "What changed there is its encoding", "weights of 3 bits"]);
+    assert_mentions(&text, &["is `relu` in stem.2", "What changed there is its encoding", "weights of 3 bits"]);
     let [junit, markdown] = ["gate.xml", "gate.md"].map(|name| std::fs::read_to_string(scratch.path(name)).unwrap());
     assert_mentions(&junit, &[r#"<testcase classname="target tosa:8a8w" name="layers"><failure"#]);
-    assert_mentions(&markdown, &["The gate fails", "| `conv2d_3` | side.0 |"]);
+    assert_mentions(&markdown, &["The gate fails", "| `relu` | stem.2 |"]);
 
     let (_, text) = gate(&stored("models/cnn.pt2 artifacts/cnn.onnx"), "models/cnn.pt2 models/cnn-faint-weights.pt2");
     assert_mentions(&text, &["is `conv2d_2` in block.2", "weight: it reads other values", "This error is new"]);
@@ -135,4 +135,16 @@ fn the_manuals_ci_job_and_git_bisection_work() {
     assert!(shell(line("cat gate.md")).0 && scratch.path("gate.xml").exists());
     let (_, log) = shell(&format!("{}\n{}", line("git bisect start"), line("git bisect run")));
     assert_mentions(log.split_once("is the first").unwrap().1, &["four bits"]);
+}
+
+#[test]
+fn a_layer_that_no_output_feels_is_reported_and_fails_only_by_a_file_of_tolerances() {
+    let job = "models/cnn.pt2 --inputs models/cnn-samples --target tosa:8a8w";
+    let (scratch, worse) = (stored(job), format!("{job} --recipe @/narrow.toml"));
+    scratch.write("narrow.toml", "[[rule]]\nmodule = 'side.0'\nweight_bits = 4");
+    let (status, text) = gate(&scratch, &worse);
+    assert!(status == 0 && text.contains("got worse, and no output did"), "{text}");
+    for (tolerances, status) in [("version = 1", 1), ("version = 1\nby_spread = true", 0)] {
+        assert_eq!(gate(scratch.write("own.toml", tolerances), &format!("{worse} --tolerances @/own.toml")).0, status);
+    }
 }

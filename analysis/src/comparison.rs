@@ -134,6 +134,8 @@ impl Measurement {
             flow: None,
             previous: None,
             outputs: self.reported_outputs(baseline, samples),
+            task: self.scores.task.clone(),
+            worst_samples: Vec::new(),
             tensors: self.rows.iter().map(with_steps).collect(),
             unaligned: self.unaligned.clone(),
         }

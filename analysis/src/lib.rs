@@ -18,6 +18,7 @@ mod lab;
 mod lockstep;
 pub mod report;
 mod results;
+mod scores;
 mod transforms;
 mod tune;
 mod versus;
@@ -56,6 +57,14 @@ pub enum AnalysisError {
     File(ErrorKind, String),
 }
 
+impl AnalysisError {
+    fn no_classes() -> Self {
+        Self::Mismatch(
+            "--labels needs an output with one row of class scores for each sample, on both sides".to_owned(),
+        )
+    }
+}
+
 type Result<T> = std::result::Result<T, AnalysisError>;
 
 /// Samples that are read as they are needed, so that any number of them fits in memory.
@@ -66,6 +75,21 @@ pub trait SampleSource: Sync {
     /// What to call it in a sentence.
     fn name(&self, index: usize) -> String {
         format!("sample {index}")
+    }
+    /// Its path, if it has a file.
+    fn file(&self, _index: usize) -> Option<String> {
+        None
+    }
+    /// Its class, if it has a label.
+    fn label(&self, _index: usize) -> Option<usize> {
+        None
+    }
+    fn class_name(&self, _class: usize) -> Option<&str> {
+        None
+    }
+    /// As a `data:` URL, if it is an image.
+    fn thumbnail(&self, _index: usize) -> Option<String> {
+        None
     }
 }
 

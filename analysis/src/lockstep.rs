@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use driftscope_graph::{Graph, Op, Tensor, ValueId};
 use driftscope_measures::judgement::Limits;
 use driftscope_measures::metrics::{Context, Stats};
-use driftscope_measures::{Expected, OutputRow, Tail};
+use driftscope_measures::{Expected, OutputRow, Scatter, Tail};
 use driftscope_reference::{Program, Run};
 use rayon::prelude::*;
 
@@ -16,6 +16,7 @@ use crate::align::{Alignment, Pair, misplaced, real};
 use crate::baseline::Baseline;
 use crate::breach::Breach;
 use crate::report::{Detail, Found, Side, Unaligned};
+use crate::scores::Scores;
 use crate::{Progress, Result, SampleSource};
 
 pub struct Row {
@@ -26,6 +27,8 @@ pub struct Row {
     pub local: Stats,
     pub from_previous: Option<Stats>,
     pub detail: Option<Detail>,
+    /// Of the accumulated error and of the local one.
+    pub scatter: [Scatter; 2],
     /// Whether to take the detail, which is of the first sample.
     pub is_final: bool,
     /// Set if the two sides' shapes ever differ, as they may where a shape depends on values.
@@ -43,6 +46,7 @@ impl Row {
             local,
             from_previous: None,
             detail: None,
+            scatter: Default::default(),
             is_final: true,
             misshapen: false,
         }
@@ -55,6 +59,9 @@ impl Row {
     fn merge(&mut self, later: Self) {
         if self.accumulated.count == 0 {
             (self.shape, self.detail) = (later.shape, later.detail);
+        }
+        for (scatter, stats) in self.scatter.iter_mut().zip([&later.accumulated, &later.local]) {
+            scatter.add(stats.sqnr_db());
         }
         self.accumulated.merge(&later.accumulated);
         self.local.merge(&later.local);
@@ -91,6 +98,7 @@ pub struct Measurement {
     /// How good each sample's worst output is, in dB.
     pub samples: Vec<f64>,
     pub unaligned: Vec<Unaligned>,
+    pub scores: Scores,
 }
 
 impl Measurement {
@@ -314,6 +322,7 @@ pub fn measure(
             breaches: alignment.breaches.clone(),
             samples: Vec::new(),
             unaligned: alignment.unaligned.clone(),
+            scores: Scores::default(),
         }
     };
     let mut all: Vec<Measurement> = stages.iter().map(begin).collect();
@@ -337,13 +346,17 @@ pub fn measure(
         for pass in passes {
             let (Pass { measurements, outputs }, mut before) = (pass?, &[][..]);
             for ((total, own), outputs) in all.iter_mut().zip(measurements).zip(&outputs) {
+                let sample = total.samples.len();
                 total.merge(own, outputs, before);
+                let (right, got): (Vec<_>, Vec<_>) = outputs.iter().map(|(right, got)| (&right.tensor, got)).unzip();
+                total.scores.add(baseline.graph(), &Vec::from_iter(&total.outputs), [&right, &got], samples, sample);
                 before = outputs;
             }
             progress.advance();
         }
     }
-    for Measurement { rows, unaligned, .. } in &mut all {
+    for Measurement { rows, unaligned, outputs, scores, .. } in &mut all {
+        scores.conclude(outputs);
         let reason = "its shape depends on values, and differs between the two sides";
         let misshapen = rows.extract_if(.., |row| row.misshapen);
         unaligned.extend(

@@ -5,7 +5,7 @@ use crate::diagnose::{Diagnosis, Ranked};
 use crate::job::{Job, Purpose};
 use crate::lab::Measured;
 use crate::report::{Bisection, Comparison, JointFix, Report, SCHEMA};
-use crate::{Result, gate};
+use crate::{AnalysisError, Result, gate};
 
 #[derive(Default)]
 pub struct Results {
@@ -59,6 +59,14 @@ impl Results {
         measured: Measured,
         diagnosis: Diagnosis,
     ) -> Result<()> {
+        let is_labelled = comparison.task.as_ref().is_some_and(|task| task.metric == "top1");
+        if !is_labelled
+            && !measured.measurement.outputs.is_empty()
+            && (0..job.inputs.count()).any(|own| job.inputs.label(own).is_some())
+        {
+            return Err(AnalysisError::no_classes());
+        }
+        comparison.worst_samples = measured.measurement.scores.worst_samples(job.inputs);
         match job.purpose {
             Purpose::Diff => {}
             Purpose::Gate => gate::take_fingerprints(&mut comparison, measured),

@@ -32,6 +32,6 @@ pub use onnx::{Rewiring, write_amended, write_qdq};
 pub use output::{RunWriter, write_atomically, write_npy};
 pub use pte::{Instruction, instruction};
 pub use reserved::{Reserved, check_folder};
-pub use samples::{Sample, Samples};
+pub use samples::{Sample, Samples, samples_in};
 pub use stored::write_graph;
 pub use tensors::{read_tensors, write_safetensors};

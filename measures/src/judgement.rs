@@ -38,6 +38,8 @@ pub struct Thresholds {
     pub min_slice_sqnr_db: Option<f64>,
     pub max_kl: Option<f64>,
     pub min_top1: Option<f64>,
+    /// How far the accuracy on labelled samples may fall, in percentage points.
+    pub max_drop: Option<f64>,
 }
 
 /// The thresholds for one candidate.
@@ -49,6 +51,10 @@ pub struct Limits {
     top1: f64,
     /// Logits that are this good, less their mean, may have any KL divergence.
     no_kl_from_db: f64,
+    /// As a share.
+    pub max_drop: Option<f64>,
+    /// Whether the user has set none of the limits in dB or nats.
+    pub(crate) are_defaults: bool,
 }
 
 impl Limits {
@@ -66,6 +72,8 @@ impl Limits {
             kl: asked.max_kl.unwrap_or(MOST_KL),
             top1: asked.min_top1.unwrap_or(if is_asked { f64::INFINITY } else { AGREEING_TOP1 }),
             no_kl_from_db: if is_asked { f64::INFINITY } else { sqnr_db + CENTRED_ROOM_DB },
+            max_drop: asked.max_drop.map(|points| points / 100.0),
+            are_defaults: asked.min_sqnr_db.or(asked.min_slice_sqnr_db).or(asked.max_kl).is_none(),
         }
     }
 

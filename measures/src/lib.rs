@@ -15,6 +15,8 @@ pub mod report;
 mod roles;
 mod signal;
 mod slices;
+mod spread;
+pub mod task;
 
 pub use expected::{Expected, Tail, real};
 pub use layout::Layout;
@@ -22,3 +24,4 @@ pub use meaning::{Meaning, is_logits};
 pub use number::{Number, figure, percent};
 pub use output::{OutputRow, SampleNames};
 pub use roles::Roles;
+pub use spread::Scatter;

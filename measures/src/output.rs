@@ -8,12 +8,15 @@ use crate::matches::Matches;
 use crate::metrics::Stats;
 use crate::parts::{Part, Place};
 use crate::reals::{Reals, Split};
-use crate::report::{Output, OutputKind, Slice};
+use crate::report::{Output, OutputKind, Slice, Task};
 use crate::signal::informative;
-use crate::{Expected, Meaning, Number, figure, percent};
+use crate::{Expected, Meaning, Number, Scatter, figure, percent};
 
 /// An output below this is ruined as a whole, so that no part of it is to blame.
 const RUINED_DB: f64 = 3.0;
+
+/// An output within its limit of accuracy gets this margin, so that no cause is looked for.
+const ACCURATE_MARGIN_DB: f64 = 10.5;
 
 /// What to call a sample, by its number.
 pub type SampleNames<'a> = &'a dyn Fn(usize) -> String;
@@ -26,6 +29,16 @@ enum Metric {
     Part(Part),
     Slice(Slice),
     Divergence(f64),
+    /// The accuracy on both sides.
+    Accuracy([f64; 2]),
+}
+
+/// What a limit on the accuracy makes of an output.
+#[derive(Clone, Copy)]
+struct Standing {
+    accuracies: [f64; 2],
+    /// The SQNR at which experiments take the limit to be met.
+    needed_db: f64,
 }
 
 #[derive(Clone)]
@@ -47,6 +60,10 @@ pub struct OutputRow {
     channel_axis: Option<usize>,
     /// The first sample in which the two sides' shapes differ, and those.
     misshapen: Option<(usize, [Vec<usize>; 2])>,
+    scatter: Scatter,
+    /// The last sample's SQNR.
+    pub latest_db: f64,
+    standing: Option<Standing>,
 }
 
 impl OutputRow {
@@ -66,17 +83,35 @@ impl OutputRow {
             samples: 0,
             channel_axis: None,
             misshapen: None,
+            scatter: Scatter::default(),
+            latest_db: f64::INFINITY,
+            standing: None,
         }
     }
 
     /// The same output, with no sample yet.
     pub fn blank(&self) -> Self {
         let reals = Reals::new(&self.meaning, self.reals.split.clone());
-        Self { reals, ..Self::new(&self.name, self.value, self.meaning.clone(), self.limits) }
+        Self { reals, standing: self.standing, ..Self::new(&self.name, self.value, self.meaning.clone(), self.limits) }
     }
 
     pub fn kind(&self) -> OutputKind {
         self.meaning.kind
+    }
+
+    /// The axis of its classes, or of its coordinates and scores.
+    pub(crate) fn class_axis(&self, rank: usize) -> Option<usize> {
+        self.reals.split.as_ref().map(Split::axis).or(self.meaning.channel_axis(rank))
+    }
+
+    /// With a limit on the task's drop, that takes the place of the default limits.
+    pub fn judge_by(&mut self, task: &Task) {
+        let margin = if task.is_within() { ACCURATE_MARGIN_DB } else { -task.shortfall_db() };
+        let (accuracies, needed_db) = (
+            [task.baseline.0, task.candidate.0],
+            self.stats.sqnr_db().min(crate::judgement::FLOAT32_PAIR_DB * 4.0) - margin,
+        );
+        self.standing = task.max_drop.map(|_| Standing { accuracies, needed_db });
     }
 
     /// Passes over the samples before this one that the candidate does not have.
@@ -92,6 +127,7 @@ impl OutputRow {
 
     /// Adds one sample, and gives a figure in dB by which the worst samples come first.
     pub fn add(&mut self, expected: &Expected, got: &Tensor) -> f64 {
+        self.latest_db = f64::INFINITY;
         if expected.may_have_size(got.len()) {
             self.near_ties += 1;
             self.skip();
@@ -99,6 +135,7 @@ impl OutputRow {
         }
         let plain = compare_output(&expected.tensor, got);
         self.plain.merge(&plain);
+        self.latest_db = plain.sqnr_db();
         if expected.tensor.shape() != got.shape() {
             self.misshapen.get_or_insert((self.samples, [expected.tensor.shape().to_vec(), got.shape().to_vec()]));
             self.stats.merge(&plain);
@@ -126,6 +163,8 @@ impl OutputRow {
         let [right, got] = changed.as_ref().map_or([&right, got], <[_; 2]>::each_ref);
         let stats = if changed.is_none() && ties == 0 { plain } else { compare_output(right, got) };
         self.stats.merge(&stats);
+        self.latest_db = stats.sqnr_db();
+        self.scatter.add(self.latest_db);
         let are_finite = stats.baseline.nonfinite() + stats.candidate.nonfinite() == 0;
         stats.sqnr_db().min(self.limits.sqnr_db + self.reals.add(&self.meaning, [right, got], are_finite, self.limits))
     }
@@ -170,7 +209,13 @@ impl OutputRow {
             self.reals.worst_part(limits).map(of_part),
             divergence,
         ];
-        all.into_iter().flatten().collect()
+        let accuracy =
+            self.standing.map(|own| (Metric::Accuracy(own.accuracies), self.stats.sqnr_db() - own.needed_db));
+        accuracy
+            .iter()
+            .cloned()
+            .chain(all.into_iter().flatten().filter(|_| accuracy.is_none() || !limits.are_defaults))
+            .collect()
     }
 
     pub(crate) fn judgement(&self, limits: Limits) -> Judgement {
@@ -222,6 +267,7 @@ impl OutputRow {
                 format!("{} at indices {first} to {last} of axis {axis}", only(sqnr_db.0))
             }
             Metric::Divergence(kl) => format!("a KL divergence of {}", figure(*kl)),
+            Metric::Accuracy([right, got]) => format!("an accuracy of {}, from {}", percent(*got), percent(*right)),
         }
     }
 
@@ -246,6 +292,7 @@ impl OutputRow {
             margin_db: Some(Number(if has_nan { f64::NEG_INFINITY } else { self.judgement(self.limits).margin })),
             sqnr_db: Number(if has_nan { f64::NAN } else { sqnr_db }),
             plain_sqnr_db: (plain_db != sqnr_db || has_nan).then_some(Number(plain_db)),
+            spread_db: self.scatter.deviation().map(Number),
             previous_sqnr_db: self.from_previous.as_ref().filter(|_| is_real).map(|stats| Number(stats.sqnr_db())),
             cosine: Number(if has_nan { f64::NAN } else { self.stats.cosine() }),
             max_abs: Number(self.stats.largest_error()),

@@ -24,6 +24,9 @@ pub struct Output {
     /// With those too, if that differs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub plain_sqnr_db: Option<Number>,
+    /// The standard deviation of the samples' SQNRs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spread_db: Option<Number>,
     /// Against the comparison's `previous` stage.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous_sqnr_db: Option<Number>,
@@ -60,6 +63,7 @@ impl Output {
             margin_db: Some(Number(f64::NEG_INFINITY)),
             sqnr_db: Number(f64::NEG_INFINITY),
             plain_sqnr_db: None,
+            spread_db: None,
             previous_sqnr_db: None,
             cosine: Number(f64::NAN),
             max_abs: Number(f64::INFINITY),
@@ -122,4 +126,44 @@ pub struct Slice {
     pub first: usize,
     pub last: usize,
     pub sqnr_db: Number,
+}
+
+/// The metric that the model's owner would quote, as shares from 0 to 1. Without labels the baseline is the truth.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Task {
+    /// With labels `top1`. Without: `top1-agreement`, `mask-iou`, `matched-boxes`, `neighbour-agreement` or `text-agreement`.
+    pub metric: String,
+    /// The output that it is of.
+    pub output: String,
+    pub baseline: Number,
+    pub candidate: Number,
+    /// The paired 95% interval of candidate less baseline.
+    pub interval: [Number; 2],
+    /// How many samples count.
+    pub samples: usize,
+    /// The baseline's and the candidate's share with the right class among their first five.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top5: Option<[Number; 2]>,
+    /// How far it may fall.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_drop: Option<Number>,
+    /// Whether the interval leaves open if the drop is beyond `max_drop`, or without that, beyond 0.02.
+    pub is_too_few: bool,
+}
+
+impl Task {
+    /// Whether it has fallen no further than `max_drop`, if there is one.
+    pub fn is_within(&self) -> bool {
+        // Shares of whole samples are rounded.
+        const SAME: f64 = 1e-9;
+        self.max_drop.is_none_or(|most| self.baseline.0 - self.candidate.0 <= most.0 + SAME)
+    }
+
+    /// About how much less noise would bring it within `max_drop`: answers change in proportion to the noise's size.
+    #[doc(hidden)]
+    pub fn shortfall_db(&self) -> f64 {
+        let allowed = self.max_drop.map_or(1.0, |most| most.0).max(0.5 / self.samples as f64);
+        (20.0 * ((self.baseline.0 - self.candidate.0).max(0.0) / allowed).log10()).clamp(1.0, 20.0)
+    }
 }

@@ -65,6 +65,11 @@ def diff(
     calibrate: "Sample | Iterable[Sample] | None" = None,
     recipe: File | None = None,
     encodings: File | None = None,
+    preprocess: File | None = None,
+    tokenizer: File | None = None,
+    labels: File | None = None,
+    limit: int | None = None,
+    max_drop: float | None = None,
     soc: str | None = None,
     flow: str | None = None,
     min_sqnr: float | None = None,
@@ -80,7 +85,8 @@ def diff(
         for flag, samples in (("inputs", inputs), ("calibrate", calibrate)):
             options += [f"--{flag}={_saved_sample(sample, next(files))}" for sample in _each(samples)]
         given = {"recipe": recipe, "encodings": encodings, "soc": soc, "flow": flow}
-        limits = {"min-sqnr": min_sqnr, "max-kl": max_kl}
+        given |= {"preprocess": preprocess, "tokenizer": tokenizer, "labels": labels}
+        limits = {"min-sqnr": min_sqnr, "max-kl": max_kl, "max-drop": max_drop, "limit": limit}
         options += [f"--{flag}={value}" for flag, value in (given | limits).items() if value is not None]
         flags = {"--no-diagnose": not diagnose, "--no-float": no_float, "--transforms": transforms}
         options += [flag for flag, is_set in flags.items() if is_set]

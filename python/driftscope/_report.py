@@ -56,6 +56,7 @@ class Comparison:
     outputs: list[Output]
     tensors: list[TensorRow] = field(repr=False)
     unaligned: list[dict[str, str]] = field(repr=False)
+    task: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 //! Renders a report. Names come from users' files, so every renderer keeps them plain text.
 
+mod accuracy;
 mod columns;
 mod decoding;
 mod html;

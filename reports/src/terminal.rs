@@ -6,7 +6,7 @@ use driftscope_analysis::report::{
 use driftscope_analysis::{Number, figure, percent};
 
 use crate::columns::{aligned, one_line, shortened, wrapped};
-use crate::{decoding, tuning};
+use crate::{accuracy, decoding, tuning};
 
 pub(crate) const WIDTH: usize = 100;
 /// What fits one screen.
@@ -351,6 +351,7 @@ pub fn terminal(report: &Report, all: bool) -> String {
         |fix: &&JointFix| report.findings.iter().filter(|own| own.target == fix.target && own.fix.verified).count() > 1;
     sections.push(report.fixes.iter().filter(is_several).map(|fix| wrapped(&joint_fix(fix), "", WIDTH)).collect());
     sections.extend(report.decode.iter().map(decoding::texts));
+    sections.push(accuracy::section(report, all));
     sections.push(stages(report, all));
     sections.extend(report.decode.iter().map(|decode| decoding::steps(decode, all)));
     if all {

@@ -190,6 +190,8 @@ impl Session<'_> {
             flow: None,
             previous: None,
             outputs: self.outputs(logits).iter().map(|output| output.report(&|_| "the steps".to_owned())).collect(),
+            task: None,
+            worst_samples: Vec::new(),
             tensors: caches.iter().map(row).collect(),
             unaligned: Vec::new(),
         };

@@ -21,7 +21,7 @@ use crate::breach::{Breach, Fault};
 use crate::job::Job;
 use crate::lockstep::{Measurement, Row};
 use crate::report::{Side, Unaligned};
-use crate::{AnalysisError, Result};
+use crate::{AnalysisError, Result, SampleSource};
 
 /// What the other runtime made of each dumped node in one sample: the node recomputed from the dump's inputs, and the
 /// dump's own tensor.
@@ -90,7 +90,8 @@ impl Reader<'_> {
     }
 
     /// Adds one sample, and gives its replay and how good its worst output is.
-    fn add(&mut self, sample: usize, inputs: &[Tensor], files: &Files) -> Result<(Replay, f64)> {
+    fn add(&mut self, sample: usize, samples: &dyn SampleSource, files: &Files) -> Result<(Replay, f64)> {
+        let inputs = &samples.load(sample)?;
         let (baseline, graph) = (self.baseline, self.baseline.graph());
         let (mut truth, mut steered) = (Run::new(&baseline.program, inputs), Run::new(&baseline.program, inputs));
         files.keys().for_each(|&value| [&mut truth, &mut steered].into_iter().for_each(|run| run.watch(value)));
@@ -126,6 +127,10 @@ impl Reader<'_> {
             outputs[at].skip_to(sample);
             worst_db = worst_db.min(outputs[at].add(&expected, got));
             judged.push((at, expected.tensor, got));
+        }
+        if judged.iter().enumerate().all(|(place, (at, ..))| place == *at) && judged.len() == outputs.len() {
+            let (right, got): (Vec<_>, Vec<_>) = judged.iter().map(|(_, right, got)| (right, *got)).unzip();
+            self.measurement.scores.add(graph, &Vec::from_iter(&*outputs), [&right, &got], samples, sample);
         }
         if sample == 0 {
             let both = judged.iter().map(|(at, expected, got)| (&outputs[*at], [expected, *got]));
@@ -166,7 +171,7 @@ pub fn measure_dump(
         let tensors = dump.load(sample)?;
         let names = dumped_names(graph, aliases, tensors.keys());
         let files = names.iter().map(|(&value, name)| (value, (name.as_str(), &tensors[name]))).collect();
-        let (own, worst_db) = reader.add(sample, &job.inputs.load(sample)?, &files)?;
+        let (own, worst_db) = reader.add(sample, job.inputs, &files)?;
         if float_type.is_some() && reader.rows.values().any(|(row, _)| row.pair.encoding.is_some()) {
             return measure_dump(job, baseline, aliases, dump, None);
         }
@@ -185,6 +190,7 @@ pub fn measure_dump(
         }
     }
     let Reader { rows, mut measurement, .. } = reader;
+    measurement.scores.conclude(&mut measurement.outputs);
     let is_empty = measurement.breaches.is_empty() && measurement.outputs.is_empty();
     if is_empty && rows.keys().all(|&value| graph[value].inputs.is_empty()) {
         return Err(AnalysisError::Mismatch("nothing aligns: no file of the dump has the name and size of one of the model's nodes or tensors. Rename them, or pair them with --mapping".to_owned()));

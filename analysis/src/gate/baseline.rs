@@ -49,6 +49,8 @@ pub struct OutputFigures {
     /// Zero unless it is damaged. Early baselines do not have it, and their SQNR counts masks and padding.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub margin_db: Option<Number>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spread_db: Option<Number>,
     /// To hold to such a baseline.
     #[serde(skip)]
     pub plain_sqnr_db: Number,
@@ -69,7 +71,7 @@ pub struct Layer {
 }
 
 /// To a tenth, so that a stored file changes only where something has happened.
-fn rounded(db: Number) -> Number {
+pub(super) fn rounded(db: Number) -> Number {
     Number(if db.0.is_nan() { f64::NEG_INFINITY } else { (db.0.min(CEILING_DB) * 10.0).round() / 10.0 })
 }
 
@@ -78,7 +80,7 @@ fn to_five_places(figure: Number) -> Number {
 }
 
 /// A second artifact or a dump is known by its role alone, since files are renamed.
-fn key(comparison: &Comparison) -> String {
+pub(super) fn key(comparison: &Comparison) -> String {
     match comparison.role {
         Role::Artifact => "artifact".to_owned(),
         Role::Decode => "decode".to_owned(),
@@ -136,6 +138,7 @@ impl GateBaseline {
                 kl: output.kl.filter(|_| output.is_logits).map(to_five_places),
                 agreement: output.agreement.map(to_five_places),
                 margin_db: output.margin_db.map(|margin| rounded(Number(margin.0.min(0.0)))),
+                spread_db: output.spread_db.map(rounded),
                 plain_sqnr_db: rounded(output.plain_sqnr_db.unwrap_or(output.sqnr_db)),
                 damage: output.damage.clone(),
             });

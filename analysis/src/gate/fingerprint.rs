@@ -5,9 +5,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use crc32fast::Hasher;
 use driftscope_graph::{Granularity, Graph, Op, ValueId};
 
-use crate::figure;
+use super::baseline::rounded;
 use crate::lab::Measured;
+use crate::lockstep::Row;
 use crate::report::{Comparison, Fingerprint, Found};
+use crate::{Number, figure};
 
 struct Side<'a> {
     graph: &'a Graph,
@@ -74,7 +76,7 @@ pub(crate) fn take_fingerprints(comparison: &mut Comparison, measured: Measured)
     let pairs = || measurement.rows.iter().map(|row| &row.pair);
     let mut own = Side::new(baseline.graph(), pairs().map(|pair| pair.baseline));
     let mut other = measured.program().map(|program| Side::new(program.graph(), pairs().map(|pair| pair.candidate)));
-    for (row, pair) in comparison.tensors.iter_mut().zip(pairs()) {
+    for (row, Row { pair, scatter, .. }) in comparison.tensors.iter_mut().zip(&measurement.rows) {
         let only_moves = matches!(
             baseline.graph()[pair.baseline].op,
             Op::Identity | Op::Reshape | Op::Permute(_) | Op::Expand | Op::Slice { .. }
@@ -100,6 +102,7 @@ pub(crate) fn take_fingerprints(comparison: &mut Comparison, measured: Measured)
             operator: format!("{:08x}", operators.finalize()),
             weight: weight.map_or(String::new(), |checksum| format!("{checksum:08x}")),
             encoding: encoding.join("; "),
+            spread_db: scatter.iter().filter_map(|own| own.deviation()).reduce(f64::max).map(|db| rounded(Number(db))),
         });
     }
 }

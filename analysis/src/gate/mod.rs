@@ -7,10 +7,10 @@ mod tolerances;
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 
 pub use self::baseline::GateBaseline;
-use self::baseline::{KnownError, Layer, OutputFigures, Stored};
+use self::baseline::{KnownError, Layer, OutputFigures, Stored, key};
 pub(crate) use self::fingerprint::take_fingerprints;
 pub use self::tolerances::Tolerances;
-use crate::report::{Check, Gate, Movement, Report, Severity};
+use crate::report::{Check, Gate, Kind, Movement, Report, Severity};
 use crate::{Number, figure, percent};
 
 /// A KL divergence that grows by less is the same.
@@ -19,6 +19,10 @@ const LEAST_KL_GROWTH: f64 = 1e-3;
 const LEAST_DISAGREEMENT: f64 = 1e-3;
 /// A layer that moves by less is not worth a line.
 const LEAST_MOVEMENT_DB: f64 = 1.0;
+
+/// Errors of these kinds come and go, or move to another node, as an output crosses its limit.
+const OF_DEGREE: [Kind; 5] =
+    [Kind::Noise, Kind::RangeCollapse, Kind::Saturation, Kind::WeightPrecision, Kind::Precision];
 
 /// Pairs layers as a text diff pairs lines, by module, operator and shape, since a new export renumbers the nodes.
 /// Where one was replaced by another, the last of each side stand for the same tensor.
@@ -64,33 +68,33 @@ impl Gate {
     fn check_output(&mut self, key: &str, old: &OutputFigures, new: Option<&OutputFigures>, tolerances: &Tolerances) {
         let name = format!("output {}", old.name);
         let Some(new) = new else { return self.check(key, name, false, "It is gone.".to_owned()) };
+        let (output_db, kl_growth) = tolerances.of_output(old.spread_db.or(new.spread_db));
         let sqnr_db = if old.margin_db.is_some() { new.sqnr_db } else { new.plain_sqnr_db };
         let (mut passed, mut message) = match old.agreement.zip(new.agreement) {
             Some((Number(old), Number(new))) => (
-                1.0 - new <= (1.0 - old) * 10f64.powf(tolerances.output_db / 10.0) + LEAST_DISAGREEMENT,
+                1.0 - new <= (1.0 - old) * 10f64.powf(output_db / 10.0) + LEAST_DISAGREEMENT,
                 format!("{} agreement, from {}", percent(new), percent(old)),
             ),
-            None => (
-                fall(old.sqnr_db, sqnr_db) <= tolerances.output_db,
-                format!("{:.1} dB, from {:.1}", sqnr_db.0, old.sqnr_db.0),
-            ),
+            None => {
+                (fall(old.sqnr_db, sqnr_db) <= output_db, format!("{:.1} dB, from {:.1}", sqnr_db.0, old.sqnr_db.0))
+            }
         };
         // A part may be ruined while the whole stays as it was, and beside an error that is known.
-        let has_fallen =
-            old.margin_db.zip(new.margin_db).is_some_and(|(old, new)| fall(old, new) > tolerances.output_db);
+        let has_fallen = old.margin_db.zip(new.margin_db).is_some_and(|(old, new)| fall(old, new) > output_db);
         if let Some(damage) = new.damage.as_ref().filter(|_| has_fallen && passed) {
             (passed, message) = (false, format!("{message}; it has {damage}"));
         }
         let kl = old.kl.zip(new.kl);
         message.extend(kl.map(|(old, new)| format!("; KL {}, from {}", figure(new.0), figure(old.0))));
         let keeps_kl = kl.is_none_or(|(old, new)| {
-            !(old.0 + tolerances.kl_growth).is_finite()
-                || new.0 <= old.0 * (1.0 + tolerances.kl_growth) + LEAST_KL_GROWTH
+            !(old.0 + kl_growth).is_finite() || new.0 <= old.0 * (1.0 + kl_growth) + LEAST_KL_GROWTH
         });
         self.check(key, name, passed && keeps_kl, message + ".");
     }
 
-    fn check_layers(&mut self, old: &Stored, new: &Stored, tolerances: &Tolerances) {
+    /// Unless they `matter`, layers that got worse are only reported.
+    fn check_layers(&mut self, old: &Stored, new: &Stored, tolerances: &Tolerances, matter: bool) {
+        let mut harmless = 0;
         let (pairs, start, mut last_change) =
             (matched(&old.layers, &new.layers), self.regressions.len(), None::<Movement>);
         for &(was, is) in &pairs {
@@ -109,7 +113,10 @@ impl Gate {
             if self.regressions.len() == start && !movement.changes.is_empty() {
                 last_change = Some(movement.clone());
             }
-            if falls.iter().any(|&fall| fall > tolerances.of_module(&is.module)) {
+            let allowed = tolerances.of_module(&is.module, was.fingerprint.spread_db.or(is.fingerprint.spread_db));
+            let is_worse = falls.iter().any(|&fall| fall > allowed);
+            harmless += usize::from(is_worse && !matter);
+            if is_worse && matter {
                 self.regressions.push(movement);
             } else if falls.iter().any(|fall| fall.abs() >= LEAST_MOVEMENT_DB) {
                 self.movements.push(movement);
@@ -117,7 +124,8 @@ impl Gate {
         }
         let counts = format!("{} of the baseline's {} layers were found again", pairs.len(), old.layers.len());
         let (passed, message) = match self.regressions.get(start) {
-            None => (2 * pairs.len() >= old.layers.len(), format!("{counts}, and none got worse.")),
+            None if harmless > 0 => (true, format!("{counts}. Of those {harmless} got worse, and no output did.")),
+            None => (2 * pairs.len() >= old.layers.len() || !matter, format!("{counts}, and none got worse.")),
             Some(first) => {
                 let cause = match last_change {
                     Some(change) if change.node == first.node => {
@@ -164,24 +172,34 @@ impl Gate {
                 "it holds {old}, and this run has {new}; give the same targets, or store it again with --update"
             ));
         }
+        // The comparisons whose outputs are as good as they were.
+        let mut steady = Vec::new();
         for old in &stored.comparisons {
             let Some(new) = partner(old) else {
                 gate.check(&old.key, "comparison", false, "This run does not have it.".to_owned());
                 continue;
             };
-            if !old.layers.is_empty() {
-                gate.check_layers(old, new, tolerances);
-            }
+            let mut outputs = Self { updated: false, ..Self::updated() };
             for (at, output) in old.outputs.iter().enumerate() {
                 // An output named after its node is renumbered with it.
                 let by_position = new.outputs.get(at).filter(|_| new.outputs.len() == old.outputs.len());
-                gate.check_output(
-                    &old.key,
-                    output,
-                    by_position.or(new.outputs.iter().find(|own| own.name == output.name)),
-                    tolerances,
-                );
+                let own = by_position.or(new.outputs.iter().find(|own| own.name == output.name));
+                outputs.check_output(&old.key, output, own, tolerances);
             }
+            let is_steady = tolerances.by_spread && outputs.passed && !old.outputs.is_empty();
+            steady.extend(is_steady.then_some(&old.key));
+            if !old.layers.is_empty() {
+                gate.check_layers(old, new, tolerances, !is_steady);
+            }
+            outputs.checks.into_iter().for_each(|own| gate.check(&old.key, own.name, own.passed, own.message));
+        }
+        let finals = report.comparisons.iter().filter(|own| own.target.is_none());
+        for (own, task) in
+            finals.filter_map(|own| Some((own, own.task.as_ref().filter(|task| task.max_drop.is_some())?)))
+        {
+            let message =
+                format!("{}, from the baseline model's {}.", percent(task.candidate.0), percent(task.baseline.0));
+            gate.check(&key(own), "accuracy", task.is_within(), message);
         }
         // Each known error excuses one finding, and first the one at its own node.
         let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);
@@ -199,6 +217,9 @@ impl Gate {
                     (true, "The baseline has this error too.")
                 }
                 _ if tolerances.accepts(finding) => (true, "This error is accepted."),
+                _ if steady.contains(&&own.comparison) && OF_DEGREE.contains(&own.kind) => {
+                    (true, "The baseline does not have this error, but the outputs are no worse.")
+                }
                 Some(_) => (false, "This error is at more nodes than in the baseline."),
                 None => (false, "This error is new."),
             };

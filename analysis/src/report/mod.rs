@@ -5,7 +5,7 @@ mod sections;
 
 use std::collections::BTreeMap;
 
-pub use driftscope_measures::report::{Output, OutputKind, Slice};
+pub use driftscope_measures::report::{Output, OutputKind, Slice, Task};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ pub use self::decode::{CacheError, Decode, DecodeRun, Generated, Step};
 pub(crate) use self::sections::Fingerprint;
 pub use self::sections::{
     BisectedNode, Bisection, Check, FileHash, Gate, JointFix, Movement, Outliers, Provenance, Tried, Tuning,
+    WorstSample,
 };
 use crate::Number;
 
@@ -79,6 +80,11 @@ pub struct Comparison {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<String>,
     pub outputs: Vec<Output>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+    /// Only in a candidate's last stage. Those whose answer is lost come first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub worst_samples: Vec<WorstSample>,
     /// In the order in which they are computed.
     pub tensors: Vec<TensorRow>,
     pub unaligned: Vec<Unaligned>,

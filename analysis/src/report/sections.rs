@@ -66,9 +66,9 @@ pub struct Gate {
     /// Whether the baseline was written, and so nothing checked.
     pub updated: bool,
     pub checks: Vec<Check>,
-    /// The layers that got worse than their tolerance, in the order in which they are computed.
+    /// The layers that fail it, in the order in which they are computed.
     pub regressions: Vec<Movement>,
-    /// The layers that moved by less, or got better, by at least 1 dB.
+    /// The other layers that moved by at least 1 dB.
     pub movements: Vec<Movement>,
 }
 
@@ -95,6 +95,25 @@ pub struct Movement {
     pub local_sqnr_db: Number,
     /// What is different here, each starting with `operator`, `weight` or `encoding`.
     pub changes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct WorstSample {
+    /// With `:LINE` for a sentence.
+    pub file: String,
+    /// Of its worst output.
+    pub sqnr_db: Number,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// Each side's answer, where it has a short form.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub baseline: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub candidate: Option<String>,
+    /// For an image: a small copy, as a `data:` URL.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thumbnail: Option<String>,
 }
 
 /// What reproduces a report.
@@ -169,4 +188,7 @@ pub(crate) struct Fingerprint {
     /// Its result's encoding, and its weights' kind, in words.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub encoding: String,
+    /// The standard deviation of the samples' SQNRs here, the greater of the total's and the local one's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spread_db: Option<Number>,
 }

@@ -252,6 +252,10 @@ impl<'s> Search<'s> {
         // Where bits are spent on the weights next, they need all the room that these rules make.
         let (first, may_spare) = (draft.entries.len(), fine_weights.is_none() && self.goal.is_of_accuracy());
         let mut climb = Climb { search: self, lab, fine_weights, draft, score };
+        // Any result will do, so the recipe is judged as it is given.
+        if self.goal.min_sqnr_db == Some(f64::NEG_INFINITY) && climb.is_enough() && self.goal.excess(&score) == 0.0 {
+            return Ok(climb.draft);
+        }
         let lifting = climb.apply_fixes()?;
         self.job.progress.start("choosing observers and bit widths", None);
         if let Some(Scheme::Integer { activation_bits, blocks, .. }) = self.subject.flow.target.scheme {

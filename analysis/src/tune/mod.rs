@@ -1,5 +1,6 @@
 //! Searches for the recipe that reaches a goal of accuracy, or does best within a budget of weight bits.
 
+mod accuracy;
 mod activations;
 mod layers;
 mod narrowing;
@@ -57,13 +58,22 @@ pub struct Goal {
     pub max_activation_bits: Option<f64>,
     pub min_sqnr_db: Option<f64>,
     pub max_kl: Option<f64>,
+    /// How far the accuracy on labelled samples may fall, in percentage points.
+    pub max_drop: Option<f64>,
     /// For a scheme with weights in blocks.
     pub min_block_size: usize,
 }
 
 impl Default for Goal {
     fn default() -> Self {
-        Self { max_weight_bits: None, max_activation_bits: None, min_sqnr_db: None, max_kl: None, min_block_size: 32 }
+        Self {
+            max_weight_bits: None,
+            max_activation_bits: None,
+            min_sqnr_db: None,
+            max_kl: None,
+            max_drop: None,
+            min_block_size: 32,
+        }
     }
 }
 
@@ -86,15 +96,17 @@ impl Goal {
     /// limits. A budget does not.
     fn thresholds(&self, usual: Limits) -> Thresholds {
         let mut own = Thresholds::default();
-        if self.is_of_accuracy() {
+        own.max_drop = self.max_drop;
+        if self.is_of_accuracy() && self.max_drop.is_none() {
             own.min_sqnr_db = Some(self.min_sqnr_db.unwrap_or(0.0).min(usual.sqnr_db));
             own.max_kl = Some(self.max_kl.map_or(f64::MAX, |most| KL_LEEWAY * most.max(usual.kl)));
         }
         own
     }
 
-    fn fits(&self, score: &Score) -> bool {
-        self.max_weight_bits.is_none_or(|most| score.bits <= most + SAME_BITS) && self.excess(score) == 0.0
+    fn allows(&self, weight_bits: f64, activation_bits: f64) -> bool {
+        let is_within = |most: Option<f64>, bits: f64| most.is_none_or(|most| bits <= most + SAME_BITS);
+        is_within(self.max_weight_bits, weight_bits) && is_within(self.max_activation_bits, activation_bits)
     }
 
     /// By how many bits the activations are over their budget.
@@ -108,6 +120,7 @@ impl Goal {
             self.max_activation_bits.map(|bits| format!("at most {bits} bits an activation")),
             self.min_sqnr_db.map(|db| format!("{db} dB or more")),
             self.max_kl.map(|kl| format!("a KL of {kl} or less")),
+            self.max_drop.map(|points| format!("a drop in accuracy of {points} points or less")),
         ];
         parts
             .into_iter()
@@ -134,6 +147,10 @@ impl SampleSource for Subset<'_> {
 
     fn name(&self, index: usize) -> String {
         self.0.name(self.1[index])
+    }
+
+    fn label(&self, index: usize) -> Option<usize> {
+        self.0.label(self.1[index])
     }
 }
 
@@ -387,6 +404,20 @@ pub fn tune(
     goal: Goal,
     keep: Keep,
 ) -> Result<Report> {
+    match goal.max_drop {
+        Some(_) => accuracy::within_drop(job, target, samples, goal, keep),
+        None => search(job, target, samples, has_inputs, goal, keep),
+    }
+}
+
+fn search(
+    job: &Job,
+    target: Target,
+    samples: &dyn SampleSource,
+    has_inputs: bool,
+    goal: Goal,
+    keep: Keep,
+) -> Result<Report> {
     let baseline = &Baseline::in_float(job);
     let limits = Limits::new(job.thresholds, target.float_type());
     let has_logits = baseline.outputs(limits).iter().any(|output| output.kind() == OutputKind::Logits);
@@ -442,7 +473,8 @@ pub fn tune(
         finding.fix = Fix { summary: ALLOW_MORE.to_owned(), ..Fix::default() };
     }
     results.ranked.retain(|own| own.finding.kind == Kind::Unsupported || own.finding.severity == Severity::Error);
-    let is_met = goal.fits(&score) && goal.is_reached(score.judgement, 0.0) && score.refused == 0;
+    let is_met =
+        goal.allows(score.bits, score.activation_bits) && goal.is_reached(score.judgement, 0.0) && score.refused == 0;
     let is_damaged = !goal.is_of_accuracy() && score.judgement.is_damaged();
     let outliers = if !is_met || is_damaged { layers::outliers(&layers) } else { Vec::new() };
     let tune = Tuning {

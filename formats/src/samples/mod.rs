@@ -1,18 +1,21 @@
 //! The samples that a user gives, read one at a time and fitted to a graph's inputs.
 
 mod fit;
+mod folder;
+mod media;
 
 use std::cmp::Ordering;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use driftscope_graph::{Graph, Tensor};
+use driftscope_media::{Medium, Preprocess};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::artifact::Artifact;
 use crate::bytes::Bytes;
 use crate::error::{FormatError, Result};
 use crate::tensors;
-
-const EXTENSIONS: [&str; 7] = ["npy", "npz", "safetensors", "pt", "pth", "raw", "bin"];
 
 pub struct Sample {
     /// In the graph's order.
@@ -24,25 +27,39 @@ pub struct Sample {
 #[derive(Clone)]
 enum Source {
     Stored(Vec<Tensor>),
+    /// Made of one line of a text file.
+    Line(Arc<Path>, usize, Vec<Tensor>),
     /// Each with the input that it is for, if the user said.
     Files(Vec<(Option<String>, PathBuf)>),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Samples {
     sources: Vec<Source>,
+    preprocess: Option<Arc<Preprocess>>,
+    /// What the user should know of how they were found.
+    pub notes: Vec<String>,
 }
 
 impl Samples {
     /// Each argument is a file, a folder of files, or `NAME=FILE`. With none, the artifact's own example is the sample.
     pub fn find(arguments: &[PathBuf], artifact: &Artifact) -> std::result::Result<Self, FormatError> {
+        Self::preprocessed(arguments, None, artifact)
+    }
+
+    /// The same, where images and recordings may be among them.
+    pub fn preprocessed(
+        arguments: &[PathBuf],
+        preprocess: Option<Arc<Preprocess>>,
+        artifact: &Artifact,
+    ) -> std::result::Result<Self, FormatError> {
         if arguments.is_empty() {
             let missing = |problem: crate::error::Problem| {
                 problem!("{}; give {} with --inputs", problem.0, fit::signature(&artifact.graph)).of(&artifact.path)
             };
-            return Ok(Self { sources: vec![Source::Stored(artifact.example.clone().map_err(missing)?)] });
+            return Ok(Self::of(vec![artifact.example.clone().map_err(missing)?]));
         }
-        let (mut sources, mut named) = (Vec::new(), Vec::<(Option<String>, PathBuf)>::new());
+        let (mut sources, mut notes, mut named) = (Vec::new(), Vec::new(), Vec::<(Option<String>, PathBuf)>::new());
         for argument in arguments {
             match argument.to_str().and_then(|text| text.split_once('=')) {
                 Some((name, file)) if !argument.exists() => {
@@ -53,7 +70,9 @@ impl Samples {
                     named.push((Some(name.to_owned()), file.into()));
                 }
                 _ if argument.is_dir() => {
-                    sources.extend(folder(argument, &artifact.graph).map_err(|problem| problem.of(argument))?)
+                    let (files, note) = samples_in(argument, preprocess.is_some())?;
+                    sources.extend(of_folder(files, &artifact.graph));
+                    notes.extend(note);
                 }
                 _ if extension(argument) == "txt" => {
                     sources.extend(input_list(argument, &artifact.graph).map_err(|problem| problem.of(argument))?)
@@ -62,7 +81,7 @@ impl Samples {
             }
         }
         sources.extend((!named.is_empty()).then_some(Source::Files(named)));
-        Ok(Self { sources })
+        Ok(Self { sources, preprocess, notes })
     }
 
     /// At least one.
@@ -70,14 +89,39 @@ impl Samples {
         self.sources.len()
     }
 
-    pub fn is_from_file(&self, index: usize) -> bool {
-        matches!(self.sources[index], Source::Files(_))
+    /// A sample's first file, with the line if it is one of a text.
+    pub fn path(&self, index: usize) -> Option<String> {
+        match &self.sources[index] {
+            Source::Stored(_) => None,
+            Source::Line(path, line, _) => Some(format!("{}:{line}", path.display())),
+            Source::Files(files) => Some(files[0].1.display().to_string()),
+        }
+    }
+
+    /// As a `data:` URL, if the sample is an image.
+    pub fn thumbnail(&self, index: usize) -> Option<String> {
+        let Source::Files(files) = &self.sources[index] else { return None };
+        let (_, path) = files.iter().find(|(_, path)| Medium::of(path) == Some(Medium::Image))?;
+        driftscope_media::thumbnail(&Bytes::open(path).ok()?)
+    }
+
+    /// At most so many, in their order. A larger subset has all of a smaller one, and both depend only on the count.
+    pub fn limited(mut self, most: usize) -> Self {
+        let (count, ticket) = (self.count(), |index: usize| xxh3_64(&(index as u64).to_le_bytes()));
+        if most < count {
+            let last = *Vec::from_iter((0..count).map(ticket)).select_nth_unstable(most.saturating_sub(1)).1;
+            let chosen = self.sources.into_iter().enumerate().filter(|(index, _)| ticket(*index) <= last);
+            self.sources = chosen.map(|(_, source)| source).collect();
+            self.notes.push(format!("--limit took {} of the {count} samples", self.count()));
+        }
+        self
     }
 
     /// What to call a sample: its file's stem.
     pub fn name(&self, index: usize) -> String {
         match &self.sources[index] {
             Source::Stored(_) => "example".to_owned(),
+            Source::Line(path, line, _) => format!("{}-{line}", stem(path)),
             Source::Files(files) => stem(&files[0].1),
         }
     }
@@ -92,15 +136,26 @@ impl Samples {
     pub fn load(&self, index: usize, artifact: &Artifact) -> std::result::Result<Sample, FormatError> {
         let graph = &artifact.graph;
         let files = match &self.sources[index] {
-            Source::Stored(inputs) => return Ok(Sample { inputs: inputs.clone(), notes: Vec::new() }),
+            Source::Stored(inputs) | Source::Line(.., inputs) => {
+                return Ok(Sample { inputs: inputs.clone(), notes: Vec::new() });
+            }
             Source::Files(files) => files,
         };
-        let mut given = Vec::new();
+        let (mut given, mut notes) = (Vec::new(), Vec::new());
         for (name, path) in files {
-            let tensors = read_file(name.as_deref(), path, graph).map_err(|problem| problem.of(path))?;
+            let tensors = match Medium::of(path) {
+                Some(_) if files.len() > 1 => {
+                    Err(problem!("an image or a recording is a whole sample; give it without other files"))
+                }
+                Some(medium) => Bytes::open(path)
+                    .and_then(|file| media::inputs(&file, medium, self.preprocess.as_deref(), artifact, &mut notes)),
+                None => read_file(name.as_deref(), path, graph),
+            };
+            let tensors = tensors.map_err(|problem| problem.of(path))?;
             given.extend(tensors.into_iter().map(|(name, tensor)| fit::Given { name, tensor, path }));
         }
-        let sample = fit::fit(graph, &given, &files[0].1)?;
+        let mut sample = fit::fit(graph, &given, &files[0].1)?;
+        sample.notes.extend(notes);
         match artifact.pinned.iter().find(|&(&at, pinned)| {
             (sample.inputs[at].shape(), sample.inputs[at].bytes()) != (pinned.shape(), pinned.bytes())
         }) {
@@ -115,13 +170,29 @@ impl Samples {
 
     pub fn followed_by(mut self, other: Self) -> Self {
         self.sources.extend(other.sources);
-        self
+        self.notes.extend(other.notes);
+        Self { preprocess: self.preprocess.or(other.preprocess), ..self }
     }
 
     /// Samples that are in memory already.
     pub fn of(samples: Vec<Vec<Tensor>>) -> Self {
-        Self { sources: samples.into_iter().map(Source::Stored).collect() }
+        Self { sources: samples.into_iter().map(Source::Stored).collect(), ..Self::default() }
     }
+
+    /// The same, each with the number of its line in a text file.
+    pub fn of_lines(path: &Path, lines: Vec<(usize, Vec<Tensor>)>) -> Self {
+        let path = Arc::<Path>::from(path);
+        let sources = lines.into_iter().map(|(line, inputs)| Source::Line(path.clone(), line, inputs));
+        Self { sources: sources.collect(), ..Self::default() }
+    }
+}
+
+/// A folder's samples in order, and a note of its other files. Tensors come before media, unless `prefers_media`.
+pub fn samples_in(
+    path: &Path,
+    prefers_media: bool,
+) -> std::result::Result<(Vec<PathBuf>, Option<String>), FormatError> {
+    folder::samples_in(path, prefers_media).map_err(|problem| problem.of(path))
 }
 
 fn stem(path: &Path) -> String {
@@ -158,25 +229,13 @@ pub(crate) fn natural_order(a: &Path, b: &Path) -> Ordering {
     key(a).cmp(&key(b)).then_with(|| a.cmp(b))
 }
 
-fn folder(path: &Path, graph: &Graph) -> Result<Vec<Source>> {
-    let mut files = Vec::new();
-    for entry in path.read_dir()? {
-        let file = entry?.path();
-        if file.is_file() && !stem(&file).starts_with('.') && EXTENSIONS.contains(&extension(&file).as_str()) {
-            files.push(file);
-        }
-    }
-    require!(
-        !files.is_empty(),
-        "expected a folder of .npy, .npz or .safetensors files, one sample each, but it has none"
-    );
-    files.sort_by(|a, b| natural_order(a, b));
+fn of_folder(files: Vec<PathBuf>, graph: &Graph) -> Vec<Source> {
     let one_file_an_input =
         graph.inputs.len() > 1 && files.iter().all(|file| graph.inputs.iter().any(|input| input.name == stem(file)));
-    Ok(match one_file_an_input {
+    match one_file_an_input {
         true => vec![Source::Files(files.into_iter().map(|file| (Some(stem(&file)), file)).collect())],
         false => files.into_iter().map(|file| Source::Files(vec![(None, file)])).collect(),
-    })
+    }
 }
 
 /// `qnn-net-run`'s input list: a line for each sample, with its files in order or as `name:=path`.

@@ -5,6 +5,7 @@ mod commands;
 mod data;
 mod depth;
 mod findings;
+mod samples;
 
 use std::io::{self, Write};
 
@@ -89,6 +90,7 @@ pub fn write_html(report: &Report, out: &mut dyn Write) -> io::Result<()> {
         ("findings", "Findings", findings::section(report)),
         ("bisection", "Bisection", commands::bisections(&report.bisections)),
         ("decode", "Decoding", report.decode.as_ref().map(commands::decode)),
+        ("accuracy", "Accuracy", samples::section(report)),
         ("stages", "Stages", Some(depth::stages(report))),
         ("depth", "Error by depth", depth::section(report)),
         ("model", "The model", Some(explorer())),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use driftscope::{DecodeOptions, DiffOptions, ExportOptions, TuneOptions};
 
-use crate::groups::{Holding, Kinds, Lowering, Outputs, Shared, Thresholds, finite, positive};
+use crate::groups::{Holding, Kinds, Labelled, Lowering, Outputs, Shared, Thresholds, finite, positive};
 
 const TARGETS: &str = "\
 Targets:
@@ -79,7 +79,7 @@ impl Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Compare a model with each stage of each target, a second artifact or a dump, layer by layer
-    #[command(after_help = format!("{TARGETS}\n\nExample:\n  driftscope diff model.pt2 --inputs photos/ --target tosa:8a8w --target htp:fp16"))]
+    #[command(after_help = format!("{TARGETS}\n\nExample:\n  driftscope diff model.pt2 --inputs photos/ --preprocess preprocessor_config.json --target tosa:8a8w"))]
     Diff(Diff),
     /// Run a model, and write its outputs as .npy files
     #[command(after_help = format!("{TARGETS}\n\nExample:\n  driftscope run model.pt2 --inputs photo.npy --target tosa:8a8w --out results/"))]
@@ -193,6 +193,8 @@ pub struct Compared {
     kinds: Kinds,
     #[command(flatten)]
     thresholds: Thresholds,
+    #[command(flatten)]
+    labelled: Labelled,
 }
 
 impl From<Compared> for DiffOptions {
@@ -202,6 +204,7 @@ impl From<Compared> for DiffOptions {
         (options.setup, options.thresholds, options.diagnose) =
             (given.kinds.added_to(given.shared), given.thresholds.into(), !given.no_diagnose);
         (options.setup.no_float, options.setup.transforms) = (given.fixes.no_float, given.fixes.transforms);
+        options.thresholds.max_drop = given.labelled.add_to(&mut options.setup);
         options
     }
 }
@@ -330,6 +333,8 @@ pub struct Tune {
     #[command(flatten)]
     kinds: Kinds,
     #[command(flatten)]
+    labelled: Labelled,
+    #[command(flatten)]
     outputs: Outputs,
 }
 
@@ -341,6 +346,7 @@ impl Tune {
             (self.max_weight_bits, self.min_sqnr, self.max_kl);
         own.goal.max_activation_bits = self.max_activation_bits;
         (own.setup.no_float, own.setup.transforms) = (self.fixes.no_float, self.fixes.transforms);
+        own.goal.max_drop = self.labelled.add_to(&mut own.setup);
         (own, self.outputs)
     }
 }

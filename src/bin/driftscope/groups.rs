@@ -1,5 +1,6 @@
 //! The groups of options that several commands share.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -70,6 +71,33 @@ impl From<Thresholds> for driftscope::Thresholds {
     }
 }
 
+fn points(text: &str) -> Result<f64, &'static str> {
+    let number = finite(text.trim_end_matches('%')).ok();
+    number.filter(|number| (0.0..=100.0).contains(number)).ok_or("expected percentage points, from 0 to 100")
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Accuracy")]
+pub struct Labelled {
+    /// A CSV file with the columns `file` and `label`, or a folder with a subfolder for each class
+    #[arg(long, value_name = "PATH")]
+    labels: Option<PathBuf>,
+    /// The classes' names: one a line, or a config.json [default: the config.json beside --preprocess or --tokenizer]
+    #[arg(long, value_name = "FILE")]
+    classes: Option<PathBuf>,
+    /// How far the accuracy may fall, in percentage points
+    #[arg(long, value_name = "POINTS", value_parser = points, requires = "labels")]
+    max_drop: Option<f64>,
+}
+
+impl Labelled {
+    /// Gives the drop that is allowed.
+    pub fn add_to(self, setup: &mut Setup) -> Option<f64> {
+        (setup.labels, setup.classes) = (self.labels, self.classes);
+        self.max_drop
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Reports")]
 pub struct Outputs {
@@ -124,15 +152,21 @@ impl Holding {
 
 #[derive(Args)]
 pub struct Shared {
-    /// A .npy, .npz or .safetensors file, a folder of them, or NAME=FILE; may be repeated [default: the model's example inputs]
+    /// A .npy, .npz or .safetensors file, an image, a WAV file, a folder of them, or NAME=FILE; may be repeated [default: the model's example inputs]
     #[arg(long, value_name = "PATH")]
     inputs: Vec<PathBuf>,
     /// Samples to calibrate on, given like the inputs [default: the inputs]
     #[arg(long, value_name = "PATH")]
     calibrate: Vec<PathBuf>,
-    /// A tokenizer.json, with which .txt files serve as samples
+    /// A tokenizer.json, with which .txt and .jsonl files serve as samples
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
+    /// How images and sound become tensors: a preprocessor_config.json, timm's config.json, or a TOML file
+    #[arg(long, value_name = "FILE")]
+    preprocess: Option<PathBuf>,
+    /// Take a seeded subset of so many of the inputs
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
     #[command(flatten)]
     lowering: Lowering,
 }
@@ -141,6 +175,7 @@ impl From<Shared> for Setup {
     fn from(shared: Shared) -> Self {
         let mut setup = Self::from(shared.lowering);
         (setup.inputs, setup.calibration, setup.tokenizer) = (shared.inputs, shared.calibrate, shared.tokenizer);
+        (setup.preprocess, setup.limit) = (shared.preprocess, shared.limit.map(usize::from));
         setup
     }
 }

@@ -41,6 +41,11 @@ def agrees(expected: np.ndarray, got: np.ndarray) -> bool:
     return np.allclose(got.astype("f8"), expected.astype("f8"), RELATIVE, ABSOLUTE, equal_nan=True)
 
 
+def is_rounding(expected: np.ndarray, got: np.ndarray) -> bool:
+    is_alike = expected.dtype == got.dtype == np.float32 and expected.shape == got.shape
+    return is_alike and bool(np.abs(expected - got).max() <= np.spacing(np.abs(expected).max()))
+
+
 def as_float32_scales(test: Path, feed: dict[str, np.ndarray]) -> bytes:
     """ONNX Runtime has no QLinear kernels for float16 scales, so the model and the feed get them widened."""
     model = onnx.load(test / "model.onnx")
@@ -65,6 +70,10 @@ def outcome(driftscope: str, test: Path, graph: onnx.GraphProto) -> tuple[str, s
     expected = arrays(data, "output", len(graph.output))
     if all(agrees(*pair) for pair in zip(expected, got, strict=True)):
         return "passed", ""
+    if any(node.op_type.startswith(("Random", "Bernoulli")) for node in graph.node):
+        return "disputed", "the test holds one draw of random numbers"
+    if all(is_rounding(*pair) for pair in zip(expected, got, strict=True)):
+        return "disputed", "the two differ by less than float32 rounds the largest value by"
     feed = dict(zip((value.name for value in graph.input), arrays(data, "input", len(graph.input)), strict=True))
     session = onnxruntime.InferenceSession(as_float32_scales(test, feed))
     if all(agrees(*pair) for pair in zip(session.run(None, feed), got, strict=True)):

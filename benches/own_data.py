@@ -58,7 +58,7 @@ def write_samples(folder: Path) -> None:
 
 
 def resnet() -> Job:
-    model = timm.create_model(RESNET, pretrained=True).eval()
+    model = timm.create_model(f"hf-hub:{RESNET}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     return (
         model,

@@ -86,7 +86,7 @@ fn method(path: &Path, words: &[&str]) -> Option<String> {
 
 fn open(setup: &Setup, path: &Path, method: Option<String>) -> Result<(String, Artifact), Error> {
     let label = method.as_ref().map_or(file_name(path), |method| format!("{} ({method})", file_name(path)));
-    let artifact = Artifact::open(path, &Reading { method, etrecord: None }).map_err(Error::of)?;
+    let artifact = Artifact::open(path, &Reading { method, ..Reading::default() }).map_err(Error::of)?;
     setup.spare(&artifact.files)?;
     Ok((label, artifact))
 }

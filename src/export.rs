@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use driftscope_analysis::{
     AnalysisError, Progress, SAME_FUNCTION_DB, SampleSource, WithoutVnni, calibrate, compare_output,
 };
-use driftscope_formats::{Artifact, Assigned, Rewiring, write_amended, write_atomically, write_encodings, write_qdq};
+use driftscope_formats::{
+    Artifact, Assigned, Reading, Rewiring, write_amended, write_atomically, write_encodings, write_qdq,
+};
 use driftscope_graph::Tensor;
 use driftscope_reference::Program;
 use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, settings_by_node, with_rounded_matmul_inputs};
@@ -113,7 +115,7 @@ fn transformed_file(
     }));
     let file = scratch.join(file_name(path));
     write_amended(&file, artifact, &rewirings, &own.epsilons).map_err(Error::of)?;
-    let written = Artifact::open(&file, &options.setup.reading()).map_err(Error::of)?;
+    let written = Artifact::open(&file, &Reading::default()).map_err(Error::of)?;
     let program = Program::new(written.graph.clone());
     let db = sqnr_db(&Program::new(artifact.graph.clone()), &|inputs| program.run(inputs).map_err(Error::of), samples)?;
     if db < SAME_FUNCTION_DB {
@@ -133,6 +135,11 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     let results = [&options.out, &options.overrides, &options.float_out, &options.settings].into_iter().flatten();
     let (path, setup) = (&options.artifact, &options.setup.writing(results)?);
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
+    if !setup.until.is_empty() && options.out.as_ref().or(options.float_out.as_ref()).is_some() {
+        return Err(Error::of(
+            "a model that --until cuts short cannot be written; cut it with onnx.utils.extract_model",
+        ));
+    }
     let artifact = setup.open(path)?;
     let (recipe, mut notes) = (setup.recipe(&artifact, &[target])?, Vec::new());
     let inputs = (!setup.inputs.is_empty()).then(|| setup.inputs(&artifact, progress)).transpose()?;
@@ -177,7 +184,7 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     }));
     if let Some(file) = &options.out {
         write_qdq(file, source, &assigned).map_err(Error::of)?;
-        let plain = Program::new(Artifact::open(file, &setup.reading()).map_err(Error::of)?.graph);
+        let plain = Program::new(Artifact::open(file, &Reading::default()).map_err(Error::of)?.graph);
         let written = Program::new(with_rounded_matmul_inputs(plain.graph()));
         let float = Program::new(artifact.graph.clone());
         let samples = inputs.as_ref().unwrap_or(&samples);

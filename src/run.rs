@@ -50,6 +50,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         setup.calibration(&artifact, progress)?,
     );
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
+    summary.warnings.extend(artifact.graph.note_of_noise());
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
     let writer = |index: usize| {
         RunWriter::new(&match (names.len(), names[..index].contains(&names[index])) {

@@ -41,6 +41,8 @@ pub struct Setup {
     pub sdk: Option<String>,
     /// Whose quantizer a target follows: `executorch` or `onnxruntime`. Without one, the model's format decides.
     pub flow: Option<String>,
+    /// Each model stops before the first node that it has of these, and gives what that reads as its outputs.
+    pub until: Vec<String>,
     /// Which method of a `.pte` to read.
     pub method: Option<String>,
     /// An ETRecord that gives a `.pte` its names.
@@ -138,7 +140,7 @@ impl Setup {
     }
 
     pub(crate) fn reading(&self) -> Reading {
-        Reading { method: self.method.clone(), etrecord: self.etrecord.clone() }
+        Reading { until: self.until.clone(), method: self.method.clone(), etrecord: self.etrecord.clone() }
     }
 
     pub(crate) fn open(&self, path: &Path) -> Result<Artifact, Error> {

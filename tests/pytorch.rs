@@ -32,7 +32,26 @@ fn program_matches(name: &str, form: &str) {
     assert_all_match(&arguments, &expected, &Scratch::new().run(&arguments));
 }
 
-each!(program_matches: views, storage, recurrent, dynamic);
+each!(program_matches: views, storage, recurrent, dynamic, varyingstrides, repeats);
+
+#[test]
+fn random_programs_of_views_and_writes_match() {
+    program_matches("strides", "");
+}
+
+#[test]
+fn a_name_that_ends_like_a_folder_of_the_archive_is_no_matter() {
+    let scratch = Scratch::new();
+    let mut source = zip::ZipArchive::new(std::fs::File::open(fixture("programs/views.pt2")).unwrap()).unwrap();
+    let mut copy = zip::ZipWriter::new(std::fs::File::create(scratch.path("my_models.pt2")).unwrap());
+    for index in 0..source.len() {
+        let entry = source.by_index_raw(index).unwrap();
+        let name = format!("my_models/{}", entry.name().unwrap().split_once('/').unwrap().1);
+        copy.raw_copy_file_rename(entry, name).unwrap();
+    }
+    copy.finish().unwrap();
+    assert_all_match("renamed", &named_tensors("programs/views-expected/0.npz"), &scratch.run("@/my_models.pt2"));
+}
 
 #[test]
 fn buffers_carry_from_step_to_step() {
@@ -69,6 +88,16 @@ fn every_unsupported_operator_is_listed_with_its_node_and_line() {
         &message,
         &["aten.lgamma.default: node `lgamma` and 1 more", "aten.linalg_inv.default", "programs.py:", "x.lgamma()"],
     );
+}
+
+#[test]
+fn until_gives_what_an_unknown_operator_would_read() {
+    let scratch = Scratch::new();
+    assert_mentions(&scratch.refusal("run programs/unsupported.pt2 --out @"), &["--until", "lgamma"]);
+    let outputs = scratch.run("programs/unsupported.pt2 --until lgamma");
+    assert_eq!(outputs.len(), 1);
+    assert_eq!(*outputs[0].values::<f32>(), [1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
+    assert_mentions(&scratch.refusal("run programs/views.pt2 --until nowhere --out @"), &["nowhere"]);
 }
 
 #[test]

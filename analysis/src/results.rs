@@ -28,7 +28,7 @@ impl Results {
 
     pub fn report(&self, job: &Job) -> Report {
         let mut notes = Vec::new();
-        for note in self.notes.iter().chain(&job.recipe.note()) {
+        for note in self.notes.iter().chain(&job.recipe.note()).chain(&job.graph.note_of_noise()) {
             if !notes.contains(note) {
                 notes.push(note.clone());
             }

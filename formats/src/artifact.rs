@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use driftscope_graph::{Graph, Tensor};
+use driftscope_graph::{Graph, Tensor, did_you_mean};
 
 use crate::archive::{Archive, is_zip};
 use crate::bytes::Bytes;
@@ -13,10 +13,12 @@ use crate::fold::Folder;
 use crate::pt2::etrecord;
 use crate::{onnx, pt2, pte, stored, tosa};
 
-/// How to read a `.pte`.
+/// How to read an artifact.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
-    /// Needed where there are several and none is called `forward`.
+    /// The graph stops before the first node with one of these names, and gives what that reads.
+    pub until: Vec<String>,
+    /// Of a `.pte`. Needed where there are several and none is called `forward`.
     pub method: Option<String>,
     /// Gives the instructions their names, modules and source lines.
     pub etrecord: Option<PathBuf>,
@@ -35,6 +37,7 @@ pub struct Artifact {
     pub(crate) pinned: BTreeMap<usize, Tensor>,
     /// If set, the graph has only its inputs until [`Self::specialised`] is called.
     pub wants_sample: bool,
+    reading: Reading,
 }
 
 type Outcome<T> = std::result::Result<T, FormatError>;
@@ -47,15 +50,28 @@ fn read(path: &Path, reading: &Reading, folder: &mut Folder, contents: &mut Cont
             if archive.has(etrecord::MARK) {
                 etrecord::read(&archive, reading, contents)
             } else {
-                pt2::read(&archive, contents)
+                pt2::read(&archive, &reading.until, contents)
             }
         }
         b"TOSA" => tosa::read(&bytes, folder, contents),
         b"ET12" => pte::read(&bytes, path, reading, contents),
         _ if stored::may_be(&bytes) => stored::read(&bytes, path, contents),
-        _ if onnx::may_be(&bytes) => onnx::read(&bytes, path, folder, contents),
+        _ if onnx::may_be(&bytes) => onnx::read(&bytes, path, &reading.until, folder, contents),
         _ => refuse!("expected a .pt2, ONNX, .pte, ETRecord or .tosa file, but {}", describe(&bytes)),
     }
+}
+
+fn cut_short(mut own: Imported, until: &[String]) -> Result<Imported> {
+    let Some(name) = until.first().filter(|_| !own.is_cut) else { return Ok(own) };
+    let Some(graph) = crate::until::cut(&own.graph, until).filter(|graph| !graph.outputs.is_empty()) else {
+        let names = own.graph.nodes().map(|(_, node)| node.origin.name.as_str());
+        refuse!(
+            "it has no node `{name}` that reads a computed tensor{}; give --until for each model",
+            did_you_mean(name, names)
+        );
+    };
+    own.graph = graph;
+    Ok(own)
 }
 
 impl Artifact {
@@ -70,13 +86,14 @@ impl Artifact {
 
     /// Reads the artifact again, with the sample's values for inputs that decide what an operator is, such as axes.
     pub fn specialised(&self, sample: &[Tensor]) -> Outcome<Self> {
-        Self::read_with(&self.path, &Reading::default(), Some(sample)).1
+        Self::read_with(&self.path, &self.reading, Some(sample)).1
     }
 
     fn read_with(path: &Path, reading: &Reading, sample: Option<&[Tensor]>) -> (Contents, Outcome<Self>) {
         let (mut contents, mut folder) = (Contents::default(), Folder::new(sample));
-        let artifact =
-            read(path, reading, &mut folder, &mut contents).map(|Imported { graph, example, aliases, beside }| Self {
+        let artifact = read(path, reading, &mut folder, &mut contents)
+            .and_then(|own| cut_short(own, &reading.until))
+            .map(|Imported { graph, example, aliases, beside, .. }| Self {
                 path: path.to_owned(),
                 files: [path.to_owned()].into_iter().chain(beside).chain(reading.etrecord.clone()).collect(),
                 graph,
@@ -84,6 +101,7 @@ impl Artifact {
                 example,
                 pinned: folder.pinned,
                 wants_sample: folder.wants_sample,
+                reading: reading.clone(),
             });
         (contents, artifact.map_err(|problem| problem.of(path)))
     }
@@ -107,7 +125,7 @@ pub(crate) fn describe(bytes: &[u8]) -> &'static str {
         [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "this is a LiteRT (TFLite) model",
         [_, _, _, _, b'F', b'T', b'0', b'1', ..] => "this is a .ptd file of weights; give the .pte beside it",
         [0x89, b'P', b'N', b'G', ..] | [0xFF, 0xD8, 0xFF, ..] => {
-            "this is an image; save it, preprocessed, with numpy.save"
+            "this is an image; to use it as a sample, let its name end in .jpg or .png"
         }
         _ => "its content is of no known format",
     }

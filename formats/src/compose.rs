@@ -252,3 +252,13 @@ pub fn additive_mask(b: &mut Builder, mask: ValueId, dtype: DType) -> ValueId {
     let (visible, hidden) = (b.scalar(dtype, 0.0), b.scalar(dtype, f64::NEG_INFINITY));
     b.select(mask, visible, hidden)
 }
+
+/// `offset + factor * draws`. Each random operator of a graph gets the next seed.
+pub fn noise(b: &mut Builder, is_normal: bool, shape: &[Size], [offset, factor]: [f64; 2]) -> ValueId {
+    let seed = b.graph().nodes().filter(|(_, node)| matches!(node.op, Op::Random { .. })).count() as u64;
+    let sizes = b.size_vector(shape);
+    let draws = b.add(Op::Random { is_normal, seed }, &[sizes]);
+    let draws = b.reshape(draws, shape);
+    let spread = scaled(b, draws, factor);
+    if offset == 0.0 { spread } else { b.with_scalar(Binary::Add, spread, offset) }
+}

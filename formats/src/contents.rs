@@ -8,6 +8,9 @@ use serde::Serialize;
 
 use crate::error::Result;
 
+/// An error that has this ends in the name of the node to stop before.
+pub const UNTIL_ADVICE: &str = "\nTo debug all that comes before them, add --until ";
+
 /// What can be said of an artifact even if it cannot be run.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Contents {
@@ -66,23 +69,49 @@ pub(crate) struct Imported {
     pub aliases: HashMap<String, String>,
     /// The other files that were read for it.
     pub beside: Vec<PathBuf>,
+    /// Whether its reader has stopped before the node that was asked for.
+    pub is_cut: bool,
 }
 
 impl Imported {
     pub fn new(graph: Graph) -> Self {
         let example =
             if graph.inputs.is_empty() { Ok(Vec::new()) } else { Err(problem!("it holds no example inputs")) };
-        Self { graph, example, aliases: HashMap::new(), beside: Vec::new() }
+        Self { graph, example, aliases: HashMap::new(), beside: Vec::new(), is_cut: false }
     }
 }
 
-/// Operators that cannot be run, each with its first node and their number.
+/// Branches and turns of a loop repeat their nodes' names.
 #[derive(Default)]
-pub(crate) struct Unsupported(BTreeMap<String, (Origin, usize)>);
+pub(crate) struct Names(HashMap<String, usize>);
+
+impl Names {
+    pub fn unique(&mut self, name: &str) -> String {
+        let copies = self.0.entry(name.to_owned()).or_default();
+        *copies += 1;
+        match *copies {
+            1 => name.to_owned(),
+            copy => self.unique(&format!("{name}#{copy}")),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Unsupported {
+    /// Operators that cannot be run, each with its first node and their number.
+    operators: BTreeMap<String, (Origin, usize)>,
+    /// The first of those nodes, if a run can stop before it.
+    first: Option<String>,
+}
 
 impl Unsupported {
-    pub fn add(&mut self, operator: &str, origin: impl FnOnce() -> Origin) {
-        self.0.entry(operator.to_owned()).or_insert_with(|| (origin(), 0)).1 += 1;
+    pub fn add(&mut self, operator: &str, can_stop: bool, origin: impl FnOnce() -> Origin) {
+        let is_first = self.operators.is_empty();
+        let (origin, count) = self.operators.entry(operator.to_owned()).or_insert_with(|| (origin(), 0));
+        *count += 1;
+        if is_first && can_stop {
+            self.first = Some(origin.name.clone());
+        }
     }
 
     pub fn check(&self, advice: &str) -> Result<()> {
@@ -91,9 +120,10 @@ impl Unsupported {
             format!("\n  {operator}: node `{}`{more}{}", origin.name, at_source(origin))
         };
         supported!(
-            self.0.is_empty(),
-            "these operators are not supported:{}\n{advice}",
-            self.0.iter().map(line).collect::<String>()
+            self.operators.is_empty(),
+            "these operators are not supported:{}\n{advice}{}",
+            self.operators.iter().map(line).collect::<String>(),
+            self.first.as_ref().map_or(String::new(), |name| format!("{UNTIL_ADVICE}{name}"))
         );
         Ok(())
     }

@@ -22,9 +22,11 @@ mod samples;
 mod stored;
 mod tensors;
 mod tosa;
+mod unroll;
+mod until;
 
 pub use artifact::{Artifact, Reading, methods};
-pub use contents::{Contents, Delegate, Port};
+pub use contents::{Contents, Delegate, Port, UNTIL_ADVICE};
 pub use dump::{Dump, Dumped};
 pub use encodings::{Assigned, read_encodings, write_encodings};
 pub use error::FormatError;

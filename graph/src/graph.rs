@@ -176,6 +176,15 @@ impl Graph {
         fixed
     }
 
+    /// What its user should know, if it has random operators.
+    pub fn note_of_noise(&self) -> Option<String> {
+        let (_, first) = self.nodes().find(|(_, node)| matches!(node.op, Op::Random { .. }))?;
+        Some(format!(
+            "Random operators, such as `{}`, draw from the seeds 0, 1, 2 and so on, in their order. So both sides and all samples get the same noise, which is not that of any runtime.",
+            first.origin.name
+        ))
+    }
+
     /// The value that `value` is a plain copy of.
     pub fn skip_identities(&self, mut value: ValueId) -> ValueId {
         while let Op::Identity = self[value].op {

@@ -16,7 +16,8 @@ pub fn dtype(op: &Op, inputs: &[&Node]) -> DType {
         Op::IntProduct(product) if product.accumulator_bits > 32 => DType::I64,
         Op::IntProduct(_) | Op::Table(Table::Interpolated) => DType::I32,
         Op::Rescale(rescale) => rescale.dtype,
-        Op::Input | Op::Dequantize(_) => DType::F32,
+        Op::Suppress { .. } => DType::I64,
+        Op::Input | Op::Dequantize(_) | Op::Random { .. } => DType::F32,
         _ => inputs[0].dtype,
     }
 }
@@ -37,6 +38,7 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
         | Op::Scan { .. }
         | Op::ArgSort { .. }
         | Op::Fourier { .. }
+        | Op::Unless(_)
         | Op::Flip(_)
         | Op::Scatter { .. }
         | Op::Quantize(_)
@@ -110,6 +112,9 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
             Some(dims)
         }
         Op::Recurrent(_) => Some(vec![inputs[0].size(0), inputs[0].size(1), inputs[3].size(1)]),
+        Op::Gated(_) => Some(vec![inputs[0].size(0).map(|steps| steps + 1), inputs[0].size(1), inputs[3].size(1)]),
+        Op::Suppress { .. } => Some(vec![None, Some(3)]),
+        Op::RoiAlign(own) => Some(vec![inputs[1].size(0), inputs[0].size(1), Some(own.size[0]), Some(own.size[1])]),
         Op::GridSample(_) => Some(vec![inputs[0].size(0), inputs[0].size(1), inputs[1].size(1), inputs[1].size(2)]),
         Op::Attention { .. } => {
             with_size(of(0)?, inputs[0].rank()?.checked_sub(1)?, inputs[2].size(inputs[2].rank()?.checked_sub(1)?))

@@ -33,8 +33,10 @@ pub enum Op {
     Compare(Compare),
     /// condition, a, b: broadcast
     Where,
-    /// condition, a, b: the whole of one of them
+    /// condition, a, b: the whole of one of them. The other is not computed.
     Choose,
+    /// x, condition: x, or this error if the condition holds
+    Unless(Arc<str>),
     /// x
     Cast(DType),
     /// x: rounded to a narrow float type, and kept in its own
@@ -51,6 +53,9 @@ pub enum Op {
     /// `x [t, batch, gates]` (already projected), `weight [gates, h]`, `bias [gates]`, `state [batch, h]`.
     /// Gives the state after each step; an LSTM's holds the hidden and then the cell values.
     Recurrent(Cell),
+    /// The same, then `lengths [batch]` and `peepholes [3 h]`. Steps beyond a length are zeros, and one more step at
+    /// the end has each sequence's last state.
+    Gated(Arc<Gated>),
 
     /// x, mean, variance, weight, bias: the last four along axis 1, or single values
     BatchNorm { epsilon: f64 },
@@ -101,6 +106,13 @@ pub enum Op {
     Range,
     /// x: the indices of its elements that are not zero, `[count, rank]`
     NonZero,
+    /// `boxes [batch, n, 4]`, `scores [batch, classes, n]`, most for a class, IoU that suppresses, least score:
+    /// `[count, 3]`, each a sample, a class and a box
+    Suppress { centred: bool },
+    /// `x [n, c, h, w]`, `regions [r, 4]`, `samples [r]`
+    RoiAlign(RoiAlign),
+    /// shape: standard normal draws, or uniform ones from 0 to 1
+    Random { is_normal: bool, seed: u64 },
 
     /// x
     Quantize(Arc<Encoding>),
@@ -119,8 +131,8 @@ pub enum Op {
 /// Fraction bits of [`Op::IntNorm`]'s result.
 pub const NORM_FRACTION_BITS: u32 = 20;
 
-/// The most points of an [`Op::Fourier`], whose time is quadratic in them. Audio models use a few thousand.
-pub const MAX_FOURIER_POINTS: usize = 1 << 16;
+/// The most points of an [`Op::Fourier`].
+pub const MAX_FOURIER_POINTS: usize = 1 << 24;
 
 /// Where a constant came from. Quantizers rewrite some kinds and leave others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -263,6 +275,41 @@ pub enum Cell {
     Relu,
     Gru,
     Lstm,
+}
+
+/// `slope[1] * function(slope[0] * x + offset)`
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Activation {
+    pub function: Option<Unary>,
+    pub slope: [f64; 2],
+    pub offset: f64,
+}
+
+/// A recurrent layer with any of ONNX's options.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Gated {
+    pub cell: Cell,
+    /// For the gates, for the new values, and for an LSTM's cell.
+    pub activations: Vec<Activation>,
+    /// How large the activations' arguments may be.
+    #[serde(with = "maybe_infinite")]
+    pub clip: f64,
+    pub is_reversed: bool,
+    /// Whether a GRU resets its state before the product, and not after.
+    pub resets_first: bool,
+    /// Whether an LSTM forgets as much as it takes in.
+    pub couples_gates: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RoiAlign {
+    pub size: [usize; 2],
+    /// Along each axis of a bin. With 0, about one for each pixel.
+    pub points: usize,
+    pub scale: f64,
+    /// Whether pixels' centres lie at halves.
+    pub is_aligned: bool,
+    pub takes_max: bool,
 }
 
 /// Layer norm, or RMS norm when it does not subtract the mean.
@@ -481,12 +528,13 @@ impl Op {
         match self {
             Self::Input | Self::Constant(..) | Self::State(_) => 0..=0,
             Self::Binary(_) | Self::Compare(_) | Self::MatMul | Self::Resize(_) | Self::GridSample(_) => 2..=2,
-            Self::Reshape | Self::Expand | Self::Table(_) => 2..=2,
-            Self::Where | Self::Choose | Self::Slice { .. } | Self::Pad(_) | Self::Range => 3..=3,
+            Self::Reshape | Self::Expand | Self::Table(_) | Self::Unless(_) => 2..=2,
+            Self::Where | Self::Choose | Self::Slice { .. } | Self::Pad(_) | Self::Range | Self::RoiAlign(_) => 3..=3,
             Self::Linear | Self::Conv(_) | Self::IntProduct(_) => 2..=3,
             Self::Attention { .. } => 3..=4,
             Self::Recurrent(_) | Self::Strided => 4..=4,
-            Self::BatchNorm { .. } => 5..=5,
+            Self::BatchNorm { .. } | Self::Suppress { .. } => 5..=5,
+            Self::Gated(_) => 6..=6,
             Self::Norm(_) => 1..=3,
             Self::Concat { .. } => 1..=usize::MAX,
             Self::Gather { .. } => 2..=usize::MAX,

@@ -83,6 +83,12 @@ impl Graph {
     pub fn with_only_output(&self, index: usize) -> Self {
         Self { outputs: vec![self.outputs[index].clone()], ..self.clone() }.pruned()
     }
+
+    /// The part that these need. Buffers keep their values.
+    pub fn with_outputs(&self, outputs: Vec<Output>) -> Self {
+        let states = self.states.iter().map(|own| State { read: own.read, write: own.read }).collect();
+        Self { outputs, states, ..self.clone() }.pruned()
+    }
 }
 
 impl Rewriter<'_> {

@@ -1,5 +1,7 @@
 //! Why a node could not be computed.
 
+use std::sync::Arc;
+
 use driftscope_graph::{Node, ShapeError, Tensor};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,14 +31,14 @@ macro_rules! require {
     };
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("node `{node}` ({op}) cannot run on {operands}: {cause}{place}")]
 pub struct RunError {
     pub node: String,
     op: String,
     operands: String,
     place: String,
-    cause: Box<KernelError>,
+    cause: Arc<KernelError>,
 }
 
 impl RunError {
@@ -51,7 +53,7 @@ impl RunError {
             op: node.origin.op.clone(),
             operands: format!("{operands:?}"),
             place: node.origin.source.as_ref().map_or_else(String::new, |source| format!(" (at {source})")),
-            cause: Box::new(cause),
+            cause: Arc::new(cause),
         }
     }
 }

@@ -24,12 +24,26 @@ pub struct Program {
     pub(crate) uses: Vec<u32>,
     pub(crate) fixed_readers: Vec<Vec<ValueId>>,
     worth_keeping: Vec<bool>,
+    /// Values that are needed only in a branch, and so may fail where that is not taken.
+    pub(crate) in_branch: Vec<bool>,
     /// Layers whose weight is stored in codes or in another order of axes, with operands that have it as it is stored.
     in_place: HashMap<ValueId, Vec<ValueId>>,
     keys: Vec<Key>,
     checkpoints: OnceLock<Vec<bool>>,
     store: Store,
     overflows: Mutex<BTreeMap<ValueId, Overflow>>,
+}
+
+fn in_branch(graph: &Graph) -> Vec<bool> {
+    let mut only_there = vec![true; graph.len()];
+    graph.results().for_each(|result| only_there[result.index()] = false);
+    for (value, node) in graph.nodes().rev() {
+        let needed = if matches!(node.op, Op::Choose) { &node.inputs[..1] } else { &node.inputs };
+        if !only_there[value.index()] {
+            needed.iter().for_each(|input| only_there[input.index()] = false);
+        }
+    }
+    only_there
 }
 
 impl Program {
@@ -56,6 +70,7 @@ impl Program {
         let mut fixed_readers = graph.consumers();
         fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
         Self {
+            in_branch: in_branch(&graph),
             keys: keys(&graph),
             store: Store::open(&graph),
             graph,

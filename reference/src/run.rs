@@ -1,6 +1,9 @@
 //! One pass over a graph, driven by its caller.
 
-use driftscope_graph::{Graph, Tensor, ValueId};
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use driftscope_graph::{Graph, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
 use crate::program::Program;
@@ -25,6 +28,8 @@ struct Slot {
     /// Whether it follows from a replaced value, or from an overflow, which each program must see for itself.
     /// Such a value is not shared.
     altered: bool,
+    /// Set where a branch that may not be taken has failed. Zeros stand in, for whoever watches the value.
+    failure: Option<Arc<RunError>>,
 }
 
 impl<'p> Run<'p> {
@@ -70,7 +75,7 @@ impl<'p> Run<'p> {
         let graph = self.program.graph();
         let mut pending = vec![value];
         while let Some(&next) = pending.last() {
-            let operands = self.program.operands(next);
+            let operands = self.needed_operands(next);
             if let Some(tensor) = &self.slots[next.index()].tensor {
                 if next == value {
                     return Ok(tensor.clone());
@@ -85,18 +90,50 @@ impl<'p> Run<'p> {
             } else if let Some(&missing) = operands.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
                 pending.push(missing);
             } else {
-                let is_altered = operands.iter().any(|input| self.slots[input.index()].altered);
-                let operands: Vec<Tensor> =
-                    operands.iter().filter_map(|input| self.slots[input.index()].tensor.clone()).collect();
-                let (tensor, overflow) = self.program.compute_checked(next, &operands)?;
-                self.slots[next.index()].altered |= is_altered || overflow.is_some();
-                if !self.slots[next.index()].altered {
-                    self.program.keep(next, self.inputs, &tensor);
-                }
-                self.settle(next, tensor);
+                self.step(next, &operands)?;
             }
         }
         Err(RunError::new(&graph[value], &[], KernelError::Operands("it was freed before it was asked for".to_owned())))
+    }
+
+    /// A choice needs its condition, and then the branch that this takes, in the place of both.
+    fn needed_operands(&self, value: ValueId) -> Cow<'p, [ValueId]> {
+        let (Op::Choose, &[condition, first, second]) = (&self.graph()[value].op, self.program.operands(value)) else {
+            return self.program.operands(value).into();
+        };
+        let is_true = |flag: &Tensor| flag.values::<i64>().first() != Some(&0);
+        let taken = self.slots[condition.index()]
+            .tensor
+            .as_ref()
+            .map_or(condition, |flag| if is_true(flag) { first } else { second });
+        vec![condition, taken, taken].into()
+    }
+
+    /// Computes a value whose operands are there.
+    fn step(&mut self, value: ValueId, operands: &[ValueId]) -> Result<(), RunError> {
+        let slots = || operands.iter().map(|input| &self.slots[input.index()]);
+        let (is_altered, earlier) = (slots().any(|slot| slot.altered), slots().find_map(|slot| slot.failure.clone()));
+        let tensors = Vec::from_iter(slots().filter_map(|slot| slot.tensor.clone()));
+        let outcome = earlier.map_or_else(|| self.program.compute_checked(value, &tensors).map_err(Arc::new), Err);
+        let (slot, node) = (&mut self.slots[value.index()], &self.program.graph()[value]);
+        let tensor = match outcome {
+            Ok((tensor, overflow)) => {
+                slot.altered |= is_altered || overflow.is_some();
+                tensor
+            }
+            Err(failure) if self.program.in_branch[value.index()] => {
+                let (zero, shape) =
+                    (Tensor::scalar(0u8).cast(node.dtype), node.dims.iter().flatten().map(|size| size.unwrap_or(0)));
+                (slot.altered, slot.failure) = (true, Some(failure));
+                zero.expanded(&Vec::from_iter(shape)).unwrap_or(zero)
+            }
+            Err(failure) => return Err(RunError::clone(&failure)),
+        };
+        if !slot.altered {
+            self.program.keep(value, self.inputs, &tensor);
+        }
+        self.settle(value, tensor);
+        Ok(())
     }
 
     /// Computes a watched value, and ends the watch.

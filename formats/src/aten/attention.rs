@@ -1,7 +1,7 @@
 //! Attention, as PyTorch and ExecuTorch's language-model operators spell it.
 
 use driftscope_graph::op::{Binary, Compare};
-use driftscope_graph::{Builder, Op, Size, ValueId};
+use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
 use super::call::Call;
 use super::{Many, One};
@@ -14,7 +14,21 @@ pub fn one(name: &str) -> Option<One> {
             c.ignore(&["enable_gqa"]);
             attention(b, c, [c.input()?, c.tensor("key")?, c.tensor("value")?], Size::ZERO)
         },
-        "llama.custom_sdpa" => |b, c| cached_attention(b, c, c.tensor("key")?, c.tensor("value")?),
+        "llama.custom_sdpa" => {
+            |b, c| cached_attention(b, c, [c.tensor("query")?, c.tensor("key")?, c.tensor("value")?])
+        }
+        "llama.custom_quantized_sdpa" => |b, c| {
+            supported!(!c.flag("is_seq_at_dim_2", false)?, "a cache with its heads first is not supported");
+            let mut real = |name: &str| {
+                let [codes, zeros, scales] =
+                    [name, &format!("{}_zero_points", &name[..1]), &format!("{}_scales", &name[..1])]
+                        .map(|key| c.operand(b, key, DType::F32));
+                let steps = b.binary(Binary::Sub, codes?, zeros?);
+                Result::Ok(b.binary(Binary::Mul, steps, scales?))
+            };
+            let operands = [real("query")?, real("key")?, real("value")?];
+            cached_attention(b, c, operands)
+        },
         _ => return None,
     })
 }
@@ -30,7 +44,7 @@ pub fn many(name: &str) -> Option<Many> {
             c.ignore(&["seq_len"]);
             let keys = updated(b, c, c.tensor("key_cache")?, c.tensor("key")?)?;
             let values = updated(b, c, c.tensor("value_cache")?, c.tensor("value")?)?;
-            Ok(vec![cached_attention(b, c, keys, values)?, keys, values])
+            Ok(vec![cached_attention(b, c, [c.tensor("query")?, keys, values])?, keys, values])
         },
         _ => return None,
     })
@@ -57,8 +71,8 @@ fn attention(b: &mut Builder, c: &Call, [query, key, value]: [ValueId; 3], start
 }
 
 /// On `[batch, length, heads, size]`. Without a mask, only the cache's entries up to the last query are keys.
-fn cached_attention(b: &mut Builder, c: &Call, mut keys: ValueId, mut values: ValueId) -> Result<ValueId> {
-    let (query, start) = (c.tensor("query")?, c.size("start_pos", Size::ZERO)?);
+fn cached_attention(b: &mut Builder, c: &Call, [query, mut keys, mut values]: [ValueId; 3]) -> Result<ValueId> {
+    let start = c.size("start_pos", Size::ZERO)?;
     if !c.has("attn_mask") {
         let length = b.size(query, 1);
         let filled = b.size_op(Binary::Add, start, length);

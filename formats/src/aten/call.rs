@@ -145,7 +145,7 @@ impl Call {
         Ok(values)
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub fn name(&self) -> &str {
         &self.operator.name
     }
 

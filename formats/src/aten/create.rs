@@ -5,7 +5,7 @@ use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
 use super::One;
 use super::call::Call;
-use crate::compose::{shape, triangle};
+use crate::compose::{noise, shape, triangle};
 use crate::error::Result;
 
 pub fn one(name: &str) -> Option<One> {
@@ -61,6 +61,11 @@ pub fn one(name: &str) -> Option<One> {
         "full" | "new_full" | "full_like" | "fill" => |b, c| {
             let filler = c.operand(b, if c.name() == "fill" { "value" } else { "fill_value" }, c.dtype())?;
             filled(b, c, filler)
+        },
+        "rand" | "rand_like" | "uniform" | "randn" | "randn_like" => |b, c| {
+            let shape = if c.has("size") { c.sizes("size")? } else { shape(b, c.input()?)? };
+            let (low, high) = (c.float("from", 0.0)?, c.float("to", 1.0)?);
+            Ok(noise(b, c.name().starts_with("randn"), &shape, [low, high - low]))
         },
         "scalar_tensor" => |b, c| c.operand(b, "s", c.dtype()),
         "arange" => arange,

@@ -7,6 +7,7 @@ mod call;
 mod complex;
 mod create;
 mod elementwise;
+mod experts;
 mod indexing;
 mod layers;
 mod layout;
@@ -36,11 +37,9 @@ pub enum Aliasing {
     Fresh,
     /// The results are views of the first argument.
     View,
-    /// Likewise, unless the elements have to be gathered.
-    ViewIfDense,
-    /// Likewise, unless the type changes or a copy is asked for.
-    ViewIfSameType,
-    /// It reads the memory that the first argument lies in.
+    /// Likewise, unless the type or the order in memory changes, or a copy is asked for.
+    ViewIfAlike,
+    /// The result is a view of the whole memory that the first argument lies in.
     Storage,
     /// The result is written to the first argument.
     InPlace,
@@ -63,6 +62,7 @@ fn emitter(name: &str, overload: &str) -> Option<Emitter> {
         complex::one,
         create::one,
         elementwise::one,
+        experts::one,
         indexing::one,
         layers::one,
         layout::one,
@@ -82,9 +82,8 @@ fn aliasing(name: &str) -> Aliasing {
         | "broadcast_to" | "permute" | "transpose" | "swapaxes" | "t" | "numpy_T" | "mT" | "movedim" | "moveaxis"
         | "squeeze" | "unsqueeze" | "unflatten" | "select" | "slice" | "narrow" | "split" | "split_with_sizes"
         | "chunk" | "tensor_split" | "unbind" | "diagonal" | "unfold" | "dropout" | "feature_dropout"
-        | "alpha_dropout" => Aliasing::View,
-        "reshape" | "reshape_as" | "flatten" | "ravel" | "contiguous" => Aliasing::ViewIfDense,
-        "to" | "type_as" => Aliasing::ViewIfSameType,
+        | "alpha_dropout" | "swapdims" | "positive" | "resolve_conj" | "resolve_neg" => Aliasing::View,
+        "reshape" | "reshape_as" | "flatten" | "ravel" | "contiguous" | "to" | "type_as" => Aliasing::ViewIfAlike,
         "as_strided" => Aliasing::Storage,
         "llama.update_cache" | "llama.update_cache_with_indices" => Aliasing::Writes(&["cache"]),
         "llama.sdpa_with_kv_cache" => Aliasing::Writes(&["key_cache", "value_cache"]),
@@ -93,6 +92,11 @@ fn aliasing(name: &str) -> Aliasing {
 }
 
 impl Operator {
+    /// Whether it goes by places in memory, and not by indices.
+    pub fn is_strided(&self) -> bool {
+        self.name.starts_with("as_strided")
+    }
+
     /// Takes `torch.ops.aten.add.Tensor`, or a Python function such as `_operator.add`.
     pub fn find(target: &str) -> Option<Self> {
         let operator =

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use driftscope_graph::op::Binary;
+use driftscope_graph::op::{Binary, IntProduct, Product};
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::One;
@@ -21,6 +21,10 @@ pub fn one(name: &str) -> Option<One> {
             Ok(bias.map_or(product, |bias| b.binary(Binary::Add, product, bias)))
         },
         "matmul" | "mm" | "bmm" | "mv" | "dot" => |b, c| matmul(b, c.input()?, second(c, 1)?),
+        "_int_mm" => |b, c| {
+            let sum = IntProduct { product: Product::MatMul, zero_points: [0; 2], accumulator_bits: 32 };
+            Ok(b.add(Op::IntProduct(sum), &[c.input()?, second(c, 1)?]))
+        },
         "addmm" | "baddbmm" | "addmv" => add_product,
         "outer" => |b, c| {
             let (column, row) = (b.reshape(c.input()?, &[Size::REST, Size::ONE]), second(c, 1)?);

@@ -5,21 +5,19 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, Class, Op, Origin, Size, ValueId};
+use driftscope_graph::{Builder, Class, Op, Origin, ValueId};
 
 use super::call::{Call, Context};
+use super::control;
 use super::proto::{self, Attribute, Function, Node, lookup};
 use super::stored::element_type;
-use crate::compose::{axis, fixed_size, rank, squeeze, unsqueeze};
-use crate::contents::{Unsupported, place};
+use crate::contents::{Names, Unsupported, place};
 use crate::error::Result;
 use crate::pt2::origin::source;
 
 /// Functions may nest this deep, and make a graph this large.
 const MAX_DEPTH: usize = 64;
-const MAX_NODES: usize = 1 << 22;
-/// Handled here, because they need the scope.
-const STRUCTURAL: [&str; 5] = ["If", "SplitToSequence", "SequenceConstruct", "SequenceAt", "ConcatFromSequence"];
+pub const MAX_NODES: usize = 1 << 22;
 
 pub fn qualified(node: &Node) -> String {
     if ["", "ai.onnx"].contains(&node.domain.as_str()) {
@@ -90,20 +88,42 @@ pub fn check_support(model: &proto::Model, graph: &proto::Graph) -> Result<()> {
             let op = qualified(node);
             match function(&model.functions, node) {
                 Some(function) => lists.extend(called.insert(std::ptr::from_ref(function)).then_some(&function.nodes)),
-                None if STRUCTURAL.contains(&op.as_str())
+                None if control::OPERATORS.contains(&op.as_str())
                     || super::one(&op).is_some()
                     || super::many(&op).is_some() => {}
-                None => unsupported.add(&op, || origin(node, "")),
+                None => unsupported.add(&op, std::ptr::eq(nodes, &graph.nodes), || origin(node, "")),
             }
         }
     }
     unsupported.check("Export the model without them, for example without a runtime's fusions, or give its .pt2.")
 }
 
+#[derive(Clone)]
+pub enum Values {
+    One(ValueId),
+    List(Vec<ValueId>),
+}
+
+impl Values {
+    pub fn tensor(&self) -> Result<ValueId> {
+        if let Self::One(value) = self {
+            Ok(*value)
+        } else {
+            unsupported!("it has a sequence where only a tensor is supported")
+        }
+    }
+
+    pub fn items(&self) -> &[ValueId] {
+        match self {
+            Self::One(value) => std::slice::from_ref(value),
+            Self::List(values) => values,
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Scope<'m> {
-    /// A tensor is a sequence of one.
-    values: HashMap<String, Vec<ValueId>>,
+    pub values: HashMap<String, Values>,
     /// In a function: the caller's attributes, and what its nodes' names start with.
     attributes: HashMap<&'m str, &'m Attribute>,
     prefix: String,
@@ -111,16 +131,12 @@ pub struct Scope<'m> {
 }
 
 impl Scope<'_> {
-    fn sequence(&self, name: &str) -> Result<&[ValueId]> {
-        self.values.get(name).map(Vec::as_slice).ok_or_else(|| problem!("`{name}` is used before it is defined"))
+    fn get(&self, name: &str) -> Result<Values> {
+        self.values.get(name).cloned().ok_or_else(|| problem!("`{name}` is used before it is defined"))
     }
 
-    fn tensor(&self, name: &str) -> Result<ValueId> {
-        if let &[value] = self.sequence(name)? {
-            Ok(value)
-        } else {
-            refuse!("`{name}` is a sequence, where a tensor is expected")
-        }
+    pub fn nested(&self) -> Self {
+        Self { depth: self.depth + 1, ..self.clone() }
     }
 }
 
@@ -129,7 +145,7 @@ pub struct Importer<'m, 'a, 'f> {
     functions: &'m [Function],
     pub builder: Builder,
     pub aliases: HashMap<String, String>,
-    names: HashSet<String>,
+    names: Names,
     visited: usize,
 }
 
@@ -140,24 +156,23 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
             functions,
             builder: Builder::default(),
             aliases: HashMap::new(),
-            names: HashSet::new(),
+            names: Names::default(),
             visited: 0,
         }
     }
 
     /// Makes `value` the scope's `tensor`, and calls it `name` in our graph.
     pub fn bind(&mut self, scope: &mut Scope, tensor: &str, name: &str, value: ValueId) {
-        let mut copies = (1..).map(|copy| if copy == 1 { name.to_owned() } else { format!("{name}#{copy}") });
-        let name = copies.find(|candidate| self.names.insert(candidate.clone())).unwrap_or_default();
+        let name = self.names.unique(name);
         let named = self.builder.name(value, name.as_str());
         let bits = self.context.narrow.borrow().get(&value).copied();
         self.context.narrow.borrow_mut().extend(bits.map(|bits| (named, bits)));
         self.aliases.insert(format!("{}{tensor}", scope.prefix), name);
-        scope.values.insert(tensor.to_owned(), vec![named]);
+        scope.values.insert(tensor.to_owned(), Values::One(named));
     }
 
     /// Gives the graph's outputs.
-    pub fn graph(&mut self, scope: &mut Scope<'m>, graph: &'m proto::Graph) -> Result<Vec<ValueId>> {
+    pub fn graph(&mut self, scope: &mut Scope<'m>, graph: &'m proto::Graph) -> Result<Vec<Values>> {
         let used: HashSet<&String> = graph.nodes.iter().flat_map(|node| &node.inputs).collect();
         for stored in &graph.initializers {
             let tensor = match self.context.store.tensor(stored) {
@@ -173,7 +188,7 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
             self.bind(scope, &stored.name, &stored.name, value);
         }
         self.nodes(scope, &graph.nodes)?;
-        graph.outputs.iter().map(|output| scope.tensor(&output.name)).collect()
+        graph.outputs.iter().map(|output| scope.get(&output.name)).collect()
     }
 
     /// Some tools leave nodes out of order, so each waits for those that make its inputs.
@@ -217,11 +232,9 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
             Some((attribute.name.as_str(), value, Cell::new(false)))
         };
         let (attributes, op): (Vec<_>, _) = (node.attributes.iter().filter_map(resolved).collect(), qualified(node));
-        let takes_sequence = ["SequenceAt", "ConcatFromSequence"].contains(&op.as_str());
-        let input = |(at, name): (usize, &String)| {
-            (!(name.is_empty() || takes_sequence && at == 0)).then(|| scope.tensor(name)).transpose()
-        };
-        let inputs = node.inputs.iter().enumerate().map(input).collect::<Result<_>>()?;
+        let input = |name: &String| if name.is_empty() { Ok(Values::List(Vec::new())) } else { scope.get(name) };
+        let given_values = node.inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
+        let inputs = given_values.iter().map(|own| own.tensor().ok()).collect();
         let call = Call {
             context: self.context,
             op: &op,
@@ -235,109 +248,37 @@ impl<'m, 'a, 'f> Importer<'m, 'a, 'f> {
                 let given = attributes.iter().map(|(name, attribute, read)| (read.set(true), (*name, *attribute)).1);
                 let attributes =
                     function.defaults.iter().map(|default| (default.name.as_str(), default)).chain(given).collect();
-                let values = function
+                let named = function
                     .inputs
                     .iter()
-                    .zip(&call.inputs)
-                    .filter_map(|(name, value)| Some((name.clone(), vec![(*value)?])))
-                    .collect();
+                    .zip(&node.inputs)
+                    .zip(given_values)
+                    .filter(|((_, outer), _)| !outer.is_empty());
+                let values = named.map(|((name, _), value)| (name.clone(), value)).collect();
                 let mut inner =
                     Scope { values, attributes, prefix: format!("{}/", origin.name), depth: scope.depth + 1 };
                 self.nodes(&mut inner, &function.nodes)?;
-                function.outputs.iter().map(|name| inner.tensor(name)).collect::<Result<_>>()?
+                function.outputs.iter().map(|name| inner.get(name)).collect::<Result<_>>()?
             }
-            (_, "If") => self.branch(scope, node, &call)?,
-            (_, "SplitToSequence" | "SequenceConstruct") => {
-                let parts = if op == "SequenceConstruct" {
-                    call.given(1)?
-                } else {
-                    split_to_sequence(&mut self.builder, &call)?
-                };
-                scope.values.extend(node.outputs.first().map(|name| (name.clone(), parts)));
-                return Ok(());
-            }
-            _ if takes_sequence => vec![from_sequence(
-                &mut self.builder,
-                &call,
-                scope.sequence(node.inputs.first().map_or("", String::as_str))?,
-            )?],
-            _ => super::emit(&mut self.builder, &call)?,
+            _ if control::OPERATORS.contains(&call.op) => self.control(scope, node, &call, given_values)?,
+            (_, "Identity") => given_values,
+            _ => super::emit(&mut self.builder, &call)?.into_iter().map(Values::One).collect(),
         };
         if let Some((name, ..)) = attributes.iter().find(|(.., read)| !read.get()) {
             unsupported!("its attribute `{name}` is not supported");
         }
         self.builder.origin = origin.clone();
         for (index, tensor) in node.outputs.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            let value = *values.get(index).ok_or_else(|| problem!("its output {index} is not supported"))?;
+            let value = match values.get(index).ok_or_else(|| problem!("its output {index} is not supported"))? {
+                Values::One(value) => *value,
+                list => {
+                    scope.values.insert(tensor.clone(), list.clone());
+                    continue;
+                }
+            };
             let name = if index == 0 { origin.name.clone() } else { format!("{}{tensor}", scope.prefix) };
             self.bind(scope, tensor, &name, value);
         }
         Ok(())
     }
-
-    /// Unless the condition is known, both branches are computed and one result chosen.
-    fn branch(&mut self, scope: &Scope<'m>, node: &'m Node, call: &Call) -> Result<Vec<ValueId>> {
-        call.ignore(&["then_branch", "else_branch"]);
-        let (condition, origin) = (call.input(0)?, self.builder.origin.clone());
-        let known = call.constant(&self.builder, condition).and_then(|flag| flag.values::<i64>().first().copied());
-        let mut run = |name: &str| {
-            let graph = node
-                .attributes
-                .iter()
-                .find(|attribute| attribute.name == name)
-                .and_then(|attribute| attribute.graph.as_ref());
-            self.graph(
-                &mut Scope { depth: scope.depth + 1, ..scope.clone() },
-                graph.ok_or_else(|| problem!("it has no `{name}`"))?,
-            )
-        };
-        if let Some(flag) = known {
-            return run(if flag != 0 { "then_branch" } else { "else_branch" });
-        }
-        let branches = run("then_branch")?.into_iter().zip(run("else_branch")?);
-        let b = &mut self.builder;
-        b.origin = origin;
-        let choose = |(first, second): (ValueId, ValueId)| {
-            let (chosen, rank) = (
-                b.add(Op::Choose, &[condition, first, second]),
-                b[first].rank().filter(|&rank| b[second].rank() == Some(rank)),
-            );
-            b.node_mut(chosen).dims = rank.map(|rank| {
-                (0..rank).map(|axis| b[first].size(axis).filter(|&size| b[second].size(axis) == Some(size))).collect()
-            });
-            chosen
-        };
-        Ok(branches.map(choose).collect())
-    }
-}
-
-fn split_to_sequence(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let ((x, axis, _), keep) = (c.input_along(b, 0)?, c.flag("keepdims", true) || c.optional(1).is_some());
-    let mut lengths = c.sizes(b, 1, "")?;
-    if c.optional(1).is_none_or(|split| b[split].rank() == Some(0)) {
-        let length = lengths
-            .first()
-            .map_or(Some(1), |length| length.known())
-            .filter(|&length| length > 0)
-            .ok_or_else(|| problem!("its parts' length must be fixed"))?;
-        lengths = vec![Size::Known(length); fixed_size(b, x, axis)?.div_ceil(length as usize).min(MAX_NODES)];
-    }
-    super::layout::parts(b, x, axis, &lengths)
-        .into_iter()
-        .map(|part| if keep { Ok(part) } else { squeeze(b, part, &[axis]) })
-        .collect()
-}
-
-fn from_sequence(b: &mut Builder, c: &Call, parts: &[ValueId]) -> Result<ValueId> {
-    require!(!parts.is_empty(), "its sequence is empty");
-    if let Some(&[position]) = c.fixed(b, 1, "")?.as_deref() {
-        return Ok(parts[axis(position, parts.len())?]);
-    }
-    let stack = c.flag("new_axis", false);
-    let axis = axis(c.int("axis", 0), rank(b, parts[0])? + usize::from(stack))?;
-    let parts = parts
-        .iter()
-        .map(|&part| if stack { unsqueeze(b, part, axis) } else { Ok(part) })
-        .collect::<Result<Vec<_>>>()?;
-    Ok(b.add(Op::Concat { axis }, &parts))
 }

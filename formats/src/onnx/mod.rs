@@ -4,22 +4,30 @@
 //! the file, whose own are often stale.
 
 mod amended;
+mod attention;
 mod call;
+mod composite;
+mod control;
+mod detection;
 mod elementwise;
+mod fused;
 mod import;
 mod indexing;
 mod layers;
 mod layout;
+mod packed;
 mod proto;
 mod qdq;
 mod quantized;
+mod recurrent;
 mod reduce;
-mod sequence;
+mod signal;
 mod stored;
 mod window;
 mod wire;
 
 use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -50,16 +58,31 @@ fn one(op: &str) -> Option<One> {
         layout::one,
         quantized::one,
         reduce::one,
-        sequence::one,
+        attention::one,
+        composite::one,
+        detection::one,
+        fused::one,
+        packed::one,
+        signal::one,
         window::one,
     ];
     tables.iter().find_map(|find| find(op))
 }
 
 fn many(op: &str) -> Option<Many> {
-    [layers::many, layout::many, quantized::many, reduce::many, sequence::many, window::many]
-        .iter()
-        .find_map(|find| find(op))
+    [
+        layers::many,
+        layout::many,
+        quantized::many,
+        reduce::many,
+        attention::many,
+        composite::many,
+        fused::many,
+        recurrent::many,
+        window::many,
+    ]
+    .iter()
+    .find_map(|find| find(op))
 }
 
 fn emit(b: &mut Builder, call: &Call) -> Result<Vec<ValueId>> {
@@ -122,16 +145,51 @@ fn add_input(importer: &mut Importer, scope: &mut Scope, input: &proto::Value) -
     Ok(())
 }
 
-pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Contents) -> Result<Imported> {
-    let model = proto::Model::decode(prost::bytes::Bytes::from_owner(bytes.clone()))
+/// Leaves only what the first node with one of these names needs, and makes its computed inputs the outputs.
+fn cut(graph: &mut proto::Graph, names: &[String]) -> bool {
+    let is_named = |node: &&proto::Node| {
+        names.contains(&node.name)
+            || (node.name.is_empty() && node.outputs.first().is_some_and(|own| names.contains(own)))
+    };
+    let Some(stop) = graph.nodes.iter().find(is_named) else { return false };
+    let constants = graph.nodes.iter().filter(|node| node.op == "Constant").flat_map(|node| &node.outputs);
+    let stored: HashSet<&String> = graph.initializers.iter().map(|own| &own.name).chain(constants).collect();
+    let (mut wanted, mut needed) = (Vec::new(), HashSet::new());
+    wanted.extend(
+        stop.inputs
+            .iter()
+            .filter(|&own| !own.is_empty() && !stored.contains(own) && needed.insert(own.clone()))
+            .cloned(),
+    );
+    let makers: HashMap<&String, &proto::Node> =
+        graph.nodes.iter().flat_map(|node| node.outputs.iter().map(move |own| (own, node))).collect();
+    let mut pending = wanted.clone();
+    while let Some(next) = pending.pop() {
+        pending.extend(
+            makers.get(&next).into_iter().flat_map(|node| qdq::reads(node)).filter(|own| needed.insert(own.clone())),
+        );
+    }
+    graph.nodes.retain(|node| node.outputs.iter().any(|own| !own.is_empty() && needed.contains(own)));
+    graph.outputs = wanted.into_iter().map(|name| proto::Value { name, ..Default::default() }).collect();
+    true
+}
+
+pub fn read(
+    bytes: &Bytes,
+    path: &Path,
+    until: &[String],
+    folder: &mut Folder,
+    contents: &mut Contents,
+) -> Result<Imported> {
+    let mut model = proto::Model::decode(prost::bytes::Bytes::from_owner(bytes.clone()))
         .map_err(|error| problem!("this ONNX file is truncated or damaged ({error})"))?;
+    let is_cut = model.graph.as_mut().is_some_and(|graph| cut(graph, until));
     let opset =
         model.opsets.iter().find(|opset| ["", "ai.onnx"].contains(&opset.domain.as_str())).map(|opset| opset.version);
     let (Some(source), Some(opset)) = (&model.graph, opset) else {
         refuse!("this ONNX file is truncated: it has no graph or no opset")
     };
-    let stored: std::collections::HashSet<&str> =
-        source.initializers.iter().map(|tensor| tensor.name.as_str()).collect();
+    let stored: HashSet<&str> = source.initializers.iter().map(|tensor| tensor.name.as_str()).collect();
     let inputs: Vec<&proto::Value> =
         source.inputs.iter().filter(|input| !stored.contains(input.name.as_str())).collect();
     contents.format = format!("ONNX, opset {opset}");
@@ -160,12 +218,15 @@ pub fn read(bytes: &Bytes, path: &Path, folder: &mut Folder, contents: &mut Cont
     }
     match importer.graph(&mut scope, source) {
         Ok(values) => {
-            source.outputs.iter().zip(values).for_each(|(output, value)| importer.builder.output(&output.name, value))
+            for (output, value) in source.outputs.iter().zip(values) {
+                importer.builder.output(&output.name, value.tensor()?);
+            }
         }
         Err(_) if context.folder.borrow().wants_sample => {}
         Err(problem) => return Err(problem),
     }
     Ok(Imported {
+        is_cut,
         aliases: importer.aliases,
         beside: context.store.files(),
         ..Imported::new(importer.builder.finish())

@@ -1,18 +1,31 @@
 //! Convolutions, pooling and resampling.
 
 use driftscope_graph::op::{
-    Binary, Conv, Coordinates, Filter, GridSample, Interpolation, PadMode, Pool, PoolKind, Resize, Slide, Window,
+    Binary, Conv, Coordinates, Filter, GridSample, Interpolation, PadMode, Pool, PoolKind, Resize, Slide, Unary, Window,
 };
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::call::Call;
 use super::{Many, One};
-use crate::compose::{axis, fixed_size, rank, scaled_size, shape};
+use crate::compose::{axis, fixed_size, padded, rank, scaled_size, shape};
 use crate::error::Result;
 
 pub fn one(op: &str) -> Option<One> {
     Some(match op {
-        "Conv" | "ConvTranspose" => |b, c| Ok(b.add(Op::Conv(convolution(b, c)?), &c.given(2)?)),
+        "Conv" | "ConvTranspose" => |b, c| {
+            let (conv, mut operands) = (convolution(b, c)?, c.given(2)?);
+            let kernel =
+                (2..rank(b, operands[1])?).map(|axis| fixed_size(b, operands[1], axis)).collect::<Result<Vec<_>>>()?;
+            operands[0] = padded_in_the_run(b, c, &kernel, &conv.slides, 0.0)?;
+            Ok(b.add(Op::Conv(conv), &operands))
+        },
+        "LpPool" => |b, c| {
+            let (power, magnitudes) = (c.count("p", 2)? as f64, b.unary(Unary::Abs, c.input(0)?));
+            let powers = b.unary(Unary::Pow(power), magnitudes);
+            let sums =
+                pool(b, &c.as_op(c.op, &[Some(powers)]), PoolKind::Average { count_padding: true, divisor: Some(1) })?;
+            Ok(b.unary(Unary::Pow(1.0 / power), sums))
+        },
         "AveragePool" => {
             |b, c| pool(b, c, PoolKind::Average { count_padding: c.flag("count_include_pad", false), divisor: None })
         }
@@ -61,6 +74,41 @@ pub fn many(op: &str) -> Option<Many> {
     })
 }
 
+/// Whether an axis's padding depends on a size that only the run knows.
+fn pads_in_the_run(b: &Builder, c: &Call, at: usize, stride: i64) -> bool {
+    let is_free = c.optional(0).is_some_and(|x| b[x].size(2 + at).is_none());
+    c.text("auto_pad", "NOTSET").starts_with("SAME")
+        && stride > 1
+        && is_free
+        && ["Conv", "MaxPool"].contains(&c.op)
+        && !c.wants(1)
+}
+
+/// The input with that padding, for which `slides` have none.
+fn padded_in_the_run(b: &mut Builder, c: &Call, kernel: &[usize], slides: &[Slide], filler: f64) -> Result<ValueId> {
+    let (x, mut amounts) = (c.input(0)?, Vec::new());
+    for (at, (&kernel, slide)) in kernel.iter().zip(slides).enumerate().rev() {
+        let mut total = Size::ZERO;
+        if pads_in_the_run(b, c, at, slide.stride as i64) {
+            let (size, reach) = (b.size(x, 2 + at), kernel.saturating_sub(1).saturating_mul(slide.dilation));
+            let last = b.size_op(Binary::Sub, size, Size::ONE);
+            let spare = b.size_op(Binary::Mod, last, slide.stride.into());
+            total = b.size_op(Binary::Sub, reach.into(), spare);
+            total = b.size_op(Binary::Max, total, Size::ZERO);
+        }
+        let less = b.size_op(Binary::FloorDiv, total, Size::Known(2));
+        let more = b.size_op(Binary::Sub, total, less);
+        amounts.extend(if c.text("auto_pad", "") == "SAME_UPPER" { [less, more] } else { [more, less] });
+    }
+    if amounts.iter().all(|&amount| amount == Size::ZERO) {
+        return Ok(x);
+    }
+    let result = padded(b, x, PadMode::Constant, &amounts, filler)?;
+    let dims = b[x].dims.iter().flatten().enumerate().map(|(axis, size)| size.filter(|_| axis < 2)).collect();
+    b.node_mut(result).dims = Some(dims);
+    Ok(result)
+}
+
 fn slides(b: &Builder, c: &Call, kernel: &[usize], transposed: bool) -> Result<Vec<Slide>> {
     let count = kernel.len();
     let listed = |name: &str, length: usize, default: i64| {
@@ -89,6 +137,7 @@ fn slides(b: &Builder, c: &Call, kernel: &[usize], transposed: bool) -> Result<V
         };
         let total = match (wanted.get((wanted.len() + at).wrapping_sub(count)), mode.starts_with("SAME"), transposed) {
             (Some(&output), ..) => Some((stride * (input()? - 1) + extra[at] + span).saturating_sub(output)),
+            _ if pads_in_the_run(b, c, at, stride) => Some(0),
             (_, true, true) => Some(extra[at] + span - stride),
             (_, true, false) => Some(((input()? - 1) / stride * stride + span - input()?).max(0)),
             _ => None,
@@ -126,8 +175,9 @@ fn pool(b: &mut Builder, c: &Call, kind: PoolKind) -> Result<ValueId> {
         .collect::<Result<Vec<usize>>>()?;
     require!(rank(b, c.input(0)?)? == kernel.len() + 2, "its kernel does not fit its input");
     let window = |(&size, slide)| Window::Sliding { size, slide, ceil: c.flag("ceil_mode", false) };
-    let windows = kernel.iter().zip(slides(b, c, &kernel, false)?).map(window).collect();
-    Ok(b.add(Op::Pool(Pool { kind, windows }), &[c.input(0)?]))
+    let slides = slides(b, c, &kernel, false)?;
+    let x = padded_in_the_run(b, c, &kernel, &slides, f64::NEG_INFINITY)?;
+    Ok(b.add(Op::Pool(Pool { kind, windows: kernel.iter().zip(slides).map(window).collect() }), &[x]))
 }
 
 fn interpolation<'c>(c: &Call<'c, '_, '_>, default: &'c str) -> Result<Interpolation> {

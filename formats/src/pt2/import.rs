@@ -1,6 +1,6 @@
 //! Walks an exported graph, and the graphs nested in it, adding each node to ours.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use driftscope_graph::{Builder, DType, Op, Origin, ValueId};
@@ -8,9 +8,11 @@ use driftscope_graph::{Builder, DType, Op, Origin, ValueId};
 use super::memory::{Handle, Memory};
 use super::origin;
 use super::schema::{self, Argument, Graph, Node, TensorMeta};
+use super::strides::Layout;
 use crate::aten::{Aliasing, Arg, Call, Declared, Operator};
-use crate::contents::{Unsupported, place};
+use crate::contents::{Names, Unsupported, place};
 use crate::error::{Problem, Result};
+use crate::unroll::{MOST_OPEN_TURNS, first_to_stop};
 
 #[derive(Clone)]
 enum Binding {
@@ -103,6 +105,7 @@ enum Kind<'a> {
     /// Its subgraph under a mode that changes nothing at inference.
     Inline,
     Cond,
+    While,
 }
 
 fn kind(node: &Node) -> Kind<'_> {
@@ -116,6 +119,7 @@ fn kind(node: &Node) -> Kind<'_> {
         }
         (Some("wrap_with_set_grad_enabled" | "tag_activation_checkpoint"), ..) => Kind::Inline,
         (Some("cond"), ..) => Kind::Cond,
+        (Some("while_loop"), ..) => Kind::While,
         (Some("auto_functionalized" | "auto_functionalized_v2"), Some(Argument::Text(operator)), _) => {
             Kind::Functionalized(operator)
         }
@@ -125,14 +129,14 @@ fn kind(node: &Node) -> Kind<'_> {
 
 /// Lists every operator that cannot be run, each with its first node.
 pub fn check_support(graph: &Graph) -> Result<()> {
-    let (mut missing, mut graphs) = (Unsupported::default(), vec![graph]);
+    let (mut missing, mut graphs, whole) = (Unsupported::default(), vec![graph], graph);
     while let Some(graph) = graphs.pop() {
         for node in &graph.nodes {
             graphs.extend(subgraphs(node).map(|(_, nested)| nested));
             if let Kind::Plain(target) | Kind::Functionalized(target) = kind(node)
                 && Operator::find(target).is_none()
             {
-                missing.add(origin::operator(target), || origin::of(node));
+                missing.add(origin::operator(target), std::ptr::eq(graph, whole), || origin::of(node));
             }
         }
     }
@@ -154,8 +158,7 @@ fn name_bases(arguments: &mut Vec<(String, Arg)>) {
 pub struct Importer {
     pub builder: Builder,
     pub memory: Memory,
-    /// Nested graphs may repeat a name.
-    names: HashSet<String>,
+    names: Names,
 }
 
 impl Importer {
@@ -208,6 +211,7 @@ impl Importer {
                 Kind::Plain(target) => self.call(scope, node, target, false),
                 Kind::Functionalized(target) => self.call(scope, node, target, true),
                 Kind::Inline => self.inline(scope, node),
+                Kind::While => self.while_loop(scope, node, &origin),
                 Kind::Cond => self.cond(scope, node, &origin),
             };
             result.map_err(|problem| problem.within(place(&origin)))?;
@@ -216,9 +220,42 @@ impl Importer {
     }
 
     fn name(&mut self, value: ValueId, name: &str) -> ValueId {
-        let unique = (1..).map(|copy| if copy == 1 { name.to_owned() } else { format!("{name}#{copy}") });
-        let unique = unique.into_iter().find(|candidate| self.names.insert(candidate.clone())).unwrap_or_default();
-        self.builder.name(value, unique)
+        self.builder.name(value, self.names.unique(name))
+    }
+
+    /// For an operator that goes by places in memory: makes that memory its first argument, and its offset one in that.
+    fn as_storage(
+        &mut self,
+        scope: &Scope,
+        handle: Handle,
+        given: &TensorMeta,
+        arguments: &mut Vec<(String, Arg)>,
+    ) -> Result<Handle> {
+        let owner = scope.meta(self.builder[self.memory.owner(handle)].label())?;
+        let stated = arguments
+            .extract_if(.., |(name, _)| name == "storage_offset")
+            .next()
+            .filter(|(_, arg)| !matches!(arg, Arg::None));
+        let (Some(order), Some(start)) =
+            (Layout::of(owner).and_then(|own| own.order_in_memory()), owner.storage_offset.known())
+        else {
+            unsupported!("the memory that it reads has gaps; call contiguous() on the model's input");
+        };
+        let offset = match (stated, given.storage_offset.known()) {
+            (Some((_, Arg::Int(offset))), _) => Arg::Int(offset.saturating_sub(start as i64)),
+            (Some((_, computed)), _) if start == 0 => computed,
+            (None, Some(offset)) => Arg::Int(offset as i64 - start as i64),
+            _ => unsupported!("its offset in memory depends on a size; give storage_offset"),
+        };
+        arguments.push(("storage_offset".to_owned(), offset));
+        if arguments.iter().any(|(name, _)| name == "src") {
+            let is_whole = given.is_contiguous() && order.is_sorted() && given.storage_offset.known() == Some(start);
+            supported!(is_whole, "scattering into a view by strides is not supported; call contiguous() first");
+            return Ok(handle);
+        }
+        let storage = self.memory.storage(&mut self.builder, handle, order)?;
+        arguments[0].1 = Arg::Tensor(self.memory.read(&mut self.builder, storage)?);
+        Ok(storage)
     }
 
     fn call(&mut self, scope: &mut Scope, node: &Node, target: &str, functionalized: bool) -> Result<()> {
@@ -230,9 +267,12 @@ impl Importer {
             .collect::<Result<Vec<_>>>()?;
         name_bases(&mut arguments);
         let results: Vec<Option<Name>> = node.outputs.iter().flat_map(bindings).collect();
-        let first = inputs.first().and_then(|input| scope.handle(&input.arg));
-        if let (Aliasing::Storage, Some(handle)) = (operator.aliasing, first) {
-            arguments[0].1 = Arg::Tensor(self.memory.contents(handle));
+        let mut first = inputs.first().and_then(|input| scope.handle(&input.arg));
+        let meta = |name: Option<Name>| scope.meta(name?.0).ok();
+        let (given, made) =
+            (meta(inputs.first().and_then(|input| binding(&input.arg))), meta(results.first().copied().flatten()));
+        if let (true, Some(handle), Some(given)) = (operator.is_strided(), first, given) {
+            first = Some(self.as_storage(scope, handle, given, &mut arguments)?);
         }
         let call = Call::new(
             operator,
@@ -242,15 +282,17 @@ impl Importer {
         let values = call.emit(&mut self.builder)?;
         require!(values.len() >= results.iter().flatten().count(), "it declares more results than it has");
 
-        let contiguous =
-            |name: Option<Name>| name.and_then(|(name, _)| scope.meta(name).ok()).is_none_or(TensorMeta::is_contiguous);
-        let dense_input = contiguous(inputs.first().and_then(|input| binding(&input.arg)));
+        let is_alike = given.zip(made).is_none_or(|(given, made)| match Layout::of(given).zip(Layout::of(made)) {
+            // It copies even to change the stride of an axis of one element.
+            Some((given, made)) if call.name() == "to" => given == made,
+            Some((given, made)) => given.is_like(&made),
+            None => given.is_contiguous() || !made.is_contiguous(),
+        });
         let is_view = !call.is_complex()
             && match call.operator.aliasing {
-                Aliasing::View => true,
-                Aliasing::ViewIfDense => dense_input || !contiguous(results.first().copied().flatten()),
-                Aliasing::ViewIfSameType => call.keeps_type(&self.builder),
-                Aliasing::Fresh | Aliasing::InPlace | Aliasing::Writes(_) | Aliasing::Storage => false,
+                Aliasing::View | Aliasing::Storage => true,
+                Aliasing::ViewIfAlike => is_alike && call.keeps_type(&self.builder),
+                Aliasing::Fresh | Aliasing::InPlace | Aliasing::Writes(_) => false,
             };
         for (index, (result, &value)) in results.iter().zip(&values).enumerate() {
             match *result {
@@ -286,11 +328,15 @@ impl Importer {
     fn nested(&mut self, scope: &Scope, node: &Node, graph: &Graph) -> Result<Vec<Option<Binding>>> {
         let first = subgraphs(node).last().map_or(0, |(at, _)| at + 1);
         let operands = node.inputs[first..].iter().flat_map(|input| bindings(&input.arg));
+        let operands =
+            operands.map(|own| own.map(|(name, _)| scope.get(name)).transpose()).collect::<Result<Vec<_>>>()?;
+        self.on(graph, &operands)
+    }
+
+    fn on(&mut self, graph: &Graph, operands: &[Option<Binding>]) -> Result<Vec<Option<Binding>>> {
         let mut inner = Scope::new(graph);
         for (parameter, operand) in graph.inputs.iter().flat_map(bindings).zip(operands) {
-            if let (Some((parameter, _)), Some((operand, _))) = (parameter, operand) {
-                inner.bindings.insert(parameter.to_owned(), scope.get(operand)?);
-            }
+            inner.bindings.extend(parameter.map(|(name, _)| name.to_owned()).zip(operand.clone()));
         }
         self.run(&mut inner)?;
         graph
@@ -310,7 +356,48 @@ impl Importer {
         Ok(())
     }
 
-    /// Both branches are computed, and one result chosen.
+    fn value(&mut self, binding: &Option<Binding>) -> Result<ValueId> {
+        match binding {
+            Some(Binding::Tensor(handle)) => self.memory.read(&mut self.builder, *handle),
+            Some(Binding::Number(value)) => Ok(*value),
+            _ => unsupported!("only tensors can be carried from turn to turn"),
+        }
+    }
+
+    fn while_loop(&mut self, scope: &mut Scope, node: &Node, origin: &Arc<Origin>) -> Result<()> {
+        let ([(_, test), (_, body)], [_, _, given @ ..]) = (&subgraphs(node).collect::<Vec<_>>()[..], &node.inputs[..])
+        else {
+            refuse!("it needs a condition and a body")
+        };
+        let (operands, results) = (
+            given.iter().flat_map(|input| bindings(&input.arg)),
+            Vec::from_iter(node.outputs.iter().flat_map(bindings)),
+        );
+        let mut operands =
+            operands.map(|own| own.map(|(name, _)| scope.get(name)).transpose()).collect::<Result<Vec<_>>>()?;
+        let (count, mut exits) = (results.len().min(operands.len()), Vec::new());
+        for _ in 0..=MOST_OPEN_TURNS {
+            let goes_on = self.on(test, &operands)?.into_iter().next().flatten();
+            let carried = operands[..count].iter().map(|own| self.value(own)).collect::<Result<Vec<_>>>()?;
+            exits.push((Some(self.value(&goes_on)?), carried));
+            let next = self.on(body, &operands)?;
+            require!(next.len() == count, "its body gives {} values, not {count}", next.len());
+            operands.splice(..count, next);
+        }
+        self.builder.origin = origin.clone();
+        for (result, value) in results.into_iter().zip(first_to_stop(&mut self.builder, exits)) {
+            match result {
+                Some((name, None)) => {
+                    let value = self.name(value, name);
+                    scope.bind(name, self.memory.allocate(value));
+                }
+                Some((name, Some(_))) => scope.bind_number(name, value),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     fn cond(&mut self, scope: &mut Scope, node: &Node, origin: &Arc<Origin>) -> Result<()> {
         let [(_, when_true), (_, when_false)] = subgraphs(node).collect::<Vec<_>>()[..] else {
             refuse!("it needs two branches")

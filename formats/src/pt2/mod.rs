@@ -5,8 +5,9 @@ mod import;
 mod memory;
 pub mod origin;
 mod schema;
+mod strides;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
@@ -32,7 +33,11 @@ struct Package<'a> {
 
 impl<'a> Package<'a> {
     fn new(archive: &'a Archive) -> Result<Self> {
-        let graphs = archive.names.iter().filter_map(|name| name.strip_suffix(".json")?.rsplit_once("models/"));
+        let graphs = archive.names.iter().filter_map(|name| {
+            // The folder at the top is named after the file, whatever that is called.
+            let (root, inside) = name.split_at(name.find('/')? + 1);
+            Some((root, inside.strip_prefix("models/")?.strip_suffix(".json")?))
+        });
         match graphs.collect::<Vec<_>>()[..] {
             [(root, model)] => Ok(Self { archive, root: root.to_owned(), model: model.to_owned() }),
             [_, _, ..] => refuse!("it holds several programs; save the one to debug alone, with torch.export.save"),
@@ -159,12 +164,28 @@ fn user_input(importer: &mut Importer, scope: &mut Scope, program: &Program, arg
     Ok(true)
 }
 
-pub fn read(archive: &Archive, contents: &mut Contents) -> Result<Imported> {
+/// Leaves only the nodes before the first with one of these names, and makes its computed operands the outputs.
+fn cut(program: &mut Program, names: &[String]) -> bool {
+    let (graph, signature) = (&mut program.graph_module.graph, &mut program.graph_module.signature);
+    let Some(stop) = graph.nodes.iter().position(|node| names.contains(&origin::of(node).name)) else { return false };
+    let stored = graph.inputs.iter().zip(&signature.input_specs).filter(|(_, spec)| kind_of(spec).0 != "user_input");
+    let mut seen: HashSet<&str> = stored.filter_map(|(argument, _)| Some(import::binding(argument)?.0)).collect();
+    let operands = graph.nodes[stop].inputs.iter().flat_map(|input| import::bindings(&input.arg)).flatten();
+    let tensors = operands.filter(|(name, number)| number.is_none() && seen.insert(name));
+    graph.outputs = tensors.map(|(name, _)| Argument::Tensor(schema::Named { name: name.to_owned() })).collect();
+    let output = |_| HashMap::from([("user_output".to_owned(), Spec { target: None })]);
+    signature.output_specs = graph.outputs.iter().map(output).collect();
+    graph.nodes.truncate(stop);
+    true
+}
+
+pub fn read(archive: &Archive, until: &[String], contents: &mut Contents) -> Result<Imported> {
     let package = Package::new(archive)?;
-    let program: Program = package.json(&format!("models/{}.json", package.model))?;
+    let mut program: Program = package.json(&format!("models/{}.json", package.model))?;
+    let is_cut = cut(&mut program, until);
     contents.format = "torch.export program".to_owned();
     let example = archive.read(&format!("{}data/sample_inputs/{}.pt", package.root, package.model)).ok();
-    import_program(&program, &package.tensors()?, example, contents)
+    Ok(Imported { is_cut, ..import_program(&program, &package.tensors()?, example, contents)? })
 }
 
 fn import_program(

@@ -155,7 +155,7 @@ pub enum SymbolicSize {
     #[serde(rename = "as_int")]
     Known(i64),
     #[serde(rename = "as_expr")]
-    Expression { expr_str: String },
+    Expression { expr_str: String, hint: Option<serde_json::Value> },
 }
 
 impl SymbolicSize {
@@ -163,9 +163,15 @@ impl SymbolicSize {
         if let Self::Known(size) = self { (*size).try_into().ok() } else { None }
     }
 
+    /// Its value in the export.
+    pub fn hinted(&self) -> Option<usize> {
+        let Self::Expression { hint, .. } = self else { return self.known() };
+        hint.as_ref()?["as_int"].as_u64()?.try_into().ok()
+    }
+
     /// The symbol's name, if this is just a symbol: `Symbol('s0', integer=True)`.
     pub fn symbol(&self) -> Option<&str> {
-        let Self::Expression { expr_str } = self else { return None };
+        let Self::Expression { expr_str, .. } = self else { return None };
         expr_str.strip_prefix("Symbol('")?.split('\'').next()
     }
 }

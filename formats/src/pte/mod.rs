@@ -23,6 +23,8 @@ use crate::error::Result;
 use crate::pt2::etrecord;
 use crate::tosa;
 
+const COMPLEX_FLOAT: i64 = 9;
+
 /// Where a value lives. A static view has no instruction: it is another tensor planned at the same address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Place {
@@ -103,6 +105,7 @@ impl Importer<'_> {
 
     fn argument(&mut self, index: usize, within_list: bool) -> Result<Arg> {
         Ok(match (self.method.values.get(index), self.memory.get(&Place::Own(index))) {
+            (Some(Value::Tensor(own)), _) if own.element == COMPLEX_FLOAT => Arg::Complex(self.tensor(index)?),
             (Some(Value::Tensor(_)), _) => Arg::Tensor(self.tensor(index)?),
             (_, Some(&(value, _))) => Arg::Symbolic(value),
             (Some(&Value::Int(value)), _) => Arg::Int(value),
@@ -120,6 +123,9 @@ impl Importer<'_> {
 
     fn declared(&self, index: usize) -> Result<Option<Declared>> {
         let (dtype, dims) = match &self.method.values[index] {
+            Value::Tensor(tensor) if tensor.element == COMPLEX_FLOAT => {
+                return Ok(Some(Declared { dtype: DType::F32, dims: tensor.dims(), complex: true }));
+            }
             Value::Tensor(tensor) => (scalar_type(tensor.element)?, tensor.dims()),
             Value::Int(_) => (DType::I64, Vec::new()),
             Value::Float(_) => (DType::F64, Vec::new()),
@@ -127,6 +133,20 @@ impl Importer<'_> {
             _ => return Ok(None),
         };
         Ok(Some(Declared { dtype, dims, complex: false }))
+    }
+
+    /// The tensors that earlier steps have written. A result's place may still hold another's value.
+    fn computed_among(&self, arguments: &[usize]) -> Vec<usize> {
+        let (fixed, mut found) = (self.builder.graph().fixed_values(), Vec::new());
+        for &index in arguments.iter().filter(|&&index| self.method.tensor(index).is_some()) {
+            let held = self.memory.get(&self.method.place(index));
+            if held.is_some_and(|&(value, written)| written == index && !fixed[value.index()])
+                && !found.contains(&index)
+            {
+                found.push(index);
+            }
+        }
+        found
     }
 
     /// Names the results of a step, and stores them.
@@ -245,12 +265,17 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
     let method = Method::read(bytes, reading.method.as_deref())?;
     let (recorded, mut unsupported) = (recorded_origins(reading, &method)?, Unsupported::default());
     describe::summarise(&method, contents);
-    describe::check_delegates(&contents.delegates)?;
-    for (position, step) in method.steps.iter().enumerate() {
+    let stop =
+        (0..method.steps.len()).find(|&position| reading.until.contains(&origin(&method, position, &recorded).name));
+    let steps = &method.steps[..stop.unwrap_or(method.steps.len())];
+    if steps.iter().any(|step| matches!(step.action, Action::Delegate(_))) {
+        describe::check_delegates(&contents.delegates)?;
+    }
+    for (position, step) in steps.iter().enumerate() {
         if matches!(&step.action, Action::Kernel(kernel) if operator(kernel).is_none())
             || matches!(step.action, Action::Jump)
         {
-            unsupported.add(&origin(&method, position, &recorded).op, || origin(&method, position, &recorded));
+            unsupported.add(&origin(&method, position, &recorded).op, true, || origin(&method, position, &recorded));
         }
     }
     unsupported.check("Give the .pt2 or the ETRecord that this file was made from.")?;
@@ -265,7 +290,7 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
         aliases: HashMap::new(),
     };
     method.inputs.iter().enumerate().try_for_each(|(position, &index)| importer.input(position, index))?;
-    for (position, step) in method.steps.iter().enumerate() {
+    for (position, step) in steps.iter().enumerate() {
         let origin = Arc::new(origin(&method, position, &recorded));
         importer.builder.origin = origin.clone();
         match &step.action {
@@ -280,10 +305,16 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
     let is_buffer = |importer: &Importer, index: usize| {
         importer.buffers.iter().any(|&(buffer, _)| method.place(buffer) == method.place(index))
     };
-    let outputs: Vec<usize> = method.outputs.iter().copied().skip_while(|&index| is_buffer(&importer, index)).collect();
+    let leading = method.outputs.iter().take_while(|&&index| is_buffer(&importer, index)).count();
+    let mutations =
+        method.own_output_count.map_or(leading, |own| method.outputs.len().saturating_sub(own).min(leading));
+    let outputs = match stop {
+        None => method.outputs[mutations..].to_vec(),
+        Some(stop) => importer.computed_among(&method.steps[stop].arguments),
+    };
     for (position, index) in outputs.into_iter().enumerate() {
         let value = match importer.argument(index, true)? {
-            Arg::Tensor(value) | Arg::Symbolic(value) => value,
+            Arg::Tensor(value) | Arg::Complex(value) | Arg::Symbolic(value) => value,
             Arg::Int(number) => importer.builder.literal(Tensor::scalar(number)),
             other => {
                 let Some(number) = other.number() else { continue };
@@ -298,5 +329,10 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
             importer.builder.state(initial, last);
         }
     }
-    Ok(Imported { aliases: importer.aliases, beside, ..Imported::new(importer.builder.finish()) })
+    Ok(Imported {
+        aliases: importer.aliases,
+        beside,
+        is_cut: stop.is_some(),
+        ..Imported::new(importer.builder.finish())
+    })
 }

@@ -134,6 +134,8 @@ pub struct Method<'a> {
     pub values: Vec<Value>,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
+    /// How many values the model's own function returns, if the file says.
+    pub own_output_count: Option<usize>,
     pub steps: Vec<Step>,
     pub backends: Vec<Backend>,
 }
@@ -191,6 +193,16 @@ pub fn named_data(files: &[PathBuf]) -> Result<HashMap<String, Bytes>> {
 
 pub fn method_names(bytes: &Bytes) -> Result<Vec<String>> {
     Table::root(bytes)?.tables(1)?.iter().map(|plan| plan.text(0).map(str::to_owned)).collect()
+}
+
+/// The leaves of one of PyTorch's trees of containers, as JSON or in ExecuTorch's older short form.
+fn leaf_count(spec: &str) -> Option<usize> {
+    let leaves = if spec.starts_with('[') {
+        spec.replace(' ', "").matches("\"type\":null").count()
+    } else {
+        spec.matches('$').count()
+    };
+    Some(leaves).filter(|&count| count > 0)
 }
 
 impl<'a> Method<'a> {
@@ -263,7 +275,8 @@ impl<'a> Method<'a> {
         };
         let (backends, inputs, outputs) =
             (delegates.into_iter().map(backend).collect::<Result<_>>()?, indices(plan, 3)?, indices(plan, 4)?);
-        Ok(Self { bytes, root, names, values, inputs, outputs, steps, backends })
+        let own_output_count = plan.table(1)?.and_then(|specs| leaf_count(specs.text(1).ok()?));
+        Ok(Self { own_output_count, bytes, root, names, values, inputs, outputs, steps, backends })
     }
 
     pub fn tensor(&self, index: usize) -> Option<&TensorValue> {

@@ -8,7 +8,7 @@ const SIGNATURES: &[(&str, &str)] = &[
         "abs acos acosh alias_copy any.all_out asin asinh atan atanh bitwise_not ceil cos cosh detach_copy \
         erf exp expm1 floor isinf isnan lift_fresh_copy log log10 log1p log2 logical_not max.unary_out \
         min.unary_out neg nonzero reciprocal relu round rsqrt sigmoid sign sin sinh sqrt t_copy tan tanh \
-        trunc _local_scalar_dense sym_numel fallback",
+        trunc view_as_real_copy _local_scalar_dense sym_numel fallback",
         "self",
     ),
     ("_log_softmax _softmax", "self dim half_to_float"),
@@ -59,6 +59,8 @@ const SIGNATURES: &[(&str, &str)] = &[
     ("index_put index_put_", "self indices values accumulate"),
     ("index_select select_copy", "self dim index"),
     ("leaky_relu", "self negative_slope"),
+    ("linear", "input weight bias"),
+    ("_fft_r2c", "self dim normalization onesided"),
     ("logit", "self eps"),
     ("masked_fill", "self mask value"),
     ("masked_scatter", "self mask source"),
@@ -102,6 +104,11 @@ const SIGNATURES: &[(&str, &str)] = &[
     ("update_cache", "value cache start_pos"),
     ("update_cache_with_indices", "value cache start_pos indices"),
     ("custom_sdpa", "query key value start_pos attn_mask drpout_p is_causal scale"),
+    (
+        "custom_quantized_sdpa",
+        "query key value start_pos attn_mask drpout_p is_causal scale q_zero_points q_scales k_zero_points k_scales \
+        v_zero_points v_scales is_seq_at_dim_2",
+    ),
     (
         "sdpa_with_kv_cache",
         "query key value key_cache value_cache start_pos seq_len attn_mask drpout_p is_causal scale",

@@ -101,8 +101,8 @@ impl<'a> Machine<'a> {
             0x95 => drop(self.take(8)?),
             b'(' => self.marks.push(self.stack.len()),
             b'b' => drop(self.pop()?),
-            b'a' | b's' | b'e' | b'u' => {
-                let items = if b"eu".contains(&opcode) {
+            b'a' | b's' | b'e' | b'u' | 0x90 => {
+                let items = if b"eu\x90".contains(&opcode) {
                     self.pop_to_mark()?
                 } else {
                     self.pop_many(if opcode == b'a' { 1 } else { 2 })?
@@ -142,6 +142,7 @@ pub fn read(bytes: &[u8]) -> Result<Pickle> {
             b')' | b']' => Object::Sequence(Vec::new()),
             opcode @ 0x85..=0x87 => Object::Sequence(machine.pop_many(usize::from(opcode - 0x84))?),
             b't' => Object::Sequence(machine.pop_to_mark()?),
+            0x8F => Object::Sequence(Vec::new()),
             b'}' => Object::Dict(Vec::new()),
             b'c' => Object::Global(format!("{}.{}", machine.line()?, machine.line()?)),
             0x93 => match machine.pop_many(2)?.iter().map(|&id| &machine.objects[id]).collect::<Vec<_>>()[..] {

@@ -91,6 +91,12 @@ pub fn read(archive: &Archive) -> Result<Vec<Leaf>> {
                     leaf(Some(reader.tensor(arguments)?), None)
                 }
                 ("torch._utils._rebuild_parameter", &[tensor, ..]) => pending.push((key, tensor)),
+                // A plain tensor with attributes, such as the marks of its dynamic sizes.
+                ("torch._tensor._rebuild_from_type_v2", &[_, class, arguments, _])
+                    if reader.text(class) == "torch.Tensor" =>
+                {
+                    leaf(Some(reader.tensor(reader.items(arguments))?), None)
+                }
                 ("collections.OrderedDict", []) => {}
                 (class, _) => {
                     refuse!("it holds a Python object (`{class}`), and only tensors, lists and dicts are loaded")

@@ -104,7 +104,7 @@ fn import(
     pending
         .iter()
         .filter(|operator| emitter(operator.name).is_none())
-        .for_each(|operator| unsupported.add(operator.name, || origin(operator, prefix)));
+        .for_each(|operator| unsupported.add(operator.name, false, || origin(operator, prefix)));
     unsupported
         .check("Only the integer and float profiles of TOSA 1.0 are, without the FFT and control-flow extensions.")?;
     require!(

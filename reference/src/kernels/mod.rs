@@ -6,6 +6,8 @@
 mod axes;
 mod binary;
 mod conv;
+mod detection;
+mod gated;
 mod indexing;
 mod integer;
 mod layout;
@@ -14,6 +16,7 @@ mod overflow;
 mod pool;
 mod product;
 pub mod quantize;
+mod random;
 mod reduce;
 mod resize;
 mod sequence;
@@ -74,6 +77,8 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
         (Op::Compare(op), [a, b]) => binary::compare(*op, a, b),
         (Op::Where, [condition, a, b]) => binary::select(condition, a, b),
         (Op::Choose, [condition, a, b]) => Ok(if layout::integer(condition)? != 0 { a } else { b }.clone()),
+        (Op::Unless(message), [_, condition]) if layout::integer(condition)? != 0 => refuse!("{message}"),
+        (Op::Unless(_), [x, _]) => Ok(x.clone()),
         (Op::Cast(dtype), [x]) => Ok(x.cast(*dtype)),
         (Op::RoundTo(dtype), [x]) => Ok(unary::round_to(*dtype, x)),
 
@@ -84,6 +89,9 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
             sequence::attention(*scale, query, key, value, mask.first())
         }
         (Op::Recurrent(cell), [x, weight, bias, state]) => sequence::recurrent(*cell, x, weight, bias, state),
+        (Op::Gated(own), [x, weight, bias, state, lengths, peepholes]) => {
+            gated::gated(own, [x, weight, bias, state, lengths, peepholes])
+        }
         (Op::Fourier { inverse }, [x]) => sequence::fourier(*inverse, x),
 
         (Op::BatchNorm { epsilon }, [x, mean, variance, weight, bias]) => {
@@ -116,6 +124,11 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
         (Op::Size { axis }, [x]) => Ok(Tensor::scalar(axes::Around::new(x.shape(), *axis)?.size as i64)),
         (Op::Range, [start, end, step]) => indexing::range(start, end, step),
         (Op::NonZero, [x]) => Ok(indexing::non_zero(x)),
+        (Op::Suppress { centred }, [boxes, scores, most, iou, least]) => {
+            detection::suppress(*centred, boxes, scores, [most, iou, least])
+        }
+        (Op::RoiAlign(own), [x, regions, samples]) => detection::roi_align(*own, x, regions, samples),
+        (Op::Random { is_normal, seed }, [shape]) => random::random(*is_normal, *seed, layout::sizes(shape)?),
 
         (Op::Dequantize(encoding), [codes]) => quantize::dequantize(codes, encoding),
         (Op::Rescale(rescale), [codes]) => integer::rescale(rescale, codes),

@@ -62,7 +62,8 @@ fn filter_taps(
     let (at, exact_size) = (index as f64, factor * input as f64);
     let position = match resize.coordinates {
         Coordinates::Aligned | Coordinates::CentreUnlessSingle if exact_size <= 1.0 => 0.0,
-        Coordinates::Aligned => at * (input - 1) as f64 / (exact_size - 1.0),
+        // ONNX's text divides by the size before rounding. Its runtime and PyTorch use the real one.
+        Coordinates::Aligned => at * (input - 1) as f64 / (output.max(2) - 1) as f64,
         Coordinates::Corner => at / factor,
         Coordinates::Symmetric => input as f64 / 2.0 * (1.0 - output as f64 / exact_size) + (at + 0.5) / factor - 0.5,
         _ => (at + 0.5) / factor - 0.5,

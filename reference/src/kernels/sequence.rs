@@ -1,9 +1,9 @@
 //! Attention, recurrent cells and the Fourier transform.
 
-use std::f64::consts::TAU;
-
 use driftscope_graph::op::{Binary, Cell, MAX_FOURIER_POINTS, SoftmaxKind, Unary};
-use driftscope_graph::{DType, Tensor, element_count, fill_chunks};
+use driftscope_graph::{CHUNK, DType, Tensor, element_count, fill_chunks};
+use rustfft::num_complex::Complex;
+use rustfft::{FftDirection, FftPlannerScalar};
 
 use super::binary::binary;
 use super::normalize::softmax;
@@ -77,19 +77,14 @@ pub fn fourier(inverse: bool, x: &Tensor) -> Result<Tensor> {
         refuse!("its last axis must hold real and imaginary parts")
     };
     require!(length <= MAX_FOURIER_POINTS, "it has {length} points, more than {MAX_FOURIER_POINTS}");
-    let turn = if inverse { TAU } else { -TAU } / length as f64;
-    let roots: Vec<(f64, f64)> = (0..length).map(|step| libm::sincos(turn * step as f64)).collect();
-    let (values, mut out) = (x.values::<f64>(), vec![0f64; x.len()]);
-    fill_chunks(&mut out, 2 * length, |start, line| {
-        let (signal, _) = values[start..][..line.len()].as_chunks::<2>();
-        for (frequency, out) in line.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-            let mut phase = 0;
-            for [real, imaginary] in signal {
-                let (sin, cos) = roots[phase];
-                *out = [out[0] + real * cos - imaginary * sin, out[1] + real * sin + imaginary * cos];
-                phase = if phase + frequency >= length { phase + frequency - length } else { phase + frequency };
-            }
-        }
+    let (mut out, direction) =
+        (x.values::<f64>().into_owned(), if inverse { FftDirection::Inverse } else { FftDirection::Forward });
+    // The scalar planner gives the same bits on every CPU.
+    let transform = FftPlannerScalar::new().plan_fft(length, direction);
+    fill_chunks(&mut out, 2 * length * (CHUNK / length.max(1)).max(1), |_, lines| {
+        let mut points = Vec::from_iter(lines.chunks(2).map(|parts| Complex::new(parts[0], parts[1])));
+        transform.process(&mut points);
+        lines.chunks_mut(2).zip(points).for_each(|(parts, point)| parts.copy_from_slice(&[point.re, point.im]));
     });
     Ok(Tensor::new(x.shape(), out).cast(x.dtype()))
 }

@@ -200,6 +200,9 @@ pub struct Lowering {
     /// Whose quantizer the target follows: executorch or onnxruntime [default: by the model's format]
     #[arg(long, value_name = "NAME")]
     flow: Option<String>,
+    /// Stop before this node, and take what it reads as the outputs; give it once for each model
+    #[arg(long, value_name = "NODE")]
+    until: Vec<String>,
     /// The method of a .pte [default: forward, or the only one]
     #[arg(long, value_name = "NAME")]
     method: Option<String>,
@@ -218,6 +221,7 @@ impl From<Lowering> for Setup {
             arch: own.arch,
             sdk: own.sdk,
             flow: own.flow,
+            until: own.until,
             method: own.method,
             etrecord: own.etrecord,
         } = given;

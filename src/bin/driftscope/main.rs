@@ -13,7 +13,7 @@ use arguments::{Arguments, Command};
 use bars::Bars;
 use driftscope::report::Report;
 use driftscope::{DiffOptions, FixFile, InspectOptions, RunOptions, Setup};
-use driftscope_formats::write_atomically;
+use driftscope_formats::{UNTIL_ADVICE, write_atomically};
 use driftscope_reports::{one_line, plain, terminal, write_csv, write_html, write_json, write_junit, write_markdown};
 
 /// The system's allocator gives large tensors back to the kernel, and then pays for each page again.
@@ -58,10 +58,19 @@ fn main() -> ExitCode {
     match outcome {
         Ok(found_errors) => ExitCode::from(u8::from(found_errors)),
         Err(error) => {
-            tell("error", &error.to_string());
+            tell("error", &with_command(error.to_string()));
             ExitCode::from(2)
         }
     }
+}
+
+/// Spells out the command that a refusal of some operators advises.
+fn with_command(message: String) -> String {
+    let Some((_, node)) = message.rsplit_once(UNTIL_ADVICE) else { return message };
+    let given = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let words = Vec::from_iter(given.chain(["--until".to_owned(), node.to_owned()]));
+    let command = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
+    format!("{message}\n  driftscope {command}")
 }
 
 fn tell(kind: &str, message: &str) {

@@ -134,9 +134,8 @@ def streaming(driftscope: str, folder: Path) -> list[bool]:
     images = [*job, f"--inputs={folder}/photographs", f"--preprocess={config}"]
     (report, seconds, peak), (_, plain, _) = measured(images), measured([*job, f"--inputs={folder}/tensors"])
     _, _, small_peak = measured([*images, "--limit=100"])
-    print(
-        f"1,000 photographs: {seconds:.0f} s, and {plain:.0f} s as tensors; {peak:.0f} MB, and {small_peak:.0f} MB for 100"
-    )
+    print(f"1,000 photographs: {seconds:.0f} s, and {plain:.0f} s as tensors")
+    print(f"{peak:.0f} MB, and {small_peak:.0f} MB for 100")
     print(json.loads(report)["comparisons"][-1]["task"])
     return [seconds <= MOST_TIME * plain, peak <= MOST_MEMORY * small_peak]
 

@@ -22,7 +22,7 @@ fn operators_match(family: &str, form: &str) {
     assert_all_match(&file, &named_tensors(&format!("operators/{family}.npz")), &Scratch::new().run(&file));
 }
 
-each!(operators_match: elementwise, layout, indexing, reductions, layers, windows, complex, quantized);
+each!(operators_match: elementwise, layout, indexing, reductions, layers, windows, complex, quantized, derived);
 
 fn program_matches(name: &str, form: &str) {
     let count = fixture(&format!("programs/{name}-inputs")).read_dir().unwrap().count();

@@ -42,8 +42,7 @@ fn with_any_vectors(scratch: &Scratch, model: &str, rules: &str) {
         }
     }
     write_safetensors(&scratch.path("v.safetensors"), vectors).unwrap();
-    scratch
-        .write("fix.toml", &format!("scales = 'v.safetensors'\n[[rule]]\nsmooth = true\nequalize = true\n{rules}\n"));
+    scratch.write("fix.toml", format!("scales = 'v.safetensors'\n[[rule]]\nsmooth = true\nequalize = true\n{rules}\n"));
 }
 
 #[test]
@@ -119,7 +118,7 @@ fn export_writes_the_transformed_model() {
 fn any_mix_keeps_the_float_function() {
     let scratch = Scratch::new();
     for rules in ["rotate = true", "stream_scale = 0.003", "rotate = true\nstream_scale = 30\nnorm_scale = 0.007"] {
-        scratch.write("r.toml", &format!("[[rule]]\n{rules}\n"));
+        scratch.write("r.toml", format!("[[rule]]\n{rules}\n"));
         for model in ["transforms/outlier.pt2", "artifacts/llama.onnx --inputs artifacts/llama-inputs.npz"] {
             let db = stage_db(&scratch.diff(&format!("{model} --target float:fp32 --recipe @/r.toml")), 0);
             assert!((80.0..f64::INFINITY).contains(&db), "{rules} on {model}: {db}");
@@ -135,7 +134,7 @@ fn one_that_has_no_place_is_refused() {
     for (key, need) in
         [("rotate", "RMS norms"), ("smooth", "vector"), ("correct_bias", "vector"), ("split_output", "concatenation")]
     {
-        scratch.write("r.toml", &format!("[[rule]]\n{key} = true\n"));
+        scratch.write("r.toml", format!("[[rule]]\n{key} = true\n"));
         assert_mentions(
             &scratch.refusal("diff models/encoder.pt2 --target htp:8a8w --recipe @/r.toml"),
             &["rule 1", key, need],

@@ -93,7 +93,8 @@ fn parts(b: &mut Builder, c: &Call, position: usize) -> Result<[ValueId; 2]> {
         return Ok([Size::ZERO, Size::ONE].map(|index| select(b, x, last, index)));
     }
     let real = value(b, c.at(position), c.dtype())?;
-    Ok([real, b.with_scalar(Binary::Mul, real, 0.0)])
+    let (zero, sizes) = (b.scalar(c.dtype(), 0.0), crate::compose::shape(b, real)?);
+    Ok([real, b.expand(zero, &sizes)])
 }
 
 fn join(b: &mut Builder, [real, imaginary]: [ValueId; 2]) -> Result<ValueId> {

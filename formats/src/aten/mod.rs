@@ -2,10 +2,12 @@
 //!
 //! Each family has a table from names to functions that add nodes. In-place and `_copy` forms share the plain one's.
 
+mod arranging;
 mod attention;
 mod call;
 mod complex;
 mod create;
+mod derived;
 mod elementwise;
 mod experts;
 mod indexing;
@@ -58,9 +60,11 @@ pub struct Operator {
 fn emitter(name: &str, overload: &str) -> Option<Emitter> {
     let many = [attention::many, layers::many, layout::many, quantized::many, scalar::many, window::many];
     let one = [
+        arranging::one,
         attention::one,
         complex::one,
         create::one,
+        derived::one,
         elementwise::one,
         experts::one,
         indexing::one,

@@ -68,7 +68,7 @@ pub fn many(name: &str, overload: &str) -> Option<Many> {
 }
 
 /// The axes that `dim` names, or all if it names none.
-fn axes(b: &Builder, c: &Call) -> Result<Vec<usize>> {
+pub fn axes(b: &Builder, c: &Call) -> Result<Vec<usize>> {
     let (rank, named) = (rank(b, c.input()?)?, c.ints(if c.has("dims") { "dims" } else { "dim" })?);
     let named = named.into_iter().map(|each| axis(each, rank)).collect::<Result<Vec<_>>>()?;
     Ok((0..rank).filter(|axis| named.is_empty() || named.contains(axis)).collect())

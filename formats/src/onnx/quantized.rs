@@ -133,11 +133,26 @@ fn dequantize(b: &mut Builder, c: &Call, position: usize, along: i64) -> Result<
     let (codes, scale) = (c.input(position)?, c.input(position + 1)?);
     let is_computed = c.constant(b, scale).is_none() && !matches!(b[b.graph().skip_identities(scale)].op, Op::Input);
     if !is_computed || b[scale].rank() != Some(0) {
-        return Ok(b.add(Op::Dequantize(encoding(b, c, codes, position + 1, along, element(b, c, codes))?), &[codes]));
+        let encoding = encoding(b, c, codes, position + 1, along, element(b, c, codes))?;
+        return Ok(rows_of_reals(b, codes, &encoding).unwrap_or_else(|| b.add(Op::Dequantize(encoding), &[codes])));
     }
     let steps = centred(b, codes, c.optional(position + 2));
     let (steps, scale) = (b.cast(steps, DType::F32), b.cast(scale, DType::F32));
     Ok(b.binary(Binary::Mul, steps, scale))
+}
+
+/// Rows that are gathered as codes become rows of the dequantized table, which is then a weight like any other.
+fn rows_of_reals(b: &mut Builder, codes: ValueId, encoding: &Arc<Encoding>) -> Option<ValueId> {
+    let gather = b[b.graph().skip_identities(codes)].clone();
+    let (Op::Gather { .. }, &[table, indices]) = (&gather.op, &gather.inputs[..]) else { return None };
+    if encoding.scales.len() != 1 || !matches!(b[b.graph().skip_identities(table)].op, Op::Constant(..)) {
+        return None;
+    }
+    let reals = b.add(Op::Dequantize(encoding.clone()), &[table]);
+    let reader = std::mem::replace(&mut b.origin, gather.origin);
+    let rows = b.add(gather.op, &[reals, indices]);
+    b.origin = reader;
+    Some(rows)
 }
 
 fn centred(b: &mut Builder, codes: ValueId, zero_point: Option<ValueId>) -> ValueId {

@@ -152,8 +152,10 @@ fn before_norms(
     scaled
 }
 
+type IsAsked = fn(&Transforms) -> bool;
+
 /// In the order in which they are made, so that factors are for the rotated model.
-const PASSES: [(&str, fn(&Transforms) -> bool, Pass); 5] = [
+const PASSES: [(&str, IsAsked, Pass); 5] = [
     ("rotate", |own| own.rotate, rotations),
     ("smooth", |own| own.smooth, |streams, settings| by_channel(streams, settings, Vector::Smooth)),
     ("equalize", |own| own.equalize, |streams, settings| by_channel(streams, settings, Vector::Equalize)),

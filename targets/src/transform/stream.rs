@@ -302,6 +302,7 @@ impl Flood<'_> {
             self.carried.keys().any(|&(own, at)| restored.contains(&(graph[own].origin.id, graph[own].inputs[at])));
         let is_stored = |place: &Place| self.all.fixed[place.operand.index()];
         let needs_products = !self.stream.entries.iter().chain(&self.stream.exits).all(is_stored);
-        (!is_torn && !(needs_products && self.stream.block > 1)).then_some(self.stream)
+        let is_blocked = is_torn || (needs_products && self.stream.block > 1);
+        (!is_blocked).then_some(self.stream)
     }
 }

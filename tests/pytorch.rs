@@ -32,7 +32,7 @@ fn program_matches(name: &str, form: &str) {
     assert_all_match(&arguments, &expected, &Scratch::new().run(&arguments));
 }
 
-each!(program_matches: views, storage, recurrent, dynamic, varyingstrides, repeats);
+each!(program_matches: views, storage, recurrent, dynamic, varyingstrides, repeats, subclasses);
 
 #[test]
 fn random_programs_of_views_and_writes_match() {

@@ -1,6 +1,6 @@
 //! ExecuTorch's ETRecord: the exported program, and which of its nodes each instruction of a `.pte` comes from.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use driftscope_graph::Origin;
 use serde::Deserialize;
@@ -33,7 +33,7 @@ pub fn read(archive: &Archive, reading: &Reading, contents: &mut Contents) -> Re
     let entry =
         if archive.has(EXPORTED) && method == "forward" { EXPORTED.to_owned() } else { edge_entry(archive, method) };
     require!(archive.has(&entry), "it has no program for method `{method}`; choose another with --method");
-    let mut tensors = HashMap::new();
+    let mut tensors = BTreeMap::new();
     for kind in ["state_dict", "constants"] {
         let bytes = archive.read(&format!("{entry}_{kind}"))?;
         let leaves = if bytes.is_empty() { Vec::new() } else { torch::read(&Archive::new(bytes)?)? };

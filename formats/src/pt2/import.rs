@@ -48,6 +48,22 @@ impl<'a> Scope<'a> {
         self.bindings.insert(name.to_owned(), Binding::Unreadable(problem));
     }
 
+    fn bind_part(&mut self, node: &Node) -> Result<()> {
+        let ([whole, part], [result]) = (&node.inputs[..], &node.outputs[..]) else { refuse!("it is damaged") };
+        let (Some((whole, _)), Argument::Text(part), Some((result, _))) =
+            (binding(&whole.arg), &part.arg, binding(result))
+        else {
+            refuse!("it is damaged")
+        };
+        // The whole holds the reason why it cannot be read.
+        let found = self.get(&format!("{whole}/{part}")).or_else(|missing| match self.get(whole)? {
+            unreadable @ Binding::Unreadable(_) => Ok(unreadable),
+            _ => Err(missing),
+        })?;
+        self.bindings.insert(result.to_owned(), found);
+        Ok(())
+    }
+
     fn get(&self, name: &str) -> Result<Binding> {
         self.bindings.get(name).cloned().ok_or_else(|| problem!("`{name}` is used before it is defined"))
     }
@@ -106,6 +122,8 @@ enum Kind<'a> {
     Inline,
     Cond,
     While,
+    /// One of the plain tensors in a tensor subclass.
+    Part,
 }
 
 fn kind(node: &Node) -> Kind<'_> {
@@ -123,6 +141,7 @@ fn kind(node: &Node) -> Kind<'_> {
         (Some("auto_functionalized" | "auto_functionalized_v2"), Some(Argument::Text(operator)), _) => {
             Kind::Functionalized(operator)
         }
+        _ if node.target == "torch.ops.export.access_subclass_inner_tensor.default" => Kind::Part,
         _ => Kind::Plain(&node.target),
     }
 }
@@ -211,6 +230,7 @@ impl Importer {
                 Kind::Plain(target) => self.call(scope, node, target, false),
                 Kind::Functionalized(target) => self.call(scope, node, target, true),
                 Kind::Inline => self.inline(scope, node),
+                Kind::Part => scope.bind_part(node),
                 Kind::While => self.while_loop(scope, node, &origin),
                 Kind::Cond => self.cond(scope, node, &origin),
             };

@@ -7,11 +7,11 @@ pub mod origin;
 mod schema;
 mod strides;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Class, DType, Op, Origin, Symbol, Tensor, ValueId};
+use driftscope_graph::{Builder, Class, DType, Op, Origin, Symbol, Tensor, ValueId};
 use serde::de::DeserializeOwned;
 
 use self::import::{Importer, Scope};
@@ -59,8 +59,9 @@ impl<'a> Package<'a> {
     }
 
     /// The weights and constants by their names in the module. One that cannot be read matters only if it is used.
-    fn tensors(&self) -> Result<HashMap<String, Result<Tensor>>> {
-        let mut tensors = HashMap::new();
+    /// The parts of a tensor subclass are `NAME/PART`.
+    fn tensors(&self) -> Result<BTreeMap<String, Result<Tensor>>> {
+        let mut tensors = BTreeMap::new();
         for kind in ["weights", "constants"] {
             let config = format!("data/{kind}/{}_{kind}_config.json", self.model);
             require!(
@@ -68,6 +69,11 @@ impl<'a> Package<'a> {
                 "it has no {config}, as when torch 2.8 saved it; {SAVE_AGAIN}"
             );
             for (name, payload) in self.json::<Payloads>(&config)?.config {
+                let file = || self.archive.read(&format!("{}data/{kind}/{}", self.root, payload.path_name));
+                if payload.use_pickle {
+                    let parts = file().and_then(|bytes| torch::parts_of_subclass(&Archive::new(bytes)?));
+                    tensors.extend(parts.into_iter().flatten().map(|(part, own)| (format!("{name}/{part}"), Ok(own))));
+                }
                 let read = || {
                     let Some(meta) = payload.tensor_meta.as_ref().filter(|_| !payload.use_pickle) else {
                         refuse!(
@@ -86,10 +92,7 @@ impl<'a> Package<'a> {
                         .iter_mut()
                         .take(meta.strides.len())
                         .for_each(|stride| *stride = stride.saturating_mul(width));
-                    let elements = self
-                        .archive
-                        .read(&format!("{}data/{kind}/{}", self.root, payload.path_name))?
-                        .vector(schema::dtype(meta.dtype)?)?;
+                    let elements = file()?.vector(schema::dtype(meta.dtype)?)?;
                     let offset = meta.storage_offset.known().unwrap_or(usize::MAX).saturating_mul(width as usize);
                     Ok(elements.strided(&known(&meta.sizes, 2)?, &strides, offset)?)
                 };
@@ -164,6 +167,18 @@ fn user_input(importer: &mut Importer, scope: &mut Scope, program: &Program, arg
     Ok(true)
 }
 
+fn stored(b: &mut Builder, kind: &str, path: &str, name: &str, tensor: Tensor) -> ValueId {
+    let module = path.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
+    let (class, constant) = if kind == "parameter" {
+        (Class::Parameter, ConstantKind::Parameter)
+    } else {
+        (Class::Stored, ConstantKind::Stored)
+    };
+    b.origin = Arc::new(Origin { module, ..Origin::new(class, name, kind.replace("tensor_", "")) });
+    let value = b.add(Op::Constant(tensor, constant), &[]);
+    b.name(value, name)
+}
+
 /// Leaves only the nodes before the first with one of these names, and makes its computed operands the outputs.
 fn cut(program: &mut Program, names: &[String]) -> bool {
     let (graph, signature) = (&mut program.graph_module.graph, &mut program.graph_module.signature);
@@ -190,7 +205,7 @@ pub fn read(archive: &Archive, until: &[String], contents: &mut Contents) -> Res
 
 fn import_program(
     program: &Program,
-    tensors: &HashMap<String, Result<Tensor>>,
+    tensors: &BTreeMap<String, Result<Tensor>>,
     example: Option<Bytes>,
     contents: &mut Contents,
 ) -> Result<Imported> {
@@ -207,25 +222,20 @@ fn import_program(
                 is_input.push(user_input(&mut importer, &mut scope, program, argument)?)
             }
             ((kind @ ("parameter" | "buffer" | "tensor_constant"), path), Argument::Tensor(schema::Named { name })) => {
-                match tensors
-                    .get(path)
-                    .cloned()
-                    .unwrap_or_else(|| Err(problem!("tensor `{path}` is missing from the archive")))
-                {
-                    Err(problem) => scope.bind_problem(name, problem),
-                    Ok(tensor) => {
-                        let b = &mut importer.builder;
-                        let module = path.rsplit_once('.').map_or("", |(module, _)| module).to_owned();
-                        let class = if kind == "parameter" { Class::Parameter } else { Class::Stored };
-                        b.origin = Arc::new(Origin {
-                            module,
-                            ..Origin::new(class, name.as_str(), kind.replace("tensor_", ""))
-                        });
-                        let kind = if kind == "parameter" { ConstantKind::Parameter } else { ConstantKind::Stored };
-                        let value = b.add(Op::Constant(tensor, kind), &[]);
-                        let handle = importer.memory.allocate(b.name(value, name.as_str()));
-                        scope.bind(name, handle);
-                        buffers.push((path, value, handle));
+                let (whole, prefix) = (tensors.get(path).cloned(), format!("{path}/"));
+                let whole = whole.unwrap_or_else(|| Err(problem!("tensor `{path}` is missing from the archive")));
+                let parts =
+                    tensors.range(prefix.clone()..).map_while(|(key, own)| Some((key.strip_prefix(&prefix)?, own)));
+                let parts = parts.map(|(part, own)| (format!("{name}/{part}"), own.clone()));
+                for (name, tensor) in std::iter::once((name.clone(), whole)).chain(parts) {
+                    match tensor {
+                        Err(problem) => scope.bind_problem(&name, problem),
+                        Ok(tensor) => {
+                            let value = stored(&mut importer.builder, kind, path, &name, tensor);
+                            let handle = importer.memory.allocate(value);
+                            scope.bind(&name, handle);
+                            buffers.push((path, value, handle));
+                        }
                     }
                 }
             }

@@ -72,11 +72,34 @@ impl Reader<'_> {
     }
 }
 
-pub fn read(archive: &Archive) -> Result<Vec<Leaf>> {
+/// With the object that was saved.
+fn open(archive: &Archive) -> Result<(Reader<'_>, Id)> {
     let root = archive.root_of(PICKLE).ok_or_else(|| problem!("it is not a torch.save archive"))?;
     let pickle = pickle::read(&archive.read(&format!("{root}{PICKLE}"))?)?;
-    let reader = Reader { archive, root, objects: pickle.objects };
-    let (mut leaves, mut pending, mut visits) = (Vec::new(), vec![(None, pickle.root)], 0);
+    Ok((Reader { archive, root, objects: pickle.objects }, pickle.root))
+}
+
+/// The plain tensors among the attributes of a saved tensor subclass, such as torchao's codes and scales.
+pub fn parts_of_subclass(archive: &Archive) -> Result<Vec<(String, Tensor)>> {
+    let (reader, saved) = open(archive)?;
+    let call = |id: Id| match reader.objects[id] {
+        Object::Call { function, arguments } => (reader.text(function), reader.items(arguments)),
+        _ => ("", &[][..]),
+    };
+    let ("torch._tensor._rebuild_from_type_v2", &[.., state]) = call(saved) else { return Ok(Vec::new()) };
+    let Object::Dict(attributes) = &reader.objects[state] else { return Ok(Vec::new()) };
+    let mut parts = Vec::new();
+    for entry in attributes.chunks_exact(2) {
+        if let ("torch._utils._rebuild_tensor_v2" | "torch._utils._rebuild_tensor_v3", arguments) = call(entry[1]) {
+            parts.push((reader.text(entry[0]).to_owned(), reader.tensor(arguments)?));
+        }
+    }
+    Ok(parts)
+}
+
+pub fn read(archive: &Archive) -> Result<Vec<Leaf>> {
+    let (reader, saved) = open(archive)?;
+    let (mut leaves, mut pending, mut visits) = (Vec::new(), vec![(None, saved)], 0);
     while let Some((key, id)) = pending.pop() {
         visits += 1;
         require!(visits + pending.len() < MAX_VISITS, "it nests more than {MAX_VISITS} objects");

@@ -60,7 +60,7 @@ impl<'a> Folder<'a> {
     pub fn required(&mut self, b: &Builder, value: ValueId) -> Result<Tensor> {
         let source = b.graph().skip_identities(value);
         // A weight in another shape, as when an embedding shares the head's, costs nothing however large it is.
-        if matches!(b[source].op, Op::Reshape { .. })
+        if matches!(b[source].op, Op::Reshape)
             && let Some(operands) =
                 b[source].inputs.iter().map(|&own| self.constant(b, own)).collect::<Option<Vec<_>>>()
             && let Ok((tensor, _)) = driftscope_reference::compute(&b[source].op, &operands)

@@ -1,6 +1,7 @@
 """Runs the operator tests that the onnx package ships: python -m benches.onnx_conformance DRIFTSCOPE
 
-Exits 1 if any test gives a wrong answer, or fewer than 95% of those for the core operators and types pass.
+Exits 1 if any test gives a wrong answer, or fewer pass than 95% of those for the core operators and types, and 90% of
+all on numeric tensors.
 """
 
 import collections
@@ -31,8 +32,18 @@ def arrays(folder: Path, kind: str, count: int) -> list[np.ndarray]:
     return [numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{index}.pb")) for index in range(count)]
 
 
+def is_foreign(array: np.ndarray) -> bool:
+    """NumPy has no bfloat16, and no floats or integers of a byte or less but its own. They come in wider types."""
+    return array.dtype.isbuiltin != 1
+
+
+def is_numeric(graph: onnx.GraphProto) -> bool:
+    kinds = [value.type for value in (*graph.input, *graph.output)]
+    return all(own.HasField("tensor_type") and own.tensor_type.elem_type != onnx.TensorProto.STRING for own in kinds)
+
+
 def agrees(expected: np.ndarray, got: np.ndarray) -> bool:
-    if expected.dtype.kind == "V":  # NumPy has no bfloat16 or 4-bit integers, which come in wider types.
+    if is_foreign(expected):
         expected = expected.astype(got.dtype)
     if (expected.shape, expected.dtype) != (got.shape, got.dtype):
         return False
@@ -61,7 +72,7 @@ def outcome(driftscope: str, test: Path, graph: onnx.GraphProto) -> tuple[str, s
         if all(value.type.HasField("tensor_type") for value in graph.input):
             for index, array in enumerate(arrays(data, "input", len(graph.input))):
                 widened = "f4" if "float" in array.dtype.name else "i1"
-                np.save(f"{scratch}/{index}.npy", array.astype(widened) if array.dtype.kind == "V" else array)
+                np.save(f"{scratch}/{index}.npy", array.astype(widened) if is_foreign(array) else array)
                 command += ["--inputs", f"{graph.input[index].name}={scratch}/{index}.npy"]
         result = subprocess.run([*command, "--out", scratch], capture_output=True, text=True)
         if result.returncode != 0:
@@ -85,18 +96,20 @@ def main() -> int:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     types = {onnx.TensorProto.DataType.Value(name) for name in CORE_TYPES.split()}
-    counts: dict[str, collections.Counter[str]] = {"core": collections.Counter(), "other": collections.Counter()}
+    counts = {group: collections.Counter[str]() for group in ("core", "numeric", "other")}
     for test in sorted((Path(onnx.__file__).parent / "backend/test/data/node").iterdir()):
         graph = onnx.load(test / "model.onnx").graph
         has_core_types = all(value.type.tensor_type.elem_type in types for value in (*graph.input, *graph.output))
         group = "core" if has_core_types and all(node.op_type in CORE.split() for node in graph.node) else "other"
         verdict, message = outcome(sys.argv[1], test, graph)
         counts[group][verdict] += 1
+        counts["numeric"][verdict] += is_numeric(graph)
         if verdict in ("wrong", "disputed") or (verdict, group) == ("refused", "core"):
             print(f"{test.name} ({group}): {verdict} {message}")
     for group, count in counts.items():
         print(f"{group}:", ", ".join(f"{count[each]} {each}" for each in ("passed", "refused", "disputed", "wrong")))
     passes = counts["core"]["passed"] >= 0.95 * counts["core"].total()
+    passes &= counts["numeric"]["passed"] >= 0.9 * counts["numeric"].total()
     return 0 if passes and not any(count["wrong"] for count in counts.values()) else 1
 
 

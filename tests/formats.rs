@@ -112,7 +112,7 @@ fn inspect_shows_signature_state_encodings_and_delegates() {
             &["x: float32 [1, 3, 8, 8]", "4  aten.conv2d.default", "constants, 8 bits, by channel"],
         ),
         ("programs/cache.pt2", &["state", "b_history: float32 [4, 2, 4]"]),
-        ("programs/unsupported.pt2", &["cannot be run", "aten.lgamma.default"]),
+        ("programs/unsupported.pt2", &["cannot be run", "aten.linalg_eigh.default"]),
         ("artifacts/dynamic.onnx", &["ONNX, opset", "x: float32 [?, ?, 4]"]),
         (
             "artifacts/cnn-tosa.pte",

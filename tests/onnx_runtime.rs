@@ -6,7 +6,7 @@ use common::{Scratch, assert_all_match, named_tensors};
 
 #[test]
 fn every_family_gives_what_onnx_runtime_does() {
-    for family in ["fused", "packed", "attention", "recurrent", "control", "signal"] {
+    for family in ["fused", "packed", "attention", "recurrent", "control", "signal", "narrow"] {
         let outputs = Scratch::new().run(&format!("runtime/{family}.onnx --inputs runtime/{family}-inputs.npz"));
         assert_all_match(family, &named_tensors(&format!("runtime/{family}-expected.npz")), &outputs);
     }

@@ -24,6 +24,11 @@ fn operators_match(family: &str, form: &str) {
 
 each!(operators_match: elementwise, layout, indexing, reductions, layers, windows, complex, quantized, derived);
 
+#[test]
+fn operators_that_networks_seldom_use_match() {
+    ["special", "losses", "ordering", "matrices"].iter().for_each(|family| operators_match(family, ""));
+}
+
 fn program_matches(name: &str, form: &str) {
     let count = fixture(&format!("programs/{name}-inputs")).read_dir().unwrap().count();
     let expected: Vec<_> =
@@ -37,6 +42,29 @@ each!(program_matches: views, storage, recurrent, dynamic, varyingstrides, repea
 #[test]
 fn random_programs_of_views_and_writes_match() {
     program_matches("strides", "");
+}
+
+#[test]
+fn each_token_goes_to_its_own_experts() {
+    program_matches("experts", "");
+}
+
+#[test]
+fn example_inputs_serve_when_their_sizes_have_no_names() {
+    let outputs = Scratch::new().run("programs/unnamed-sizes.pt2");
+    assert_all_match("unnamed sizes", &named_tensors("programs/unnamed-sizes.npz"), &outputs);
+}
+
+#[test]
+fn random_operators_draw_apart_from_each_other_and_alike_in_every_run() {
+    let [first, again] = [(); 2].map(|()| Scratch::new().run("programs/noise.pt2"));
+    assert!(first.iter().zip(&again).all(|(own, other)| own.bytes() == other.bytes()));
+    assert_ne!(first[0].bytes(), first[1].bytes());
+    for (draws, mean, variance) in [(&first[0], 0.0, 1.0), (&first[2], 0.5, 1.0 / 12.0)] {
+        let moment =
+            |power| draws.values::<f64>().iter().map(|x| (x - mean).powi(power)).sum::<f64>() / draws.len() as f64;
+        assert!(moment(1).abs() < 0.05 && (moment(2) / variance - 1.0).abs() < 0.1);
+    }
 }
 
 #[test]
@@ -73,6 +101,12 @@ fn buffers_carry_from_step_to_step() {
 }
 
 #[test]
+fn a_buffer_may_be_an_output_too() {
+    let outputs = Scratch::new().run("artifacts/returns-buffer.pte --inputs artifacts/returns-buffer-inputs.npz");
+    assert_all_match("buffer", &named_tensors("artifacts/returns-buffer-expected.npz"), &outputs);
+}
+
+#[test]
 fn stored_example_inputs_skip_the_arguments_that_the_export_fixed() {
     assert_all_match(
         "storage",
@@ -86,15 +120,20 @@ fn every_unsupported_operator_is_listed_with_its_node_and_line() {
     let message = Scratch::new().refusal("run programs/unsupported.pt2 --out @");
     assert_mentions(
         &message,
-        &["aten.lgamma.default: node `lgamma` and 1 more", "aten.linalg_inv.default", "programs.py:", "x.lgamma()"],
+        &[
+            "aten.linalg_eigh.default: node `linalg_eigh` and 1 more",
+            "aten.linalg_svd.default",
+            "programs.py:",
+            "eigh(x)",
+        ],
     );
 }
 
 #[test]
 fn until_gives_what_an_unknown_operator_would_read() {
     let scratch = Scratch::new();
-    assert_mentions(&scratch.refusal("run programs/unsupported.pt2 --out @"), &["--until", "lgamma"]);
-    let outputs = scratch.run("programs/unsupported.pt2 --until lgamma");
+    assert_mentions(&scratch.refusal("run programs/unsupported.pt2 --out @"), &["--until", "linalg_eigh"]);
+    let outputs = scratch.run("programs/unsupported.pt2 --until linalg_eigh");
     assert_eq!(outputs.len(), 1);
     assert_eq!(*outputs[0].values::<f32>(), [1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0]);
     assert_mentions(&scratch.refusal("run programs/views.pt2 --until nowhere --out @"), &["nowhere"]);

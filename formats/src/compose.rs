@@ -253,9 +253,9 @@ pub fn additive_mask(b: &mut Builder, mask: ValueId, dtype: DType) -> ValueId {
     b.select(mask, visible, hidden)
 }
 
-/// `offset + factor * draws`. Each random operator of a graph gets the next seed.
+/// `offset + factor * draws`.
 pub fn noise(b: &mut Builder, is_normal: bool, shape: &[Size], [offset, factor]: [f64; 2]) -> ValueId {
-    let seed = b.graph().nodes().filter(|(_, node)| matches!(node.op, Op::Random { .. })).count() as u64;
+    let seed = b.next_seed();
     let sizes = b.size_vector(shape);
     let draws = b.add(Op::Random { is_normal, seed }, &[sizes]);
     let draws = b.reshape(draws, shape);

@@ -13,6 +13,7 @@ use crate::tensor::Tensor;
 #[derive(Default)]
 pub struct Builder {
     graph: Graph,
+    seeds_given: u64,
     /// The origin of the nodes added from now on.
     pub origin: Arc<Origin>,
 }
@@ -108,6 +109,12 @@ impl Builder {
     /// The graph, without the nodes that no result needs.
     pub fn finish(self) -> Graph {
         self.graph.pruned().numbered()
+    }
+
+    /// Each random operator of a graph gets the next.
+    pub fn next_seed(&mut self) -> u64 {
+        self.seeds_given += 1;
+        self.seeds_given - 1
     }
 
     pub fn literal(&mut self, tensor: Tensor) -> ValueId {

@@ -45,7 +45,11 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
         | Op::Dequantize(_)
         | Op::Rescale(_)
         | Op::Table(_) => of(0),
-        Op::Binary(_) | Op::Compare(_) | Op::Where => broadcast(inputs),
+        Op::Binary(_) | Op::Compare(_) | Op::Where | Op::Special(_) => broadcast(inputs),
+        Op::Matrix(function) => {
+            let (stack, &own) = inputs[0].dims.as_ref()?.split_last_chunk()?;
+            Some([stack, &function.dims(own, *inputs.last()?.dims.as_ref()?.last_chunk()?)].concat())
+        }
         Op::Permute(order) => of(0).and_then(|dims| order.iter().map(|&axis| dims.get(axis).copied()).collect()),
         Op::Reduce { axes, keep, .. } => {
             let dims = of(0)?.into_iter().enumerate();

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::dtype::DType;
 use crate::encoding::Encoding;
+pub use crate::mathematics::{MatrixFunction, Special};
 use crate::maybe_infinite;
+pub use crate::minifloat::Minifloat;
 use crate::tensor::Tensor;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,6 +81,10 @@ pub enum Op {
     GridSample(GridSample),
     /// `x [.., n, 2]`: the unnormalised discrete Fourier transform of real and imaginary parts
     Fourier { inverse: bool },
+    /// x, n: broadcast
+    Special(Special),
+    /// `a [.., m, n]`, `[b [.., p, q]]`: with the same leading axes
+    Matrix(MatrixFunction),
 
     /// x, shape: one size may be -1
     Reshape,
@@ -185,6 +191,11 @@ pub enum Unary {
     Log1p,
     Log2,
     LogSigmoid,
+    /// To the nearest value of that type.
+    Minifloat {
+        format: Minifloat,
+        saturates: bool,
+    },
     Mish,
     Neg,
     /// Logical on booleans, bitwise on integers.
@@ -528,7 +539,8 @@ impl Op {
         match self {
             Self::Input | Self::Constant(..) | Self::State(_) => 0..=0,
             Self::Binary(_) | Self::Compare(_) | Self::MatMul | Self::Resize(_) | Self::GridSample(_) => 2..=2,
-            Self::Reshape | Self::Expand | Self::Table(_) | Self::Unless(_) => 2..=2,
+            Self::Reshape | Self::Expand | Self::Table(_) | Self::Unless(_) | Self::Special(_) => 2..=2,
+            Self::Matrix(_) => 1..=2,
             Self::Where | Self::Choose | Self::Slice { .. } | Self::Pad(_) | Self::Range | Self::RoiAlign(_) => 3..=3,
             Self::Linear | Self::Conv(_) | Self::IntProduct(_) => 2..=3,
             Self::Attention { .. } => 3..=4,

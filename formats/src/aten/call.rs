@@ -7,6 +7,7 @@ use driftscope_graph::{Builder, DType, Dims, Size, Tensor, ValueId};
 use super::{Emitter, Operator, complex};
 use crate::compose::{axis, rank};
 use crate::error::Result;
+use crate::term::{Term, Terms, formula};
 
 #[derive(Clone, Debug)]
 pub enum Arg {
@@ -81,6 +82,27 @@ const WITHOUT_EFFECT: [&str; 13] = [
     "generator",
 ];
 
+/// Operators that take a scalar for a vector of one element.
+const SCALAR_AS_VECTOR: [&str; 17] = [
+    "cummax",
+    "cummin",
+    "index_add",
+    "index_copy",
+    "index_fill",
+    "index_reduce",
+    "index_select",
+    "kthvalue",
+    "linalg_vander",
+    "logcumsumexp",
+    "median",
+    "mode",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "nanmedian",
+    "nonzero_numpy",
+    "unfold",
+];
+
 #[derive(Clone)]
 pub struct Call {
     pub operator: Operator,
@@ -134,13 +156,31 @@ impl Call {
     }
 
     pub(super) fn emit_plain(&self, b: &mut Builder) -> Result<Vec<ValueId>> {
+        if SCALAR_AS_VECTOR.contains(&self.name()) && rank(b, self.input()?)? == 0 {
+            return self.emit_on_vector(b);
+        }
         let values = match self.operator.emitter {
+            Emitter::Formula(write) => vec![formula(b, |t| write(t, self).map(|own| own.value))?],
+            Emitter::Formulas(write) => {
+                formula(b, |t| write(t, self).map(|all| all.iter().map(|own| own.value).collect()))?
+            }
             Emitter::One(emit) => vec![emit(b, self)?],
             Emitter::Many(emit) => emit(b, self)?,
         };
         for (name, arg, read) in &self.arguments {
             let harmless = read.get() || matches!(arg, Arg::None) || WITHOUT_EFFECT.contains(&name.as_str());
             supported!(harmless, "its argument `{name}` is not supported");
+        }
+        Ok(values)
+    }
+
+    fn emit_on_vector(&self, b: &mut Builder) -> Result<Vec<ValueId>> {
+        let mut call = self.clone();
+        call.arguments[0].1 = Arg::Tensor(b.reshape(self.input()?, &[Size::ONE]));
+        let mut values = call.emit_plain(b)?;
+        for (value, declared) in values.iter_mut().zip(self.results.iter().flatten()) {
+            *value = b
+                .reshape(*value, &Vec::from_iter(declared.dims.iter().map(|size| size.map_or(Size::REST, Size::from))));
         }
         Ok(values)
     }
@@ -285,6 +325,31 @@ impl Call {
     /// A tensor or a number, as a value of `dtype`.
     pub(super) fn operand(&self, b: &mut Builder, name: &str, dtype: DType) -> Result<ValueId> {
         value(b, self.get(name), dtype).map_err(|problem| problem.within(format_args!("its argument `{name}`")))
+    }
+
+    /// A tensor or a number by its name, in the result's type.
+    pub(super) fn term<'t>(&self, t: &'t Terms, name: &str) -> Result<Term<'t>> {
+        t.make(|b| self.operand(b, name, self.dtype()))
+    }
+
+    pub(super) fn optional_term<'t>(&self, t: &'t Terms, name: &str) -> Result<Option<Term<'t>>> {
+        self.has(name).then(|| self.term(t, name)).transpose()
+    }
+
+    /// The first arguments, as terms of `dtype`.
+    pub(super) fn terms<'t, const N: usize>(&self, t: &'t Terms, dtype: DType) -> Result<[Term<'t>; N]> {
+        let mut terms = [t.size(Size::ZERO); N];
+        for (position, term) in terms.iter_mut().enumerate() {
+            *term = t.make(|b| value(b, self.at(position), dtype))?;
+        }
+        Ok(terms)
+    }
+
+    /// The input as it is, with the axis that the argument `dim` names.
+    pub(super) fn term_along<'t>(&self, t: &'t Terms, default: i64) -> Result<(Term<'t>, usize)> {
+        let (x, axis, rank) = t.with(|b| self.input_along(b, default))?;
+        require!(rank > 0, "it needs an axis");
+        Ok((t.of(x), axis))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The complex arithmetic of rotary embeddings and spectrograms. A complex tensor has its parts along a last axis.
 
-use driftscope_graph::op::{Binary, MAX_FOURIER_POINTS, Unary};
+use driftscope_graph::op::{Binary, Compare, MAX_FOURIER_POINTS, Unary};
 use driftscope_graph::{Builder, Op, Size, ValueId};
 
 use super::One;
@@ -21,7 +21,15 @@ pub fn one(name: &str) -> Option<One> {
             let [real, imaginary] = parts(b, c, 0)?;
             Ok(b.binary(Binary::Atan2, imaginary, real))
         },
-        "complex" => |b, c| join(b, [c.input()?, c.tensor("imag")?]),
+        "isreal" => |b, c| parts(b, c, 0).map(|[_, imaginary]| b.compare_scalar(Compare::Equal, imaginary, 0.0)),
+        "chalf" => |b, c| parts(b, c, 0).and_then(|parts| join(b, parts)),
+        "complex" => |b, c| {
+            let parts = layout::broadcast(b, &[c.input()?, c.tensor("imag")?]);
+            for &part in &parts {
+                b.node_mut(part).dims = Some(c.result_dims().to_vec());
+            }
+            join(b, [parts[0], parts[1]])
+        },
         "polar" => |b, c| {
             let (length, angle) = (c.input()?, c.tensor("angle")?);
             let parts = [Unary::Cos, Unary::Sin].map(|wave| {
@@ -35,7 +43,7 @@ pub fn one(name: &str) -> Option<One> {
             let imaginary = b.unary(Unary::Neg, imaginary);
             join(b, [real, imaginary])
         },
-        "fft_fft" | "fft_ifft" | "fft_rfft" | "fft_irfft" | "_fft_r2c" | "_fft_c2r" | "_fft_c2c" => transform,
+        _ if Transform::named(name).is_some() => transform,
         "stft" => short_time_transform,
         _ => return None,
     })
@@ -46,6 +54,8 @@ pub fn emit(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     let all_complex = matches!((c.at(0), c.at(1)), (Arg::Complex(_), Arg::Complex(_)));
     match (c.name(), c.at(0)) {
         (name, _) if one(name).is_some() => c.emit_plain(b),
+        ("to" | "_to_copy", Arg::Tensor(_)) => Ok(vec![parts(b, c, 0).and_then(|parts| join(b, parts))?]),
+        ("mH" | "matrix_H" | "adjoint", _) => unsupported!("it is not supported on complex tensors"),
         ("abs", &Arg::Complex(x)) => Ok(vec![norm(b, x, 2.0, &[rank(b, x)? - 1], false)]),
         ("mul", _) => {
             let ([a, i], [x, j]) = (parts(b, c, 0)?, parts(b, c, 1)?);
@@ -110,27 +120,71 @@ fn resized(b: &mut Builder, x: ValueId, length: usize) -> Result<ValueId> {
     padded(b, x, driftscope_graph::op::PadMode::Constant, &[Size::ZERO, Size::ZERO, Size::ZERO, extra], 0.0)
 }
 
-/// A transform along one axis.
+#[derive(Clone, Copy)]
+struct Transform {
+    inverse: bool,
+    /// Which side is half of a spectrum, along the last of the axes.
+    takes_half: bool,
+    gives_half: bool,
+}
+
+impl Transform {
+    fn named(name: &str) -> Option<Self> {
+        let (inverse, takes_half, gives_half) = match name.trim_end_matches(['2', 'n']) {
+            "fft_fft" | "_fft_c2c" => (false, false, false),
+            "fft_ifft" => (true, false, false),
+            "fft_rfft" | "_fft_r2c" => (false, false, true),
+            "fft_ihfft" => (true, false, true),
+            "fft_hfft" => (false, true, false),
+            "fft_irfft" | "_fft_c2r" => (true, true, false),
+            _ => return None,
+        };
+        Some(Self { inverse, takes_half, gives_half })
+    }
+}
+
 fn transform(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let (name, parts) = (c.name(), parts(b, c, 0)?);
-    let rank = rank(b, parts[0])?;
-    let [axis] = c.per_axis("dim", 1, -1)?.into_iter().map(|each| axis(each, rank)).collect::<Result<Vec<_>>>()?[..]
-    else {
-        refuse!("it needs one axis")
+    let Some(mut whole) = Transform::named(c.name()) else { refuse!("it is no Fourier transform") };
+    whole.inverse |= !c.flag("forward", true)?;
+    whole.gives_half &= c.flag("onesided", true)?;
+    let (parts, lengths) = (parts(b, c, 0)?, c.ints(if c.has("n") { "n" } else { "s" })?);
+    let (rank, mut x) = (rank(b, parts[0])?, join(b, parts)?);
+    let count = match c.name().chars().last() {
+        _ if !lengths.is_empty() => lengths.len(),
+        Some('n') => rank,
+        Some('2') => 2,
+        _ => 1,
     };
-    let (to_real, own) = (["fft_irfft", "_fft_c2r"].contains(&name), fixed_size(b, parts[0], axis)? as i64);
-    let inverse = to_real || name == "fft_ifft" || !c.flag("forward", true)?;
-    let length = c.count(if c.has("n") { "n" } else { "last_dim_size" }, if to_real { 2 * (own - 1) } else { own })?;
-    require!(length <= MAX_FOURIER_POINTS, "it has {length} points, more than {MAX_FOURIER_POINTS}");
+    let axes = if c.has("dim") { c.ints("dim")? } else { Vec::from_iter(-(count as i64)..0) };
+    for (index, &along) in axes.iter().enumerate() {
+        let (axis, is_last) = (axis(along, rank)?, index + 1 == axes.len());
+        let step =
+            Transform { takes_half: whole.takes_half && is_last, gives_half: whole.gives_half && is_last, ..whole };
+        let length = match (lengths.get(index), c.optional_int("last_dim_size")?) {
+            (Some(&length @ 0..), _) => length,
+            (_, Some(length)) if is_last => length,
+            _ if step.takes_half => 2 * (fixed_size(b, x, axis)? as i64 - 1),
+            _ => fixed_size(b, x, axis)? as i64,
+        };
+        require!(
+            (1..=MAX_FOURIER_POINTS as i64).contains(&length),
+            "it has {length} points, more than {MAX_FOURIER_POINTS} or none"
+        );
+        x = b.transpose(x, rank + 1, axis, rank - 1);
+        x = along_last_axis(b, c, x, step, length as usize)?;
+        x = b.transpose(x, rank + 1, axis, rank - 1);
+    }
+    Ok(if whole.takes_half { select(b, x, rank, Size::ZERO) } else { x })
+}
+
+fn along_last_axis(b: &mut Builder, c: &Call, mut x: ValueId, step: Transform, length: usize) -> Result<ValueId> {
     // The result is divided by this power of the length's square root.
     let halves = match c.text("norm", "backward")? {
         _ if c.has("normalization") => c.int("normalization", 0)?,
         "ortho" => 1,
-        direction => 2 * i64::from((direction == "backward") == inverse),
+        direction => 2 * i64::from((direction == "backward") == step.inverse),
     };
-    let parts = parts.map(|part| b.transpose(part, rank, axis, rank - 1));
-    let mut x = join(b, parts)?;
-    if to_real {
+    if step.takes_half {
         // The mirrored half of the spectrum adds the same real part again.
         let weights = (0..=length / 2).map(|bin| if bin == 0 || 2 * bin == length { 1.0 } else { 2.0 }).collect();
         let weights = b.literal(driftscope_graph::Tensor::new([length / 2 + 1, 1], weights).cast(c.dtype()));
@@ -138,13 +192,9 @@ fn transform(b: &mut Builder, c: &Call) -> Result<ValueId> {
         x = b.binary(Binary::Mul, x, weights);
     }
     x = resized(b, x, length)?;
-    x = b.add(Op::Fourier { inverse }, &[x]);
+    x = b.add(Op::Fourier { inverse: step.inverse }, &[x]);
     x = scaled(b, x, (length as f64).powf(-0.5 * halves as f64));
-    if c.flag("onesided", name == "fft_rfft")? {
-        x = resized(b, x, length / 2 + 1)?;
-    }
-    x = b.transpose(x, rank + 1, axis, rank - 1);
-    Ok(if to_real { select(b, x, rank, Size::ZERO) } else { x })
+    if step.gives_half { resized(b, x, length / 2 + 1) } else { Ok(x) }
 }
 
 fn short_time_transform(b: &mut Builder, c: &Call) -> Result<ValueId> {

@@ -17,6 +17,7 @@ pub fn one(name: &str) -> Option<One> {
         | "lift_fresh"
         | "resolve_conj"
         | "resolve_neg"
+        | "conj_physical"
         | "positive"
         | "to"
         | "_to_copy"
@@ -125,7 +126,7 @@ fn ramp(b: &mut Builder, count: Size, fewer: i64) -> ValueId {
     b.binary(Binary::Div, steps, intervals)
 }
 
-fn linspace(b: &mut Builder, c: &Call) -> Result<ValueId> {
+pub fn linspace(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (start, end) = (c.operand(b, "start", DType::F64)?, c.operand(b, "end", DType::F64)?);
     let (way, share) = (b.binary(Binary::Sub, end, start), ramp(b, c.size("steps", Size::ZERO)?, 1));
     let covered = b.binary(Binary::Mul, way, share);

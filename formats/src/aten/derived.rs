@@ -1,145 +1,121 @@
 //! Operators that are short formulas of plainer ones.
 
-use std::f64::consts::{FRAC_1_SQRT_2, PI};
+use std::f64::consts::{LN_2, PI};
 
-use driftscope_graph::op::{Binary, Compare, Reduce, Unary};
-use driftscope_graph::{Builder, DType, ValueId};
+use driftscope_graph::op::Compare::{Equal, Greater, Less, LessEqual};
+use driftscope_graph::op::{Binary, Reduce, Unary};
+use driftscope_graph::{DType, Size};
 
-use super::One;
-use super::call::{Call, value};
+use super::Formula;
+use super::call::Call;
 use super::reduce::axes;
-use crate::compose::{axis, norm, rank, scaled};
+use crate::compose::{axis, norm};
 use crate::error::Result;
+use crate::term::{Term, Terms};
 
-pub fn one(name: &str) -> Option<One> {
+pub fn formula(name: &str) -> Option<Formula> {
     Some(match name {
-        "deg2rad" | "rad2deg" => |b, c| {
-            let x = b.cast(c.input()?, c.dtype());
-            Ok(scaled(b, x, if c.name() == "deg2rad" { PI / 180.0 } else { 180.0 / PI }))
-        },
-        "isposinf" | "isneginf" => |b, c| {
-            let x = b.cast(c.input()?, DType::F64);
-            Ok(b.compare_scalar(
-                Compare::Equal,
-                x,
-                if c.name() == "isposinf" { f64::INFINITY } else { f64::NEG_INFINITY },
-            ))
-        },
-        "signbit" => |b, c| Ok(sign_bit(b, c.input()?)),
-        "copysign" => |b, c| {
-            let [x, other] = pair(b, c, c.dtype())?;
-            let (magnitude, is_negative) = (b.unary(Unary::Abs, x), sign_bit(b, other));
-            let negated = b.unary(Unary::Neg, magnitude);
-            Ok(b.select(is_negative, negated, magnitude))
-        },
-        "sinc" | "special_sinc" => |b, c| {
-            let x = b.cast(c.input()?, c.dtype());
-            let angle = scaled(b, x, PI);
-            let sine = b.unary(Unary::Sin, angle);
-            let ratio = b.binary(Binary::Div, sine, angle);
-            Ok(unless_zero(b, x, ratio, 1.0))
-        },
-        "special_ndtr" => |b, c| {
-            let x = b.cast(c.input()?, c.dtype());
-            let mirrored = scaled(b, x, -FRAC_1_SQRT_2);
-            let tail = b.unary(Unary::Erfc, mirrored);
-            Ok(scaled(b, tail, 0.5))
-        },
-        "hypot" => |b, c| {
-            let [first, second] = pair(b, c, DType::F64)?.map(|own| b.unary(Unary::Pow(2.0), own));
-            let sum = b.binary(Binary::Add, first, second);
-            Ok(b.unary(Unary::Sqrt, sum))
-        },
-        "float_power" => |b, c| pair(b, c, c.dtype()).map(|[x, power]| b.binary(Binary::Pow, x, power)),
-        "fmax" | "fmin" => |b, c| {
-            let [x, other] = pair(b, c, c.dtype())?;
-            let (beats, is_alone) = (
-                b.compare(if c.name() == "fmax" { Compare::Greater } else { Compare::Less }, x, other),
-                is_nan(b, other),
-            );
-            let wins = b.binary(Binary::Or, beats, is_alone);
-            Ok(b.select(wins, x, other))
-        },
-        "xlogy" | "special_xlogy" | "special_xlog1py" => |b, c| {
-            let [x, other] = pair(b, c, c.dtype())?;
-            let log = b.unary(if c.name().ends_with("1py") { Unary::Log1p } else { Unary::Log }, other);
-            let product = b.binary(Binary::Mul, x, log);
-            let (result, is_undefined) = (unless_zero(b, x, product, 0.0), is_nan(b, other));
-            Ok(b.select(is_undefined, other, result))
-        },
-        "logaddexp" => |b, c| {
-            let [x, other] = pair(b, c, c.dtype())?;
-            let (high, low) = (b.binary(Binary::Max, x, other), b.binary(Binary::Min, x, other));
-            // Equal infinities have no difference.
-            let (gap, is_equal, zero) =
-                (b.binary(Binary::Sub, low, high), b.compare(Compare::Equal, x, other), b.scalar(c.dtype(), 0.0));
-            let gap = b.select(is_equal, zero, gap);
-            let ratio = b.unary(Unary::Exp, gap);
-            let rest = b.unary(Unary::Log1p, ratio);
-            Ok(b.binary(Binary::Add, high, rest))
-        },
-        "count_nonzero" => |b, c| {
-            let is_set = b.cast(c.input()?, DType::Bool);
-            let ones = b.cast(is_set, DType::I64);
-            Ok(b.reduce(Reduce::Sum, ones, &axes(b, c)?, false))
-        },
-        "nansum" | "nanmean" => |b, c| {
-            let (x, axes, keep) = (b.cast(c.input()?, c.dtype()), axes(b, c)?, c.flag("keepdim", false)?);
-            let (is_number, zero) = (b.compare(Compare::Equal, x, x), b.scalar(c.dtype(), 0.0));
-            let [sum, count] = [b.select(is_number, x, zero), b.cast(is_number, c.dtype())]
-                .map(|own| b.reduce(Reduce::Sum, own, &axes, keep));
-            Ok(if c.name() == "nansum" { sum } else { b.binary(Binary::Div, sum, count) })
-        },
-        "linalg_vecdot" => |b, c| {
-            let [x, other] = pair(b, c, c.dtype())?;
-            let terms = b.binary(Binary::Mul, x, other);
-            Ok(b.reduce(Reduce::Sum, terms, &[axis(c.int("dim", -1)?, rank(b, terms)?)?], false))
-        },
-        "dist" => |b, c| {
-            let (gap, axes) = difference(b, c)?;
-            Ok(norm(b, gap, c.float("p", 2.0)?, &axes, false))
-        },
-        "pairwise_distance" => |b, c| {
-            let (gap, axes) = difference(b, c)?;
-            let gap = b.with_scalar(Binary::Add, gap, c.float("eps", 1e-6)?);
-            Ok(norm(b, gap, c.float("p", 2.0)?, &axes[axes.len().saturating_sub(1)..], c.flag("keepdim", false)?))
-        },
-        "mse_loss" | "l1_loss" => |b, c| {
-            let (gap, axes) = difference(b, c)?;
-            let each = b.unary(if c.name() == "mse_loss" { Unary::Pow(2.0) } else { Unary::Abs }, gap);
-            Ok(match c.int("reduction", 1)? {
-                0 => each,
-                1 => b.reduce(Reduce::Mean, each, &axes, false),
-                _ => b.reduce(Reduce::Sum, each, &axes, false),
+        "deg2rad" => |t, c| Ok(c.term(t, "self")? * (PI / 180.0)),
+        "rad2deg" => |t, c| Ok(c.term(t, "self")? * (180.0 / PI)),
+        "isposinf" => |t, c| c.terms(t, DType::F64).map(|[x]| x.is(Equal, f64::INFINITY)),
+        "isneginf" => |t, c| c.terms(t, DType::F64).map(|[x]| x.is(Equal, f64::NEG_INFINITY)),
+        "signbit" => |t, c| c.terms(t, DType::F64).map(|[x]| sign_bit(x)),
+        "copysign" => |t, c| c.terms(t, c.dtype()).map(|[x, other]| x.abs().unless(sign_bit(other), -x.abs())),
+        "heaviside" => |t, c| {
+            c.terms(t, c.dtype()).map(|[x, at_zero]| {
+                at_zero.unless(x.is(Greater, 0.0), 1.0).unless(x.is(Less, 0.0), 0.0).unless(x.is_nan(), 0.0)
             })
         },
+        "hypot" => |t, c| c.terms(t, DType::F64).map(|[x, y]| (x * x + y * y).map(Unary::Sqrt)),
+        "float_power" => |t, c| c.terms(t, c.dtype()).map(|[x, power]| x.zip(Binary::Pow, power)),
+        "ldexp" => |t, c| c.terms(t, DType::F64).map(|[x, power]| x * x.number(2.0).zip(Binary::Pow, power)),
+        "fmax" => |t, c| c.terms(t, c.dtype()).map(|[x, y]| y.unless(x.is(Greater, y).zip(Binary::Or, y.is_nan()), x)),
+        "fmin" => |t, c| c.terms(t, c.dtype()).map(|[x, y]| y.unless(x.is(Less, y).zip(Binary::Or, y.is_nan()), x)),
+        "xlogy" | "special_xlogy" | "special_xlog1py" => |t, c| {
+            let [x, y] = c.terms(t, c.dtype())?;
+            let log = y.map(if c.name().ends_with("1py") { Unary::Log1p } else { Unary::Log });
+            Ok((x * log).unless(x.is(Equal, 0.0), 0.0).unless(y.is_nan(), y))
+        },
+        "logaddexp" => |t, c| c.terms(t, c.dtype()).map(|[x, y]| log_add_exp(x, y)),
+        "logaddexp2" => |t, c| c.terms(t, DType::F64).map(|[x, y]| log_add_exp(x * LN_2, y * LN_2) / LN_2),
+        "logcumsumexp" => log_cumulative_sum_exp,
+        "isclose" => |t, c| {
+            let [x, y] = c.terms(t, DType::F64)?;
+            let allowed = y.abs() * c.float("rtol", 1e-5)? + c.float("atol", 1e-8)?;
+            let gap = (x - y).abs();
+            let is_near = gap.is(LessEqual, allowed.min(f64::MAX)).zip(Binary::Or, x.is(Equal, y));
+            let are_nan = x.is_nan().zip(Binary::And, y.is_nan());
+            Ok(if c.flag("equal_nan", false)? { is_near.zip(Binary::Or, are_nan) } else { is_near })
+        },
+        "count_nonzero" => |t, c| {
+            let [is_set] = c.terms(t, DType::Bool)?;
+            Ok(is_set.cast(DType::I64).over(Reduce::Sum, &t.with(|b| axes(b, c))?))
+        },
+        "nansum" | "nanmean" => |t, c| {
+            let (x, axes, keep) = (c.term(t, "self")?, t.with(|b| axes(b, c))?, c.flag("keepdim", false)?);
+            let [sum, count] = [x.unless(x.is_nan(), 0.0), x.is(Equal, x).cast(c.dtype())]
+                .map(|own| own.then(|b, own| b.reduce(Reduce::Sum, own, &axes, keep)));
+            Ok(if c.name() == "nansum" { sum } else { sum / count })
+        },
+        "sum_to_size" => |t, c| {
+            let (x, sizes) = (c.term(t, "self")?, c.sizes("size")?);
+            let leading = x.rank()?.saturating_sub(sizes.len());
+            let summed = (0..x.rank()?).filter(|&axis| axis < leading || sizes[axis - leading] == Size::ONE);
+            Ok(x.over(Reduce::Sum, &Vec::from_iter(summed)).reshape(&sizes))
+        },
+        "linalg_vecdot" => |t, c| {
+            let products = c.terms(t, c.dtype()).map(|[x, y]| x * y)?;
+            Ok(products.over(Reduce::Sum, &[axis(c.int("dim", -1)?, products.rank()?)?]))
+        },
+        "dist" => |t, c| {
+            let (gap, power) = (c.terms(t, c.dtype()).map(|[x, y]| x - y)?, c.float("p", 2.0)?);
+            Ok(gap.flat().then(|b, gap| norm(b, gap, power, &[0], false)))
+        },
+        "pairwise_distance" => |t, c| {
+            let [x, y] = c.terms(t, c.dtype())?;
+            distance(c, x, y)
+        },
+        "renorm" => |t, c| {
+            let ((x, kept), power, most) = (c.term_along(t, 0)?, c.float("p", 2.0)?, c.float("maxnorm", 1.0)?);
+            let others = Vec::from_iter((0..x.rank()?).filter(|&axis| axis != kept));
+            let length = x.then(|b, x| norm(b, x, power, &others, true));
+            Ok(x.unless(length.is(Greater, most), x * most / (length + 1e-7)))
+        },
+        "_softmax_backward_data" => |t, c| {
+            c.ignore(&["input_dtype"]);
+            let ((gradient, axis), shares) = (c.term_along(t, 0)?, c.term(t, "output")?);
+            Ok(shares * (gradient - (gradient * shares).along(Reduce::Sum, axis)))
+        },
+        "native_dropout_backward" => {
+            |t, c| Ok(c.term(t, "grad_output")? * c.term(t, "mask")? * c.float("scale", 1.0)?)
+        }
         _ => return None,
     })
 }
 
-fn pair(b: &mut Builder, c: &Call, dtype: DType) -> Result<[ValueId; 2]> {
-    Ok([value(b, c.at(0), dtype)?, value(b, c.at(1), dtype)?])
+/// Along the last axis, by the arguments `p`, `eps` and `keepdim`.
+pub fn distance<'t>(c: &Call, x: Term<'t>, y: Term<'t>) -> Result<Term<'t>> {
+    let (gap, power, keep) = (x - y + c.float("eps", 1e-6)?, c.float("p", 2.0)?, c.flag("keepdim", false)?);
+    let last = Vec::from_iter(gap.rank()?.checked_sub(1));
+    Ok(gap.then(|b, gap| norm(b, gap, power, &last, keep)))
 }
 
-/// With all of its axes.
-fn difference(b: &mut Builder, c: &Call) -> Result<(ValueId, Vec<usize>)> {
-    let [x, other] = pair(b, c, c.dtype())?;
-    let gap = b.binary(Binary::Sub, x, other);
-    Ok((gap, (0..rank(b, gap)?).collect()))
+fn log_add_exp<'t>(x: Term<'t>, y: Term<'t>) -> Term<'t> {
+    // Equal infinities have no difference.
+    let gap = (x.min(y) - x.max(y)).unless(x.is(Equal, y), 0.0);
+    x.max(y) + gap.exp().map(Unary::Log1p)
 }
 
-fn is_nan(b: &mut Builder, x: ValueId) -> ValueId {
-    b.compare(Compare::NotEqual, x, x)
-}
-
-fn unless_zero(b: &mut Builder, x: ValueId, result: ValueId, at_zero: f64) -> ValueId {
-    let (is_zero, at_zero) = (b.compare_scalar(Compare::Equal, x, 0.0), b.scalar(b[result].dtype, at_zero));
-    b.select(is_zero, at_zero, result)
+/// Each place sums its own prefix, since one shift for a whole line would lose its early values.
+fn log_cumulative_sum_exp<'t>(t: &'t Terms, c: &Call) -> Result<Term<'t>> {
+    let (x, axis) = c.term_along(t, 0)?;
+    let (length, trailing) = (x.size(axis), x.rank()? - 1 - axis);
+    let is_later = t.indices(length, trailing).is(Greater, t.indices(length, trailing + 1));
+    let prefixes = x.unsqueeze(axis)?.unless(is_later, f64::NEG_INFINITY);
+    prefixes.try_then(|b, all| crate::compose::log_sum_exp(b, all, &[axis + 1], false))
 }
 
 /// The reciprocal shows the sign of a zero.
-fn sign_bit(b: &mut Builder, x: ValueId) -> ValueId {
-    let x = b.cast(x, DType::F64);
-    let [own, inverse] = [x, b.unary(Unary::Reciprocal, x)].map(|own| b.compare_scalar(Compare::Less, own, 0.0));
-    b.binary(Binary::Or, own, inverse)
+fn sign_bit(x: Term) -> Term {
+    x.is(Less, 0.0).zip(Binary::Or, (1.0 / x.cast(DType::F64)).is(Less, 0.0))
 }

@@ -3,10 +3,10 @@
 use driftscope_graph::op::{Binary, Compare, Reduce};
 use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
-use super::One;
 use super::call::{Arg, Call};
 use super::elementwise::compare;
 use super::layout::slice;
+use super::{Many, One};
 use crate::compose::{gather_along, indices_along, rank, scaled, select, shape, unsqueeze};
 use crate::error::Result;
 
@@ -61,7 +61,32 @@ pub fn one(name: &str) -> Option<One> {
         },
         "scatter" | "scatter_add" | "scatter_reduce" => scatter,
         "masked_select" | "masked_scatter" => masked,
-        "nonzero" => |b, c| Ok(b.add(Op::NonZero, &[c.input()?])),
+        "index_reduce" => |b, c| {
+            let ((x, axis, _), index) = (c.input_along(b, 0)?, index_vector(b, c)?);
+            combine_into(b, c, x, c.tensor("source")?, axis, &[index])
+        },
+        "put" => |b, c| {
+            let (sizes, combine) = (shape(b, c.input()?)?, c.flag("accumulate", false)?.then_some(Binary::Add));
+            let operands =
+                [c.input()?, c.tensor("source")?, c.tensor("index")?].map(|own| b.reshape(own, &[Size::REST]));
+            let written = b.add(Op::Scatter { axis: 0, combine }, &operands);
+            Ok(b.reshape(written, &sizes))
+        },
+        "take_along_dim" => |b, c| {
+            let (x, index) = (c.input()?, c.tensor("indices")?);
+            if !c.has("dim") {
+                let operands = [x, index].map(|own| b.reshape(own, &[Size::REST]));
+                return Ok(b.add(Op::Gather { axis: 0 }, &operands));
+            }
+            let mut indices = indices_along(b, usize::MAX, x)?;
+            *indices.get_mut(c.input_along(b, 0)?.1).ok_or_else(|| problem!("it needs an axis"))? = index;
+            Ok(b.add(Op::Gather { axis: 0 }, &[vec![x], indices].concat()))
+        },
+        "max_unpool2d" | "max_unpool3d" => |b, c| {
+            c.ignore(&["stride", "padding"]);
+            unpooled(b, c.input()?, c.tensor("indices")?, &c.sizes("output_size")?)
+        },
+        "nonzero" | "argwhere" => |b, c| Ok(b.add(Op::NonZero, &[c.input()?])),
         "isin" => |b, c| {
             c.ignore(&["assume_unique"]);
             let found = count_matches(b, Compare::Equal, c.input()?, c.at(1))?;
@@ -79,6 +104,21 @@ pub fn one(name: &str) -> Option<One> {
         },
         _ => return None,
     })
+}
+
+pub fn many(name: &str) -> Option<Many> {
+    (name == "nonzero_numpy").then_some(|b, c| mask_indices(b, c.input()?))
+}
+
+/// Zeros with the last axes `sizes`, and each value at its flat place within those.
+fn unpooled(b: &mut Builder, x: ValueId, places: ValueId, sizes: &[Size]) -> Result<ValueId> {
+    let mut planes = shape(b, x)?;
+    planes.truncate(planes.len().saturating_sub(sizes.len()));
+    let (count, area, zero) = (b.size_product(&planes), b.size_product(sizes), b.scalar(b[x].dtype, 0.0));
+    let [x, places] = [x, places].map(|own| b.reshape(own, &[count, Size::REST]));
+    let operands = [b.expand(zero, &[count, area]), x, b.indices(count, 1), places];
+    let written = b.add(Op::Scatter { axis: 0, combine: None }, &operands);
+    Ok(b.reshape(written, &[&planes, sizes].concat()))
 }
 
 fn index_vector(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -138,7 +178,7 @@ impl Advanced {
 }
 
 fn scatter(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let ((mut x, axis, _), index) = (c.input_along(b, 0)?, c.tensor("index")?);
+    let ((x, axis, _), index) = (c.input_along(b, 0)?, c.tensor("index")?);
     let mut updates = c.operand(b, if c.has("value") { "value" } else { "src" }, c.dtype())?;
     if rank(b, updates)? > 0 && (b[updates].shape().is_none() || b[updates].dims != b[index].dims) {
         for (at, size) in shape(b, index)?.into_iter().enumerate() {
@@ -146,9 +186,20 @@ fn scatter(b: &mut Builder, c: &Call) -> Result<ValueId> {
         }
     }
     let indices = indices_along(b, axis, index)?;
-    let write = |b: &mut Builder, x, combine, updates| {
-        b.add(Op::Scatter { axis: 0, combine }, &[&[x, updates], &indices[..]].concat())
-    };
+    combine_into(b, c, x, updates, 0, &indices)
+}
+
+/// By the arguments `reduce` and `include_self`.
+fn combine_into(
+    b: &mut Builder,
+    c: &Call,
+    mut x: ValueId,
+    updates: ValueId,
+    axis: usize,
+    indices: &[ValueId],
+) -> Result<ValueId> {
+    let write =
+        |b: &mut Builder, x, combine, updates| b.add(Op::Scatter { axis, combine }, &[&[x, updates], indices].concat());
     let reduction = c.text("reduce", if c.name() == "scatter_add" { "add" } else { "" })?;
     let (combine, neutral) = match reduction {
         "" => return Ok(write(b, x, None, updates)),

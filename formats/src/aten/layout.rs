@@ -18,8 +18,8 @@ pub fn one(name: &str) -> Option<One> {
             supported!(c.has(name), "viewing the bits as another type is not supported");
             Ok(b.reshape(c.input()?, &c.sizes(name)?))
         },
-        "view_as" | "reshape_as" => |b, c| {
-            let shape = shape(b, c.tensor("other")?)?;
+        "view_as" | "reshape_as" | "resize_as" => |b, c| {
+            let shape = shape(b, c.tensor(if c.has("other") { "other" } else { "the_template" })?)?;
             Ok(b.reshape(c.input()?, &shape))
         },
         "flatten" | "ravel" => |b, c| {
@@ -61,7 +61,7 @@ pub fn one(name: &str) -> Option<One> {
             let order = c.ints("dims")?;
             Ok(b.permute(c.input()?, order.iter().map(|&each| axis(each, order.len())).collect::<Result<_>>()?))
         },
-        "transpose" | "swapaxes" | "swapdims" | "t" | "mT" => |b, c| {
+        "transpose" | "swapaxes" | "swapdims" | "t" | "mT" | "mH" | "matrix_H" | "adjoint" => |b, c| {
             let x = c.input()?;
             let rank = rank(b, x)?;
             let swapped = match (c.at(1), c.at(2)) {
@@ -86,9 +86,9 @@ pub fn one(name: &str) -> Option<One> {
             Ok(select(b, x, axis, c.size("index", Size::ZERO)?))
         },
         "as_strided" => |b, c| strided(b, c, c.input()?),
-        "diagonal" => |b, c| diagonal(b, c, c.input()?),
+        "diagonal" => |b, c| named_diagonal(b, c, c.input()?),
         "diagonal_scatter" => {
-            |b, c| write_through(b, c.input()?, c.tensor("src")?, |b, positions| diagonal(b, c, positions))
+            |b, c| write_through(b, c.input()?, c.tensor("src")?, |b, positions| named_diagonal(b, c, positions))
         }
         "as_strided_scatter" => {
             |b, c| write_through(b, c.input()?, c.tensor("src")?, |b, positions| strided(b, c, positions))
@@ -133,7 +133,8 @@ pub fn one(name: &str) -> Option<One> {
 
 pub fn many(name: &str) -> Option<Many> {
     Some(match name {
-        "split" | "split_with_sizes" | "unsafe_split" | "chunk" | "unsafe_chunk" | "tensor_split" => split,
+        "split" | "split_with_sizes" | "unsafe_split" | "chunk" | "unsafe_chunk" | "tensor_split" | "hsplit"
+        | "vsplit" | "dsplit" => split,
         "unbind" => |b, c| {
             let (x, axis, _) = c.input_along(b, 0)?;
             Ok((0..c.results.len()).map(|index| select(b, x, axis, index.into())).collect())
@@ -153,7 +154,7 @@ pub fn many(name: &str) -> Option<Many> {
     })
 }
 
-fn broadcast(b: &mut Builder, tensors: &[ValueId]) -> Vec<ValueId> {
+pub fn broadcast(b: &mut Builder, tensors: &[ValueId]) -> Vec<ValueId> {
     let shapes: Vec<ValueId> = tensors
         .iter()
         .map(|&tensor| {
@@ -176,12 +177,14 @@ fn strided(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
     Ok(b.strided(x, &c.sizes("size")?, &c.sizes("stride")?, c.size("storage_offset", Size::ZERO)?))
 }
 
-fn diagonal(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
-    let offset = c.int("offset", 0)?;
+fn named_diagonal(b: &mut Builder, c: &Call, x: ValueId) -> Result<ValueId> {
+    diagonal(b, x, c.int("offset", 0)?, [c.int("dim1", 0)?, c.int("dim2", 1)?])
+}
+
+pub fn diagonal(b: &mut Builder, x: ValueId, offset: i64, axes: [i64; 2]) -> Result<ValueId> {
     let shape = shape(b, x)?;
     require!(shape.len() >= 2, "it needs a matrix");
-    let (strides, rows, columns) =
-        (strides(b, &shape), axis(c.int("dim1", 0)?, shape.len())?, axis(c.int("dim2", 1)?, shape.len())?);
+    let (strides, rows, columns) = (strides(b, &shape), axis(axes[0], shape.len())?, axis(axes[1], shape.len())?);
     let (shifted, other, skip) =
         if offset >= 0 { (columns, rows, offset) } else { (rows, columns, offset.saturating_neg()) };
     let left = b.size_op(Binary::Sub, shape[shifted], Size::Known(skip));
@@ -209,13 +212,17 @@ fn roll(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let mut x = if axes.is_empty() { b.reshape(c.input()?, &[Size::REST]) } else { c.input()? };
     for (index, shift) in c.sizes("shifts")?.into_iter().enumerate() {
         let axis = axis(axes.get(index).copied().unwrap_or(0), shape.len())?;
-        let size = b.size(x, axis);
-        let shift = b.size_op(Binary::Mod, shift, size);
-        let cut = b.size_op(Binary::Sub, size, shift);
-        let parts = [b.slice(x, axis, cut, Size::END, 1), b.slice(x, axis, Size::ZERO, cut, 1)];
-        x = b.add(Op::Concat { axis }, &parts);
+        x = rolled(b, x, axis, shift);
     }
     Ok(if axes.is_empty() { b.reshape(x, &shape) } else { x })
+}
+
+pub fn rolled(b: &mut Builder, x: ValueId, axis: usize, shift: Size) -> ValueId {
+    let size = b.size(x, axis);
+    let shift = b.size_op(Binary::Mod, shift, size);
+    let cut = b.size_op(Binary::Sub, size, shift);
+    let parts = [b.slice(x, axis, cut, Size::END, 1), b.slice(x, axis, Size::ZERO, cut, 1)];
+    b.add(Op::Concat { axis }, &parts)
 }
 
 fn concat(b: &mut Builder, c: &Call) -> Result<ValueId> {
@@ -268,7 +275,12 @@ fn shuffle_pixels(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn split(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
-    let ((x, axis, _), count) = (c.input_along(b, 0)?, c.results.len());
+    let implied = match c.name() {
+        "hsplit" => i64::from(c.result_dims().len() > 1),
+        "dsplit" => 2,
+        _ => 0,
+    };
+    let ((x, axis, _), count) = (c.input_along(b, implied)?, c.results.len());
     let lengths = if c.has("indices") {
         let cuts = [vec![Size::ZERO], c.sizes("indices")?, vec![Size::END]].concat();
         return Ok(cuts.windows(2).map(|cut| b.slice(x, axis, cut[0], cut[1], 1)).collect());

@@ -13,22 +13,32 @@ mod experts;
 mod indexing;
 mod layers;
 mod layout;
+mod losses;
+mod matrices;
+mod ordering;
 mod product;
 mod quantized;
 mod reduce;
 mod scalar;
+mod spacing;
+mod special;
 mod window;
 
 pub use call::{Arg, Call, Declared};
 use driftscope_graph::{Builder, ValueId};
 
 use crate::error::Result;
+use crate::term::{Term, Terms};
 
 type One = fn(&mut Builder, &Call) -> Result<ValueId>;
 type Many = fn(&mut Builder, &Call) -> Result<Vec<ValueId>>;
+type Formula = for<'t> fn(&'t Terms, &Call) -> Result<Term<'t>>;
+type Formulas = for<'t> fn(&'t Terms, &Call) -> Result<Vec<Term<'t>>>;
 
 #[derive(Clone, Copy)]
 enum Emitter {
+    Formula(Formula),
+    Formulas(Formulas),
     One(One),
     Many(Many),
 }
@@ -58,13 +68,13 @@ pub struct Operator {
 }
 
 fn emitter(name: &str, overload: &str) -> Option<Emitter> {
-    let many = [attention::many, layers::many, layout::many, quantized::many, scalar::many, window::many];
+    let many =
+        [attention::many, indexing::many, layers::many, layout::many, quantized::many, scalar::many, window::many];
     let one = [
         arranging::one,
         attention::one,
         complex::one,
         create::one,
-        derived::one,
         elementwise::one,
         experts::one,
         indexing::one,
@@ -76,8 +86,21 @@ fn emitter(name: &str, overload: &str) -> Option<Emitter> {
         scalar::one,
         window::one,
     ];
+    let formulas = [matrices::formulas, ordering::formulas, spacing::formulas];
+    let formula = [
+        arranging::formula,
+        derived::formula,
+        losses::formula,
+        matrices::formula,
+        ordering::formula,
+        spacing::formula,
+        special::formula,
+    ];
     let many = reduce::many(name, overload).or_else(|| many.iter().find_map(|find| find(name)));
-    many.map(Emitter::Many).or_else(|| one.iter().find_map(|find| find(name)).map(Emitter::One))
+    many.map(Emitter::Many)
+        .or_else(|| one.iter().find_map(|find| find(name)).map(Emitter::One))
+        .or_else(|| formula.iter().find_map(|find| find(name)).map(Emitter::Formula))
+        .or_else(|| formulas.iter().find_map(|find| find(name)).map(Emitter::Formulas))
 }
 
 fn aliasing(name: &str) -> Aliasing {
@@ -85,9 +108,12 @@ fn aliasing(name: &str) -> Aliasing {
         "alias" | "detach" | "lift_fresh" | "view" | "_unsafe_view" | "view_as" | "expand" | "expand_as"
         | "broadcast_to" | "permute" | "transpose" | "swapaxes" | "t" | "numpy_T" | "mT" | "movedim" | "moveaxis"
         | "squeeze" | "unsqueeze" | "unflatten" | "select" | "slice" | "narrow" | "split" | "split_with_sizes"
-        | "chunk" | "tensor_split" | "unbind" | "diagonal" | "unfold" | "dropout" | "feature_dropout"
-        | "alpha_dropout" | "swapdims" | "positive" | "resolve_conj" | "resolve_neg" => Aliasing::View,
-        "reshape" | "reshape_as" | "flatten" | "ravel" | "contiguous" | "to" | "type_as" => Aliasing::ViewIfAlike,
+        | "chunk" | "tensor_split" | "unbind" | "diagonal" | "unfold" | "dropout" | "feature_dropout" | "hsplit"
+        | "vsplit" | "dsplit" | "atleast_1d" | "atleast_2d" | "atleast_3d" | "linalg_diagonal" | "mH" | "matrix_H"
+        | "adjoint" | "alpha_dropout" | "swapdims" | "positive" | "resolve_conj" | "resolve_neg" => Aliasing::View,
+        "reshape" | "reshape_as" | "resize_as" | "flatten" | "ravel" | "contiguous" | "to" | "type_as" => {
+            Aliasing::ViewIfAlike
+        }
         "as_strided" => Aliasing::Storage,
         "llama.update_cache" | "llama.update_cache_with_indices" => Aliasing::Writes(&["cache"]),
         "llama.sdpa_with_kv_cache" => Aliasing::Writes(&["key_cache", "value_cache"]),

@@ -20,12 +20,12 @@ pub fn one(name: &str) -> Option<One> {
             let product = matmul(b, x, weight)?;
             Ok(bias.map_or(product, |bias| b.binary(Binary::Add, product, bias)))
         },
-        "matmul" | "mm" | "bmm" | "mv" | "dot" => |b, c| matmul(b, c.input()?, second(c, 1)?),
+        "matmul" | "mm" | "bmm" | "mv" | "dot" | "vdot" => |b, c| matmul(b, c.input()?, second(c, 1)?),
         "_int_mm" => |b, c| {
             let sum = IntProduct { product: Product::MatMul, zero_points: [0; 2], accumulator_bits: 32 };
             Ok(b.add(Op::IntProduct(sum), &[c.input()?, second(c, 1)?]))
         },
-        "addmm" | "baddbmm" | "addmv" => add_product,
+        "addmm" | "baddbmm" | "addmv" | "addbmm" | "addr" => add_product,
         "outer" => |b, c| {
             let (column, row) = (b.reshape(c.input()?, &[Size::REST, Size::ONE]), second(c, 1)?);
             let (column, row) = (b.cast(column, c.dtype()), b.cast(row, c.dtype()));
@@ -36,6 +36,18 @@ pub fn one(name: &str) -> Option<One> {
             einsum(b, c.text("equation", "")?, &c.tensors("tensors")?)
         },
         "tensordot" => tensordot,
+        "inner" => |b, c| {
+            let (x, y) = (c.input()?, second(c, 1)?);
+            if rank(b, x)?.min(rank(b, y)?) == 0 {
+                Ok(b.binary(Binary::Mul, x, y))
+            } else {
+                contract(b, [x, y], &[(-1, -1)])
+            }
+        },
+        "linalg_multi_dot" => |b, c| {
+            let factors = c.tensors("tensors")?;
+            factors[1..].iter().try_fold(factors[0], |product, &next| matmul(b, product, next))
+        },
         "_trilinear" => |b, c| {
             c.ignore(&["unroll_dim"]);
             let (operands, axes) =
@@ -81,7 +93,11 @@ fn add_product(b: &mut Builder, c: &Call) -> Result<ValueId> {
     {
         return Ok(b.add(Op::Linear, &[left, weight, bias]));
     }
-    let product = matmul(b, left, right)?;
+    let product = match c.name() {
+        "addr" => einsum(b, "i,j->ij", &[left, right])?,
+        "addbmm" => einsum(b, "bik,bkj->ij", &[left, right])?,
+        _ => matmul(b, left, right)?,
+    };
     let product = scaled(b, product, alpha);
     if beta == 0.0 {
         return Ok(product);
@@ -91,12 +107,17 @@ fn add_product(b: &mut Builder, c: &Call) -> Result<ValueId> {
 }
 
 fn tensordot(b: &mut Builder, c: &Call) -> Result<ValueId> {
-    let operands = [c.input()?, second(c, 1)?];
+    let pairs = Vec::from_iter(c.ints("dims_self")?.into_iter().zip(c.ints("dims_other")?));
+    contract(b, [c.input()?, second(c, 1)?], &pairs)
+}
+
+/// Sums over these pairs of axes.
+fn contract(b: &mut Builder, operands: [ValueId; 2], pairs: &[(i64, i64)]) -> Result<ValueId> {
     let ranks = [rank(b, operands[0])?, rank(b, operands[1])?];
     require!(ranks.iter().all(|rank| (1..=26).contains(rank)), "its operands need 1 to 26 axes");
     let (left, mut right): (Vec<char>, Vec<char>) =
         (('A'..).take(ranks[0]).collect(), ('a'..).take(ranks[1]).collect());
-    for (own, other) in c.ints("dims_self")?.into_iter().zip(c.ints("dims_other")?) {
+    for &(own, other) in pairs {
         right[axis(other, ranks[1])?] = left[axis(own, ranks[0])?];
     }
     einsum(b, &format!("{},{}", String::from_iter(left), String::from_iter(right)), &operands)

@@ -3,10 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use driftscope_graph::{Builder, DType, Size, Tensor, ValueId};
+use driftscope_graph::{Builder, Size, Tensor, ValueId};
 
 use super::proto::Attribute;
-use super::stored::Store;
+use super::stored::{Element, Narrow, Store};
 use crate::compose::{axis, rank};
 use crate::error::Result;
 use crate::fold::Folder;
@@ -16,8 +16,8 @@ pub struct Context<'a, 'f> {
     pub opset: i64,
     pub store: Store<'a>,
     pub folder: RefCell<&'a mut Folder<'f>>,
-    /// The widths of integers that are narrower than the type that holds them.
-    pub narrow: RefCell<HashMap<ValueId, u32>>,
+    /// The values whose elements are narrower than the type that holds them.
+    pub narrow: RefCell<HashMap<ValueId, Narrow>>,
 }
 
 #[derive(Clone)]
@@ -127,8 +127,12 @@ impl<'c> Call<'c, '_, '_> {
         Self { op, inputs: inputs.to_vec(), ..self.clone() }
     }
 
+    pub fn element_of(&self, b: &Builder, value: ValueId) -> Element {
+        (b[value].dtype, self.context.narrow.borrow().get(&value).copied())
+    }
+
     /// The element type that an attribute names.
-    pub fn element(&self, name: &str) -> Result<Option<(DType, Option<u32>)>> {
+    pub fn element(&self, name: &str) -> Result<Option<Element>> {
         Some(self.int(name, 0)).filter(|&code| code != 0).map(super::stored::element_type).transpose()
     }
 }

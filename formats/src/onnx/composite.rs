@@ -5,15 +5,28 @@ use driftscope_graph::{Builder, DType, Op, Size, ValueId};
 
 use super::call::Call;
 use super::{Many, One};
-use crate::compose::{
-    axis, gather_along, indices_along, noise, padded, rank, scaled, shape, squeeze, unsqueeze, windows,
-};
+use crate::compose::{axis, gather_along, indices_along, noise, padded, rank, scaled, shape, statistics, windows};
 use crate::error::Result;
+use crate::statistics::{Runs, class_loss, log_determinant};
+use crate::term::formula;
 
 pub fn one(op: &str) -> Option<One> {
     Some(match op {
         "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" | "Bernoulli" => random,
         "NegativeLogLikelihoodLoss" => |b, c| loss(b, c, c.input(0)?),
+        "Det" => |b, c| {
+            formula(b, |t| {
+                let a = t.of(c.input(0)?);
+                let [sign, log] = log_determinant(a.cast(DType::F64))?;
+                Ok((sign * log.exp()).cast(a.dtype()).value)
+            })
+        },
+        "MeanVarianceNormalization" => |b, c| {
+            let (x, rank) = (c.input(0)?, rank(b, c.input(0)?)?);
+            let axes = c.ints("axes").unwrap_or(vec![0, 2, 3]).into_iter().map(|own| axis(own, rank));
+            let [mean, factor] = statistics(b, x, &axes.collect::<Result<Vec<_>>>()?, true, 0.0);
+            Ok(formula(b, |t| ((t.of(x) - t.of(mean)) / (1.0 / t.of(factor) + 1e-9)).value))
+        },
         "LRN" => |b, c| {
             let (x, size, rank) = (c.input(0)?, c.count("size", 0)?, rank(b, c.input(0)?)?);
             let amounts =
@@ -101,9 +114,13 @@ pub fn one(op: &str) -> Option<One> {
 }
 
 pub fn many(op: &str) -> Option<Many> {
-    (op == "SoftmaxCrossEntropyLoss").then_some(|b, c| {
-        let logs = b.add(Op::Softmax { axis: 1, kind: SoftmaxKind::Log }, &[c.input(0)?]);
-        Ok(vec![loss(b, c, logs)?, logs])
+    Some(match op {
+        "SoftmaxCrossEntropyLoss" => |b, c| {
+            let logs = b.add(Op::Softmax { axis: 1, kind: SoftmaxKind::Log }, &[c.input(0)?]);
+            Ok(vec![loss(b, c, logs)?, logs])
+        },
+        "Unique" => unique,
+        _ => return None,
     })
 }
 
@@ -126,29 +143,30 @@ fn random(b: &mut Builder, c: &Call) -> Result<ValueId> {
     Ok(b.cast(drawn, dtype))
 }
 
-/// The negated `logs` of each target's class.
 fn loss(b: &mut Builder, c: &Call, logs: ValueId) -> Result<ValueId> {
-    let (targets, dtype) = (b.cast(c.input(1)?, DType::I64), b[logs].dtype);
-    let counts = b.compare_scalar(
-        Compare::NotEqual,
-        targets,
-        c.attribute("ignore_index").map_or(f64::MIN, |own| own.int as f64),
-    );
-    let (first, zero) = (b.size_value(Size::ZERO), b.scalar(dtype, 0.0));
-    let targets = b.select(counts, targets, first);
-    let weights = c
-        .optional(2)
-        .map(|by_class| b.add(Op::Gather { axis: 0 }, &[by_class, targets]))
-        .unwrap_or_else(|| b.scalar(dtype, 1.0));
-    let (weights, column) = (b.select(counts, weights, zero), unsqueeze(b, targets, 1)?);
-    let picked = gather_along(b, logs, 1, column)?;
-    let picked = squeeze(b, picked, &[1])?;
-    let weighted = b.binary(Binary::Mul, picked, weights);
-    let (each, axes) = (b.unary(Unary::Neg, weighted), Vec::from_iter(0..rank(b, targets)?));
-    let [total, weight] = [each, weights].map(|own| b.reduce(Reduce::Sum, own, &axes, false));
-    Ok(match c.text("reduction", "mean") {
-        "none" => each,
-        "sum" => total,
-        _ => b.binary(Binary::Div, total, weight),
+    let ignored = c.attribute("ignore_index").map_or(f64::MIN, |own| own.int as f64);
+    formula(b, |t| {
+        let [each, weights] = class_loss(t.of(logs), t.of(c.input(1)?), c.optional(2).map(|own| t.of(own)), ignored)?;
+        let result = match c.text("reduction", "mean") {
+            "none" => each,
+            "sum" => each.over_all(Reduce::Sum)?,
+            _ => each.over_all(Reduce::Sum)? / weights.over_all(Reduce::Sum)?,
+        };
+        Ok(result.value)
+    })
+}
+
+fn unique(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
+    supported!(c.attribute("axis").is_none(), "distinct slices along an axis are not supported");
+    formula(b, |t| {
+        let x = t.of(c.input(0)?).flat();
+        let [order_of, pick] = [Op::ArgSort { descending: false, axis: 0 }, Op::Gather { axis: 0 }];
+        let mut runs = Runs::new(t, x, x.apply(order_of.clone(), &[]));
+        if !c.flag("sorted", true) {
+            let order = runs.starts.apply(order_of.clone(), &[]);
+            runs.inverse = order.apply(order_of, &[]).apply(pick.clone(), &[runs.inverse]);
+            [runs.starts, runs.counts] = [runs.starts, runs.counts].map(|own| own.apply(pick.clone(), &[order]));
+        }
+        Ok([x.apply(pick, &[runs.starts]), runs.starts, runs.inverse, runs.counts].map(|own| own.value).to_vec())
     })
 }

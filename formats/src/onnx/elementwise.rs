@@ -1,10 +1,11 @@
 //! Operators that work element by element.
 
 use driftscope_graph::op::{Binary, Compare, Unary};
-use driftscope_graph::{Builder, DType, ValueId};
+use driftscope_graph::{Builder, DType, Op, ValueId};
 
 use super::One;
 use super::call::Call;
+use super::stored::{Element, Narrow};
 use crate::compose::scaled;
 use crate::error::Result;
 
@@ -91,11 +92,9 @@ pub fn one(op: &str) -> Option<One> {
         "Where" => |b, c| Ok(b.select(c.input(0)?, c.input(1)?, c.input(2)?)),
         "Cast" | "CastLike" => |b, c| {
             c.ignore(&["saturate", "round_mode"]);
-            let like = c.optional(1).map(|like| (b[like].dtype, c.context.narrow.borrow().get(&like).copied()));
-            let Some((dtype, None)) = c.element("to")?.or(like) else {
-                unsupported!("casts to types below 8 bits are not supported")
-            };
-            Ok(b.cast(c.input(0)?, dtype))
+            let like = c.optional(1).map(|like| c.element_of(b, like));
+            let Some(element) = c.element("to")?.or(like) else { refuse!("it names no type") };
+            Ok(converted(b, c, c.input(0)?, element))
         },
         "Gelu" => {
             |b, c| unary(b, c, if c.text("approximate", "none") == "tanh" { Unary::GeluTanh } else { Unary::Gelu })
@@ -161,6 +160,24 @@ pub fn one(op: &str) -> Option<One> {
         },
         _ => return None,
     })
+}
+
+pub fn converted(b: &mut Builder, c: &Call, x: ValueId, (dtype, narrow): Element) -> ValueId {
+    let mut result = b.cast(x, dtype);
+    match narrow {
+        None if c.element_of(b, x).1.is_some() => return b.add(Op::Identity, &[result]),
+        None => return result,
+        Some(Narrow::Float(format)) => {
+            result = b.unary(Unary::Minifloat { format, saturates: c.flag("saturate", true) }, result);
+        }
+        Some(Narrow::Bits(bits)) => {
+            for shift in [Binary::ShiftLeft, Binary::ShiftRight] {
+                result = b.with_scalar(shift, result, (8 - bits).into());
+            }
+        }
+    }
+    c.context.narrow.borrow_mut().extend(narrow.map(|narrow| (result, narrow)));
+    result
 }
 
 fn unary(b: &mut Builder, c: &Call, op: Unary) -> Result<ValueId> {

@@ -186,6 +186,8 @@ pub fn read(
     let is_cut = model.graph.as_mut().is_some_and(|graph| cut(graph, until));
     let opset =
         model.opsets.iter().find(|opset| ["", "ai.onnx"].contains(&opset.domain.as_str())).map(|opset| opset.version);
+    // A model of other domains' operators alone names no version of the standard ones.
+    let opset = opset.or(model.opsets.first().map(|_| NEWEST_OPSET));
     let (Some(source), Some(opset)) = (&model.graph, opset) else {
         refuse!("this ONNX file is truncated: it has no graph or no opset")
     };

@@ -10,6 +10,7 @@ use driftscope_graph::{Builder, DType, Encoding, Granularity, Op, Size, Tensor, 
 use super::One;
 use super::call::Call;
 use super::fused::plus;
+use super::stored::Narrow;
 use crate::bytes::unpacked;
 use crate::compose::{axis, rank, shape};
 use crate::error::Result;
@@ -154,8 +155,10 @@ fn gather_blocks(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let (stored, data, scales) = (c.input(0)?, c.required(b, c.input(0)?)?, c.required(b, c.input(2)?)?);
     let [along, quantized] =
         [("gather_axis", 0), ("quantize_axis", 1)].map(|(key, default)| axis(c.int(key, default), data.rank()));
-    let (zeros, narrow) =
-        (c.optional(3).map(|own| c.required(b, own)).transpose()?, c.context.narrow.borrow().get(&stored).copied());
+    let (zeros, narrow) = (
+        c.optional(3).map(|own| c.required(b, own)).transpose()?,
+        c.element_of(b, stored).1.and_then(Narrow::integer_bits),
+    );
     let (bits, quantized, mut block) = (narrow.unwrap_or(bits_of(c)?), quantized?, vec![1; rank(b, stored)?]);
     *block.get_mut(quantized).ok_or_else(|| problem!("it needs a table"))? = c.count("block_size", 128)?;
     let (codes, zero_points) = if narrow.is_some() {

@@ -8,8 +8,10 @@ use driftscope_graph::op::{Binary, IntProduct, Product, Reduce, Unary};
 use driftscope_graph::{Builder, DType, Encoding, Granularity, Op, Size, ValueId};
 
 use super::call::Call;
+use super::elementwise::converted;
+use super::stored::{Element, Narrow};
 use super::{Many, One};
-use crate::compose::{axis, rank, shape};
+use crate::compose::{axis, interleave, rank, shape};
 use crate::error::Result;
 
 pub fn one(op: &str) -> Option<One> {
@@ -79,7 +81,7 @@ fn encoding(
     x: ValueId,
     position: usize,
     along: i64,
-    (dtype, bits): (DType, Option<u32>),
+    (dtype, narrow): Element,
 ) -> Result<Arc<Encoding>> {
     let (scales, block) = (c.required(b, c.input(position)?)?, c.int("block_size", 0));
     let zero_points = c
@@ -103,7 +105,7 @@ fn encoding(
         .integer_range()
         .filter(|_| dtype.size() <= 4)
         .ok_or_else(|| problem!("codes of type {dtype} are not supported"))?;
-    let dropped = bits.map_or(0, |bits| 8 - bits);
+    let dropped = narrow.and_then(Narrow::integer_bits).map_or(0, |bits| 8 - bits);
     Ok(Arc::new(Encoding {
         dtype,
         min: (min >> dropped) as i32,
@@ -115,13 +117,33 @@ fn encoding(
     }))
 }
 
-fn element(b: &Builder, c: &Call, codes: ValueId) -> (DType, Option<u32>) {
-    (b[codes].dtype, c.context.narrow.borrow().get(&codes).copied())
+/// The scale at `position`, shaped to meet `x`. Codes that are floats have no encoding, so they are only run.
+fn float_scale(b: &mut Builder, c: &Call, x: ValueId, position: usize, along: i64) -> Result<ValueId> {
+    let (scale, rank) = (b.cast(c.input(position)?, DType::F32), rank(b, x)?);
+    let has_offset = c.optional(position + 1).map(|zero| c.required(b, zero)).transpose()?;
+    require!(
+        has_offset.is_none_or(|zero| zero.values::<f32>().iter().all(|&own| own == 0.0)),
+        "floats have no zero point"
+    );
+    if b[scale].shape().is_some_and(|shape| shape.iter().all(|&size| size == 1)) {
+        return Ok(b.reshape(scale, &[]));
+    }
+    let axis = axis(along, rank)?;
+    if c.int("block_size", 0) == 0 {
+        return Ok(b.along_axis(scale, axis, rank));
+    }
+    let (each, length) = (interleave(b, scale, axis, c.count("block_size", 1)?.into())?, b.size(x, axis));
+    Ok(b.narrow(each, axis, Size::ZERO, length))
 }
 
 fn quantize(b: &mut Builder, c: &Call, x: ValueId, position: usize) -> Result<ValueId> {
     let stated = c.element("output_dtype")?;
-    let element = c.optional(position + 1).map(|zero| element(b, c, zero)).or(stated).unwrap_or((DType::U8, None));
+    let element = c.optional(position + 1).map(|zero| c.element_of(b, zero)).or(stated).unwrap_or((DType::U8, None));
+    if let (_, Some(Narrow::Float(_))) = element {
+        let (scale, x) = (float_scale(b, c, x, position, c.int("axis", 1))?, b.cast(x, DType::F32));
+        let steps = b.binary(Binary::Div, x, scale);
+        return Ok(converted(b, c, steps, element));
+    }
     let (encoding, x) = (encoding(b, c, x, position, c.int("axis", 1), element)?, b.cast(x, DType::F32));
     let codes = b.add(Op::Quantize(encoding), &[x]);
     c.context.narrow.borrow_mut().extend(element.1.map(|bits| (codes, bits)));
@@ -131,9 +153,13 @@ fn quantize(b: &mut Builder, c: &Call, x: ValueId, position: usize) -> Result<Va
 /// The input at `position`, which its scale and zero point follow.
 fn dequantize(b: &mut Builder, c: &Call, position: usize, along: i64) -> Result<ValueId> {
     let (codes, scale) = (c.input(position)?, c.input(position + 1)?);
+    if let (_, Some(Narrow::Float(_))) = c.element_of(b, codes) {
+        let scale = float_scale(b, c, codes, position + 1, along)?;
+        return Ok(b.binary(Binary::Mul, codes, scale));
+    }
     let is_computed = c.constant(b, scale).is_none() && !matches!(b[b.graph().skip_identities(scale)].op, Op::Input);
     if !is_computed || b[scale].rank() != Some(0) {
-        let encoding = encoding(b, c, codes, position + 1, along, element(b, c, codes))?;
+        let encoding = encoding(b, c, codes, position + 1, along, c.element_of(b, codes))?;
         return Ok(rows_of_reals(b, codes, &encoding).unwrap_or_else(|| b.add(Op::Dequantize(encoding), &[codes])));
     }
     let steps = centred(b, codes, c.optional(position + 2));

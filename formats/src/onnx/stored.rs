@@ -4,31 +4,58 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
 
+use driftscope_graph::op::Minifloat;
 use driftscope_graph::{DType, Tensor, element_count};
 
 use super::proto::{self, lookup};
-use crate::bytes::Bytes;
+use crate::bytes::{Bytes, unpacked};
 use crate::error::Result;
 
-/// A type that holds the element type, and its width if that is less than a byte.
-pub fn element_type(code: i64) -> Result<(DType, Option<u32>)> {
-    let dtype = match code {
-        1 => DType::F32,
-        2 | 21 | 25 => DType::U8,
-        3 | 22 | 26 => DType::I8,
-        4 => DType::U16,
-        5 => DType::I16,
-        6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
-        10 => DType::F16,
-        11 => DType::F64,
-        16 => DType::BF16,
+/// An element type that tensors hold in a wider one.
+#[derive(Clone, Copy)]
+pub enum Narrow {
+    /// An integer of this many bits, in a byte.
+    Bits(u32),
+    Float(Minifloat),
+}
+
+impl Narrow {
+    pub fn integer_bits(self) -> Option<u32> {
+        if let Self::Bits(bits) = self { Some(bits) } else { None }
+    }
+}
+
+/// The type that holds an element type, and how that is narrower.
+pub type Element = (DType, Option<Narrow>);
+
+pub fn element_type(code: i64) -> Result<Element> {
+    let plain = |dtype| (dtype, None);
+    let float = |format| (DType::F32, Some(Narrow::Float(format)));
+    Ok(match code {
+        1 => plain(DType::F32),
+        2 => plain(DType::U8),
+        3 => plain(DType::I8),
+        4 => plain(DType::U16),
+        5 => plain(DType::I16),
+        6 => plain(DType::I32),
+        7 => plain(DType::I64),
+        9 => plain(DType::Bool),
+        10 => plain(DType::F16),
+        11 => plain(DType::F64),
+        16 => plain(DType::BF16),
+        17 => float(Minifloat::E4M3),
+        18 => float(Minifloat::E4M3Uz),
+        19 => float(Minifloat::E5M2),
+        20 => float(Minifloat::E5M2Uz),
+        21 => (DType::U8, Some(Narrow::Bits(4))),
+        22 => (DType::I8, Some(Narrow::Bits(4))),
+        23 => float(Minifloat::E2M1),
+        25 => (DType::U8, Some(Narrow::Bits(2))),
+        26 => (DType::I8, Some(Narrow::Bits(2))),
         _ => unsupported!(
-            "element type {code} (text, complex, an 8-bit float or a wide unsigned integer) is not supported"
+            "element type {code} (text, complex, a bare exponent or a wide unsigned integer) is not supported"
         ),
-    };
-    Ok((dtype, if code > 24 { Some(2) } else { (code > 20).then_some(4) }))
+    })
 }
 
 pub struct Store<'a> {
@@ -66,7 +93,8 @@ impl<'a> Store<'a> {
     }
 
     pub fn tensor(&self, stored: &proto::Tensor) -> Result<Tensor> {
-        let (dtype, bits) = element_type(stored.element.into())?;
+        let (held, narrow) = element_type(stored.element.into())?;
+        let dtype = if narrow.is_some() { DType::U8 } else { held };
         let shape = stored.shape.iter().map(|&size| Ok(size.try_into()?)).collect::<Result<Vec<usize>>>()?;
         let listed = match dtype {
             DType::F32 => Tensor::vector(stored.floats.clone()),
@@ -84,8 +112,14 @@ impl<'a> Store<'a> {
             _ => listed,
         };
         let count = element_count(&shape)?;
-        let elements =
-            bits.map_or(elements.clone(), |bits| crate::bytes::unpacked(elements.bytes(), bits, dtype, count));
+        let elements = match narrow {
+            None => elements,
+            Some(Narrow::Bits(bits)) => unpacked(elements.bytes(), bits, held, count),
+            Some(Narrow::Float(format)) => {
+                let codes = unpacked(elements.bytes(), format.bits(), DType::U8, count);
+                Tensor::vector(codes.bytes().iter().map(|&code| format.decode(code)).collect())
+            }
+        };
         // External data with no length runs to the end of its file.
         Ok(elements
             .strided(&[count], &[1], 0)

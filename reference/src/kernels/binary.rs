@@ -90,7 +90,7 @@ macro_rules! with_number {
 pub(super) use with_number;
 
 #[inline(always)]
-fn zip<T: Element, U: Element>(a: &Tensor, b: &Tensor, function: impl Fn(T, T) -> U + Sync) -> Result<Tensor> {
+pub fn zip<T: Element, U: Element>(a: &Tensor, b: &Tensor, function: impl Fn(T, T) -> U + Sync) -> Result<Tensor> {
     let shape = broadcast_shape(&[a.shape(), b.shape()])?;
     let walk = Walk::broadcast(&shape, [a.shape(), b.shape()]);
     let (a, b, steps) = (a.values::<T>(), b.values::<T>(), walk.inner_strides());

@@ -11,6 +11,7 @@ mod gated;
 mod indexing;
 mod integer;
 mod layout;
+mod matrix;
 mod normalize;
 mod overflow;
 mod pool;
@@ -20,6 +21,7 @@ mod random;
 mod reduce;
 mod resize;
 mod sequence;
+mod special;
 pub mod unary;
 
 use driftscope_graph::op::{IntProduct, Product};
@@ -93,6 +95,8 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
             gated::gated(own, [x, weight, bias, state, lengths, peepholes])
         }
         (Op::Fourier { inverse }, [x]) => sequence::fourier(*inverse, x),
+        (Op::Special(function), [x, n]) => special::special(*function, x, n),
+        (Op::Matrix(function), [a, b @ ..]) => matrix::on_each(*function, a, b.first().unwrap_or(a)),
 
         (Op::BatchNorm { epsilon }, [x, mean, variance, weight, bias]) => {
             normalize::batch_norm(*epsilon, x, [mean, variance, weight, bias])

@@ -44,6 +44,7 @@ pub fn apply(op: Unary, x: f64) -> f64 {
         Unary::Log1p => libm::log1p(x),
         Unary::Log2 => libm::log2(x),
         Unary::LogSigmoid => -softplus(-x),
+        Unary::Minifloat { format, saturates } => format.round(x, saturates),
         Unary::Mish => x * libm::tanh(softplus(x)),
         Unary::Neg => -x,
         Unary::Not => f64::from(u8::from(x == 0.0)),

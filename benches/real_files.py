@@ -41,7 +41,8 @@ LLAMA_NAMES = {
     "model.": "",
 }
 CACHED = "-kv --use_sdpa_with_kv_cache"
-LLAMA_FORMS = {"plain": "", "cache": CACHED, "quantized": f"{CACHED} --quantize_kv_cache -qmode int8 -E 8,0"}
+WEIGHTS = f"{CACHED} -qmode int8 -E 8,0"
+LLAMA_FORMS = {"plain": "", "cache": CACHED, "int8": WEIGHTS, "int8-cache": f"{WEIGHTS} --quantize_kv_cache"}
 
 
 @dataclass
@@ -99,13 +100,13 @@ def from_export_llama(data: Path) -> Iterator[File]:
             command = "-m executorch.examples.models.llama.export_llama --checkpoint llama.pth --params llama.json"
             subprocess.run([sys.executable, *f"{command} {options} -n {path.name}".split()], cwd=data, check=True)
         feed = {"tokens": TOKENS} | ({"position": np.array([0])} if options else {})
-        yield File(f"export_llama, {form}", path, feed, data / "cache.pte" if form == "quantized" else None)
+        yield File(f"export_llama, {form}", path, feed, data / "cache.pte" if "int8" in form else None)
 
 
 def in_own_runtime(file: File) -> np.ndarray:
     if file.path.suffix == ".pte":
         method = Runtime.get().load_program(file.path).load_method("forward")
-        return np.array(method.execute([torch.from_numpy(own) for own in file.feed.values()])[0])
+        return np.array(method.execute([torch.from_numpy(own) for own in file.feed.values()])[0].numpy())
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return np.array(onnxruntime.InferenceSession(file.path, options).run(None, file.feed)[0])
@@ -126,7 +127,7 @@ def holds(driftscope: str, file: File, scratch: Path) -> bool:
     report = subprocess.run([driftscope, "diff", file.float_model, file.path, *options], stdout=subprocess.PIPE)
     findings = json.loads(report.stdout)["findings"]
     for finding in findings[:3]:
-        print(f"  {finding['kind']} at {finding['nodes'][0]['name']}, of {len(finding['nodes'])} nodes", flush=True)
+        print(f"  {finding['kind']} at {finding['nodes'][0]}, of {len(finding['nodes'])} nodes", flush=True)
     return bool(findings)
 
 

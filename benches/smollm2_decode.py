@@ -1,7 +1,8 @@
 """`decode` on SmolLM2: python -m benches.smollm2_decode DRIFTSCOPE DATA_DIR
 
-Exits 1 unless the healthy export passes at 80 dB within a minute, a layer whose cache is not written is named, and on
-htp:16a4w for the SA8295 the weights are blamed and the 16-bit matmuls refused.
+Exits 1 unless the healthy export passes at 80 dB in twice the time of PyTorch's cached steps and whole pass, a layer
+whose cache is not written is named, and on htp:16a4w for the SA8295 the weights are blamed and the 16-bit matmuls
+refused.
 """
 
 import json
@@ -11,7 +12,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import transformers
 
 from benches.workloads import exported
 from fixtures.saving import save_program
@@ -43,13 +46,26 @@ def decoded(driftscope: str, graph: Path, *arguments: str) -> tuple[float, float
     return seconds, db, errors
 
 
+@torch.no_grad()
+def seconds_in_pytorch(tokens: torch.Tensor) -> float:
+    """A cached step for each token, and all of them in one pass. The model is loaded and warm."""
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").float()
+    model(tokens[:, :4])
+    start, steps = time.perf_counter(), tokens.shape[1] - 1
+    model.generate(tokens[:, :1], max_new_tokens=steps, min_new_tokens=steps, do_sample=False)
+    model(tokens, use_cache=False)
+    return time.perf_counter() - start
+
+
 def main() -> int:
     if len(sys.argv) != 3:
         sys.exit(__doc__)
     driftscope, folder = sys.argv[1], exported("smollm2", Path(sys.argv[2]))
     tokens = f"--tokens={folder / 'tokens.npy'}"
-    seconds, db, errors = decoded(driftscope, folder / "decode.pt2", tokens)
-    met = [seconds < 60 and db >= 80 and not errors]
+    seconds, db, errors = decoded(driftscope, folder / "decode.pt2", tokens, "--prompt-len=1")
+    peer = seconds_in_pytorch(torch.from_numpy(np.load(folder / "tokens.npy")).view(1, -1))
+    print(f"{seconds / peer:.2f} times as long as PyTorch's {peer:.1f} s", flush=True)
+    met = [seconds <= 2 * peer and db >= 80 and not errors]
     errors = decoded(driftscope, unwritten(folder), tokens)[2]
     met.append([(each["kind"], each["evidence"].get("layers")) for each in errors] == [("kv-stale", [BROKEN_LAYER])])
     text = [f"--prompt={PROMPT}", "--chat", f"--tokenizer={folder / 'tokenizer.json'}"]

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use driftscope_analysis::report::Report;
 use driftscope_analysis::{
-    AnalysisError, DecodeJob, DumpedTensor, Feeding, Io, Job, Model, Progress, Purpose, StepFolder, Thresholds,
+    AnalysisError, DecodeJob, DumpedTensor, Feeding, Io, Job, Model, Progress, Purpose, SampleSource, StepFolder,
+    Thresholds,
 };
 use driftscope_formats::{Artifact, Dump, Dumped, Reading, read_tensors, write_atomically};
+use driftscope_graph::Tensor;
 
 use crate::setup::{Setup, failure, file_name, files_in, read_text};
 use crate::text::{Tokenizer, text_files};
@@ -22,6 +24,12 @@ pub struct DecodeOptions {
     pub prefill: Option<PathBuf>,
     /// A graph without a cache. With none, the prefill graph is the truth.
     pub reference: Option<PathBuf>,
+    /// Runs once on the setup's inputs, and its outputs go to every call.
+    pub encoder: Option<PathBuf>,
+    /// Turns tokens into the embeddings that the graphs take.
+    pub embedding: Option<PathBuf>,
+    /// Whether the tokens are repeated until the context is full.
+    pub to_end: bool,
     /// The prefill method of a `.pte`. The decode method is the setup's.
     pub prefill_method: Option<String>,
     /// A file of token ids, or of text. Either this or a prompt is needed.
@@ -37,7 +45,7 @@ pub struct DecodeOptions {
     /// A folder of `step_N` folders.
     pub dump: Option<PathBuf>,
     pub targets: Vec<String>,
-    /// Its calibration is files of tokens or of text. Its inputs are not used.
+    /// Its calibration is files of tokens or of text. Its inputs are the encoder's, or are the same in every call.
     pub setup: Setup,
     pub thresholds: Thresholds,
     pub diagnose: bool,
@@ -51,6 +59,9 @@ impl DecodeOptions {
             decode: decode.into(),
             prefill: None,
             reference: None,
+            encoder: None,
+            embedding: None,
+            to_end: false,
             prefill_method: None,
             tokens: None,
             prompt_len: None,
@@ -91,6 +102,38 @@ fn open(setup: &Setup, path: &Path, method: Option<String>) -> Result<(String, A
     Ok((label, artifact))
 }
 
+/// A file of its own, or else a method of the decode graph's file.
+fn companion(
+    options: &DecodeOptions,
+    setup: &Setup,
+    path: Option<&Path>,
+    word: &str,
+) -> Result<Option<(String, Artifact)>, Error> {
+    let own = path.unwrap_or(&options.decode);
+    let method = method(own, &[word]);
+    (path.is_some() || method.is_some()).then(|| open(setup, own, method)).transpose()
+}
+
+/// The encoder's first sample, or else all the tensors of the files.
+fn read_inputs(
+    setup: &Setup,
+    encoder: Option<&Artifact>,
+    progress: &dyn Progress,
+) -> Result<Vec<(String, Tensor)>, Error> {
+    if let Some(encoder) = encoder {
+        let sample = setup.inputs(encoder, progress)?.load(0).map_err(Error::of)?;
+        return Ok(encoder.graph.inputs.iter().map(|input| input.name.clone()).zip(sample).collect());
+    }
+    setup.spare(&setup.inputs)?;
+    let mut all = Vec::new();
+    for path in &setup.inputs {
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let tensors = read_tensors(path).map_err(Error::of)?.into_iter();
+        all.extend(tensors.map(|(name, tensor)| (name.unwrap_or_else(|| stem.to_string()), tensor)));
+    }
+    Ok(all)
+}
+
 fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>) -> Result<Vec<i64>, Error> {
     if !text_files(&[path.to_owned()]).0.is_empty() {
         return tokenizer.ok_or_else(|| Error::in_file(path, "a text needs --tokenizer"))?.tokens(&read_text(path)?);
@@ -99,9 +142,8 @@ fn read_tokens(path: &Path, tokenizer: Option<&Tokenizer>) -> Result<Vec<i64>, E
     tensors.sort_by_key(|(name, _)| {
         !name.as_ref().is_some_and(|name| name.contains("input_ids") || name.contains("token"))
     });
-    let is_one_row = |tensor: &driftscope_graph::Tensor| {
-        !tensor.dtype().is_float() && tensor.shape().iter().filter(|&&size| size != 1).count() <= 1
-    };
+    let is_one_row =
+        |tensor: &Tensor| !tensor.dtype().is_float() && tensor.shape().iter().filter(|&&size| size != 1).count() <= 1;
     let tokens =
         tensors.first().filter(|(_, tensor)| is_one_row(tensor)).map(|(_, tensor)| tensor.values::<i64>().into_owned());
     tokens
@@ -160,6 +202,9 @@ fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> R
         .then(|| open(setup, prefill_path, prefill_method))
         .transpose()?;
     let reference = options.reference.as_deref().map(|path| open(setup, path, None)).transpose()?;
+    let encoder = companion(options, setup, options.encoder.as_deref(), "encoder")?;
+    let embedding = companion(options, setup, options.embedding.as_deref(), "embed")?;
+    let inputs = read_inputs(setup, encoder.as_ref().map(|(_, artifact)| artifact), progress)?;
     let io = options
         .io
         .as_ref()
@@ -168,6 +213,8 @@ fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> R
     let (tokens, note) = match (&options.tokens, options.prompt.as_ref().zip(tokenizer.as_ref())) {
         (Some(path), _) => (read_tokens(path, tokenizer.as_ref())?, None),
         (_, Some((prompt, tokenizer))) if options.chat => tokenizer.chat(prompt)?,
+        // The tokenizer would close the prompt as it does the encoder's text.
+        (_, Some((prompt, tokenizer))) if !inputs.is_empty() => (tokenizer.encoded(prompt, false)?, None),
         (_, Some((prompt, tokenizer))) => (tokenizer.tokens(prompt)?, None),
         _ => return Err(Error::of("give --tokens, or --prompt with --tokenizer")),
     };
@@ -198,11 +245,22 @@ fn measure(options: &DecodeOptions, setup: &Setup, progress: &dyn Progress) -> R
         purpose: Purpose::Diff,
         progress,
     };
-    let [prefill, reference] =
-        [&prefill, &reference].map(|own| own.as_ref().map(|(label, artifact)| Model { label, graph: &artifact.graph }));
+    let [prefill, reference, encoder, embedding] = [&prefill, &reference, &encoder, &embedding]
+        .map(|own| own.as_ref().map(|(label, artifact)| Model { label, graph: &artifact.graph }));
     let dump = dump.as_ref().map(|(name, steps)| (name.as_str(), steps.as_slice()));
-    let job =
-        DecodeJob { job, prefill, reference, feeding, io: &io.unwrap_or_default(), dump, calibration: &calibration };
+    let job = DecodeJob {
+        job,
+        prefill,
+        reference,
+        encoder,
+        embedding,
+        inputs: &inputs,
+        feeding,
+        to_end: options.to_end,
+        io: &io.unwrap_or_default(),
+        dump,
+        calibration: &calibration,
+    };
     let mut report = driftscope_analysis::decode(&job).map_err(|error| explained(&options.decode, error))?;
     report.notes.extend(note);
     Ok(report)

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use driftscope_analysis::{AnalysisError, Progress, SampleSource, whole_sequence_inputs};
+use driftscope_analysis::{AnalysisError, Progress, SampleSource, text_samples};
 use driftscope_formats::{Artifact, Samples};
 use driftscope_graph::{ErrorKind, Graph, Tensor};
 use driftscope_media::Preprocess;
@@ -35,15 +35,17 @@ fn read_preprocess(path: &Path) -> Result<Preprocess, Error> {
 }
 
 /// An encoder's text has a sentence a line. A language model's is cut into as many samples as it fills.
-fn of_text(path: &Path, tokenizer: &Tokenizer, artifact: &Artifact) -> Result<Samples, Error> {
+fn of_text(path: &Path, tokenizer: &Tokenizer, artifact: &Artifact, is_calibration: bool) -> Result<Samples, Error> {
     if !is_json_lines(path) && !tokenizer.closes_sentences() {
-        let windows = whole_sequence_inputs(&artifact.graph, &tokenizer.tokens(&read_text(path)?)?);
-        let windows = windows.map_err(|error| failure(&artifact.path, error))?;
-        return if windows.is_empty() {
-            Err(Error::in_file(path, "this text is empty"))
-        } else {
-            Ok(Samples::of(windows))
-        };
+        // Only calibration can be given buffers: a second artifact would not get them.
+        let made = text_samples(&artifact.graph, &tokenizer.tokens(&read_text(path)?)?, is_calibration);
+        let made = made.map_err(|error| failure(&artifact.path, error))?;
+        if made.samples.is_empty() {
+            return Err(Error::in_file(path, "this text is empty"));
+        }
+        let mut samples = Samples::of(made.samples);
+        samples.notes.extend(made.note);
+        return Ok(samples);
     }
     let (encoder, mut lines, mut cut) = (Encoder::new(&artifact.graph, &artifact.path, tokenizer)?, Vec::new(), 0);
     for sentence in read_sentences(path)? {
@@ -96,7 +98,7 @@ impl Setup {
         self.spare(&texts)?;
         let mut all = Samples::of(Vec::new());
         for path in texts {
-            all = all.followed_by(of_text(&path, &tokenizer, artifact)?);
+            all = all.followed_by(of_text(&path, &tokenizer, artifact, std::ptr::eq(paths, &*self.calibration))?);
         }
         Ok(if others.is_empty() {
             all

@@ -28,6 +28,21 @@ const FAMILIES: [(&str, &str, &str); 3] = [
 const USUAL_LENGTH: usize = 512;
 /// A template is a small program from the user's files, so it gets a budget of instructions and no access to anything.
 const TEMPLATE_FUEL: u64 = 1_000_000;
+/// The date that Llama 3's templates fall back on.
+const TEMPLATE_DATE: jiff::civil::Date = jiff::civil::date(2024, 7, 26);
+
+fn refusal(message: String) -> minijinja::Error {
+    minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message)
+}
+
+fn generation_tags_as_blocks(template: &str) -> String {
+    let as_block = |piece: &str| match piece.split("%}").next().unwrap_or_default().trim_matches(['-', '+', ' ']) {
+        "generation" => piece.replacen("generation", "if true", 1),
+        "endgeneration" => piece.replacen("endgeneration", "endif", 1),
+        _ => piece.to_owned(),
+    };
+    Vec::from_iter(template.split("{%").map(as_block)).join("{%")
+}
 
 #[derive(Clone)]
 pub struct Tokenizer {
@@ -53,7 +68,7 @@ impl Tokenizer {
         Ok(Self { path: path.to_owned(), inner, config: config.unwrap_or_default(), padding })
     }
 
-    fn encoded(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>, Error> {
+    pub fn encoded(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<i64>, Error> {
         let encoding = self
             .inner
             .encode(text, adds_special_tokens)
@@ -121,6 +136,12 @@ impl Tokenizer {
         jinja.set_trim_blocks(true);
         jinja.set_lstrip_blocks(true);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        jinja.add_function("strftime_now", |format: &str| {
+            jiff::fmt::strtime::format(format, TEMPLATE_DATE.at(0, 0, 0, 0)).map_err(|error| refusal(error.to_string()))
+        });
+        jinja.add_function("raise_exception", |message: String| Err::<(), _>(refusal(message)));
+        // transformers marks the assistant's turns with a tag of its own, which renders as nothing.
+        let template = generation_tags_as_blocks(&template);
         let context = serde_json::json!({
             "messages": [{"role": "user", "content": prompt}],
             "add_generation_prompt": true,
@@ -130,7 +151,9 @@ impl Tokenizer {
         let text = jinja
             .render_str(&template, context)
             .map_err(|error| Error::in_file(&self.path, format!("its chat template fails: {error}")))?;
-        Ok((self.encoded(&text, false)?, None))
+        let note =
+            format!("The chat template asks for the date. It is given {TEMPLATE_DATE}, so that runs can be compared.");
+        Ok((self.encoded(&text, false)?, template.contains("strftime_now").then_some(note)))
     }
 }
 

@@ -14,7 +14,7 @@ fn first_error(report: &Value) -> Option<&Value> {
 
 /// A case's report, and what is due. `prepare` may change the dump in `@/dump`.
 fn run_case(name: &str, prepare: impl Fn(&Scratch)) -> (Value, Value) {
-    let (scratch, folder) = (Scratch::new(), fixture("decoders").join(name));
+    let (scratch, folder) = (Scratch::new(), fixture(name));
     let due: Value = serde_json::from_slice(&std::fs::read(folder.join("case.json")).unwrap()).unwrap();
     if let Ok(dump) = std::fs::File::open(folder.join("dump.npz")) {
         zip::ZipArchive::new(dump).unwrap().extract(scratch.path("dump")).unwrap();
@@ -28,10 +28,13 @@ fn run_case(name: &str, prepare: impl Fn(&Scratch)) -> (Value, Value) {
 
 #[test]
 fn every_fault_is_named_with_its_layer_and_every_healthy_case_passes() {
-    let names: Vec<_> = fixture("decoders").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
-    assert!(names.len() > 20);
+    let inside = |shelf: &'static str| {
+        fixture(shelf).read_dir().unwrap().map(move |entry| format!("{shelf}/{}", entry.unwrap().file_name().display()))
+    };
+    let names = Vec::from_iter(inside("decoders").chain(inside("families")));
+    assert!(names.len() > 35);
     for name in names {
-        let (report, due) = run_case(name.to_str().unwrap(), |_| {});
+        let (report, due) = run_case(&name, |_| {});
         let found = first_error(&report).map(|error| (&error["kind"], &error["evidence"]["layer"]));
         assert_eq!(found, due["kind"].is_string().then(|| (&due["kind"], &due["layer"])), "{name:?}");
         if let Some(error) = first_error(&report).filter(|error| error["target"] != "dump") {
@@ -42,7 +45,7 @@ fn every_fault_is_named_with_its_layer_and_every_healthy_case_passes() {
 
 #[test]
 fn a_dump_may_be_raw_files() {
-    let (report, _) = run_case("slices-healthy-everything", |scratch| {
+    let (report, _) = run_case("decoders/slices-healthy-everything", |scratch| {
         for step in scratch.path("dump").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
             for file in step.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>() {
                 std::fs::write(file.with_extension("raw"), common::tensor(&file).bytes()).unwrap();
@@ -133,4 +136,94 @@ fn the_gate_holds_a_decode_run() {
     let broken = scratch.execute(&gate.replace("decode.pt2", "forgetful.pt2"));
     assert_eq!(broken.status, 1);
     assert_mentions(&broken.stdout, &["The gate fails", "keys_0"]);
+}
+
+fn summary(name: &str) -> String {
+    first_error(&run_case(name, |_| {}).0).unwrap()["summary"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn an_offset_and_a_rotary_base_are_fitted_to_logits_alone() {
+    assert_mentions(&summary("families/qwen3-offset-logits"), &["off by 5"]);
+    let said = summary("families/qwen3-base-logits");
+    let base: f64 = said.split("about ").nth(1).unwrap().split(". ").next().unwrap().parse().unwrap();
+    // The model's 10,000 to the power of 1.5.
+    assert!((base / 1e6 - 1.0).abs() < 0.05, "{said}");
+}
+
+fn in_family(name: &str, arguments: &str) -> Value {
+    let mut command = Scratch::new().command(&format!("decode --decode=decode.pt2 --tokens=tokens.npy {arguments}"));
+    command.current_dir(fixture("families").join(name));
+    report_of(command)
+}
+
+#[test]
+fn to_end_fills_the_context() {
+    let report = in_family("ring-unwrapped-graph", "--target float --to-end");
+    assert_eq!(report["decode"]["tokens"].as_array().unwrap().len(), 24);
+}
+
+#[test]
+fn a_graph_that_gives_the_last_logits_is_its_own_truth_by_prefixes() {
+    let report = report_of(Scratch::new().command(&format!("decode --decode story/last.pt2 {TEXT}")));
+    assert!(first_error(&report).is_none() && number(&report["comparisons"][0]["outputs"][0]["sqnr_db"]) > 100.0);
+}
+
+#[test]
+fn the_window_of_a_mask_input_comes_from_the_reference_or_the_io_file() {
+    let (scratch, graphs) = (Scratch::new(), "decode --decode story/masked.pt2 --reference story/sliding.pt2");
+    assert_eq!(first_error(&report_of(scratch.command(&format!("{graphs} {TEXT}")))), None);
+    scratch.write("io.toml", "version = 1\n[windows]\nwindow_mask = 5");
+    let report = report_of(scratch.command(&format!("{graphs} {TEXT} --io @/io.toml")));
+    assert_mentions(&first_error(&report).unwrap().to_string(), &["kv-mask", "last 5 tokens", "should have 4"]);
+}
+
+#[test]
+fn the_mask_values_that_break_fp16_are_named_and_else_what_was_ruled_out() {
+    let run = |graph: &str| {
+        let graphs = format!("decode --decode story/{graph}.pt2 --reference story/sliding.pt2");
+        report_of(Scratch::new().command(&format!("{graphs} {TEXT} --target htp:fp16")))
+    };
+    assert_eq!(
+        first_error(&run("gated")).unwrap()["evidence"]["breaking_mask_values"],
+        serde_json::json!(["-65535", "-inf"])
+    );
+    assert_mentions(&run("masked")["notes"].to_string(), &["Ruled out", "-65535", "--dump"]);
+}
+
+#[test]
+fn an_uninitialised_buffer_is_named_as_the_source_of_a_nan() {
+    let scratch = Scratch::new();
+    let decoded = scratch.execute(&format!("decode --decode story/garbage.pt2 --reference story/sliding.pt2 {TEXT}"));
+    assert_mentions(&decoded.stdout, &["error: nonfinite", "uninitialised"]);
+    assert_mentions(&scratch.execute("diff story/garbage.pt2 --target htp:16a8w").stdout, &["uninitialised"]);
+}
+
+#[test]
+fn a_text_calibrates_a_one_token_graph_on_real_steps() {
+    let text = "--tokenizer story/tokenizer.json --inputs story/story.txt --calibrate story/story.txt";
+    let report = Scratch::new().diff(&format!("story/decode.pt2 {text} --target fakequant:16a16w --no-diagnose"));
+    let tensors = report["comparisons"][0]["tensors"].as_array().unwrap();
+    let cache = tensors.iter().find(|own| own["node"] == "keys_0").unwrap();
+    assert!(number(&cache["baseline"]["max"]) > 0.0, "{cache}");
+}
+
+#[test]
+fn templates_may_ask_for_the_date_and_mark_generations() {
+    let scratch = Scratch::new();
+    scratch.write("tokenizer.json", std::fs::read(fixture("story/tokenizer.json")).unwrap());
+    let dated = "{% if strftime_now('%Y') == '2024' %}the {% endif %}";
+    scratch.write(
+        "chat_template.jinja",
+        format!("{dated}{}", "{% generation %}{{ messages[0].content }}{%- endgeneration %}"),
+    );
+    let report = report_of(scratch.command(&format!("{STORY} --prompt old --chat --tokenizer @/tokenizer.json")));
+    assert_eq!(report["decode"]["prompt"], "the old");
+}
+
+#[test]
+fn sums_in_fp16_lose_more_than_tensors_in_fp16() {
+    let report = Scratch::new().diff("models/encoder.pt2 --target float:fp16 --target float:fp16-sums --no-diagnose");
+    let [rounded, summed] = [0, 1].map(|at| number(&report["comparisons"][at]["outputs"][0]["sqnr_db"]));
+    assert!(40.0 < summed && summed < rounded - 1.0, "{summed} and {rounded}");
 }

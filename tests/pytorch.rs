@@ -107,6 +107,13 @@ fn a_buffer_may_be_an_output_too() {
 }
 
 #[test]
+fn weights_that_are_scaled_after_their_sums_and_a_quantized_cache_are_no_mismatch() {
+    let report = Scratch::new().diff("programs/llama-float.pt2 programs/llama-int8.pt2 --min-sqnr 60");
+    let kinds = Vec::from_iter(report["findings"].as_array().unwrap().iter().map(|own| own["kind"].as_str().unwrap()));
+    assert!(kinds.contains(&"weight-precision") && !kinds.contains(&"op-mismatch"), "{kinds:?}");
+}
+
+#[test]
 fn stored_example_inputs_skip_the_arguments_that_the_export_fixed() {
     assert_all_match(
         "storage",

@@ -25,7 +25,7 @@ mod versus;
 mod without_vnni;
 
 pub use bisect::{Repro, ReproSide};
-pub use decode::{DecodeJob, Feeding, Io, Model, StepFolder, Vocabulary, decode, whole_sequence_inputs};
+pub use decode::{DecodeJob, Feeding, Io, Model, StepFolder, Vocabulary, decode, text_samples};
 pub use diagnose::{refusals, unusable_scales};
 pub use diff::diff;
 use driftscope_graph::{ErrorKind, Tensor};

@@ -79,6 +79,7 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
             )
         }
         Op::Linear => with_size(of(0)?, inputs[0].rank()?.checked_sub(1)?, inputs[1].size(0)),
+        Op::HalfSums(op) => dims(op, inputs),
         Op::MatMul => matmul(inputs),
         Op::Conv(conv) => convolution(conv, inputs),
         Op::IntProduct(product) => match &product.product {

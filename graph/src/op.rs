@@ -59,6 +59,9 @@ pub enum Op {
     /// the end has each sequence's last state.
     Gated(Arc<Gated>),
 
+    /// As for a linear layer, a matrix product, a convolution, an attention or a sum. It keeps each running sum in fp16.
+    HalfSums(Arc<Op>),
+
     /// x, mean, variance, weight, bias: the last four along axis 1, or single values
     BatchNorm { epsilon: f64 },
     /// x, `[weight]`, `[bias]`
@@ -537,6 +540,7 @@ impl Op {
     /// How many operands it may have.
     pub fn operand_counts(&self) -> std::ops::RangeInclusive<usize> {
         match self {
+            Self::HalfSums(op) => op.operand_counts(),
             Self::Input | Self::Constant(..) | Self::State(_) => 0..=0,
             Self::Binary(_) | Self::Compare(_) | Self::MatMul | Self::Resize(_) | Self::GridSample(_) => 2..=2,
             Self::Reshape | Self::Expand | Self::Table(_) | Self::Unless(_) | Self::Special(_) => 2..=2,

@@ -33,12 +33,15 @@ struct Slot {
 }
 
 impl<'p> Run<'p> {
-    /// Starts from the initial state, with `inputs` in the graph's order.
+    /// Starts from the initial state, with `inputs` in the graph's order. Any more are the values of its buffers.
     pub fn new(program: &'p Program, inputs: &[Tensor]) -> Self {
         let slots = program.uses.iter().map(|&uses| Slot { uses, ..Slot::default() }).collect();
         let mut run = Self { program, slots, inputs: None };
         for (input, tensor) in program.graph().inputs.iter().zip(inputs) {
             run.slots[input.value.index()].tensor = Some(tensor.clone());
+        }
+        for (state, tensor) in program.graph().states.iter().zip(inputs.iter().skip(program.graph().inputs.len())) {
+            run.replace(state.read, tensor.clone());
         }
         run
     }

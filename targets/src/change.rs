@@ -238,6 +238,7 @@ impl Settings {
     fn set_scheme(&mut self, scheme: Scheme) {
         match scheme {
             Scheme::Float(dtype) => self.float = Some(dtype),
+            Scheme::HalfSums => self.float = Some(DType::F16),
             Scheme::Integer { activation_bits, weight_bits, blocks } => {
                 (self.float, self.activation_bits, self.weight.bits) = (None, activation_bits, weight_bits);
                 self.grouping = if blocks {

@@ -121,7 +121,8 @@ impl Lowered {
     fn rounded(&self, graph: Graph, exact: Choice) -> Graph {
         // A vendor's decompositions run as separate operators, and PyTorch's own composites as one.
         let within_nodes = self.target.tools().is_some();
-        rounding::Rounding { settings: &self.settings, exact, within_nodes }.apply(graph)
+        let has_half_sums = self.target.scheme == Some(crate::target::Scheme::HalfSums);
+        rounding::Rounding { settings: &self.settings, exact, within_nodes, has_half_sums }.apply(graph)
     }
 
     /// The nodes of an integer target's `graph` that compute in float without the recipe asking for it.

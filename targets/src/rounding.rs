@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use driftscope_graph::op::Reduce;
 use driftscope_graph::{DType, Graph, Node, Op, OriginId, ValueId};
 
 use crate::settings::SettingsTable;
@@ -13,6 +14,8 @@ pub struct Rounding<'a> {
     pub exact: &'a dyn Fn(OriginId) -> bool,
     /// Whether the steps inside one of the artifact's nodes are rounded too.
     pub within_nodes: bool,
+    /// Whether running sums are kept in fp16 too.
+    pub has_half_sums: bool,
 }
 
 /// What a value is known to be.
@@ -21,6 +24,11 @@ enum Held {
     Unrounded,
     Rounded(DType),
     Exact,
+}
+
+fn has_sums(node: &Node) -> bool {
+    let is_sum = matches!(node.op, Op::Reduce { kind: Reduce::Sum | Reduce::Mean, .. });
+    node.dtype.is_float() && (is_sum || matches!(node.op, Op::Linear | Op::MatMul | Op::Conv(_) | Op::Attention { .. }))
 }
 
 impl Rounding<'_> {
@@ -62,6 +70,9 @@ impl Rounding<'_> {
                 }
             }
             let mut result = rw.copy_with(value, &operands);
+            if self.has_half_sums && narrow == Some(DType::F16) && !is_exact && has_sums(node) {
+                rw.node_mut(result).op = Op::HalfSums(node.op.clone().into());
+            }
             let floats = || node.inputs.iter().filter(|input| graph[**input].dtype.is_float());
             let passes_on_exact = node.op.only_moves_data() && floats().any(|input| held[input.index()] == Held::Exact);
             held.push(match narrow {

@@ -13,16 +13,23 @@ use crate::vendors::{BACKENDS, Backend, FAKE_QUANT, FLOAT, FlowName, Runner, Too
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
     Float(DType),
-    Integer { activation_bits: u32, weight_bits: u32, blocks: bool },
+    /// fp16, with the running sums in fp16 too.
+    HalfSums,
+    Integer {
+        activation_bits: u32,
+        weight_bits: u32,
+        blocks: bool,
+    },
 }
 
 const fn integer(activation_bits: u32, weight_bits: u32, blocks: bool) -> Scheme {
     Scheme::Integer { activation_bits, weight_bits, blocks }
 }
 
-const SCHEMES: [(Scheme, &str); 9] = [
+const SCHEMES: [(Scheme, &str); 10] = [
     (Scheme::Float(DType::F32), "fp32"),
     (Scheme::Float(DType::F16), "fp16"),
+    (Scheme::HalfSums, "fp16-sums"),
     (Scheme::Float(DType::BF16), "bf16"),
     (integer(8, 8, false), "8a8w"),
     (integer(16, 8, false), "16a8w"),
@@ -135,7 +142,11 @@ impl Target {
 
     /// The type that a float target computes in.
     pub fn float_type(self) -> Option<DType> {
-        if let Some(Scheme::Float(dtype)) = self.scheme { Some(dtype) } else { None }
+        match self.scheme? {
+            Scheme::Float(dtype) => Some(dtype),
+            Scheme::HalfSums => Some(DType::F16),
+            Scheme::Integer { .. } => None,
+        }
     }
 }
 

@@ -1,12 +1,12 @@
 //! Names the fault of one attention whose result is wrong, from what it sees.
 
 use driftscope_graph::{DType, Tensor};
-use driftscope_measures::metrics::{affine_fit, decibels};
+use driftscope_measures::metrics::affine_fit;
 
 use super::driver::Call;
 use super::io::Role;
-use super::sites::{View, picked};
-use super::truth::Layer;
+use super::sites::{View, entry, picked, sqnr_db};
+use super::truth::{Layer, Row};
 use crate::figure;
 use crate::report::Kind;
 
@@ -44,21 +44,11 @@ pub struct Scene<'a> {
     pub view: &'a View,
     pub layers: &'a [Layer],
     pub layer: usize,
+    /// Where each of the truth's entries belongs.
+    pub slots: &'a [Option<usize>],
     pub position: usize,
     /// Tensors that agree to this are the same.
     pub same_db: f64,
-}
-
-fn sqnr_db(expected: &[f32], got: &[f32]) -> f64 {
-    let sum = |term: &dyn Fn(f64, f64) -> f64| expected.iter().zip(got).map(|(&a, &b)| term(a.into(), b.into())).sum();
-    Some(decibels(sum(&|a, _| a * a), sum(&|a, b| (a - b).powi(2))))
-        .filter(|db| !db.is_nan() && expected.len() == got.len())
-        .unwrap_or(f64::NEG_INFINITY)
-}
-
-/// All heads' values at one row or slot.
-fn entry(tensor: &Tensor, at: usize) -> Vec<f32> {
-    picked(tensor, 1, [at]).map_or(Vec::new(), |entry| entry.values::<f32>().into_owned())
 }
 
 /// How many heads in a row are copies of one, as in grouped-query attention.
@@ -85,6 +75,12 @@ pub enum Advice {
     Stale,
     Elsewhere,
     Follow,
+    Window,
+    Wrap,
+    Renew,
+    Carry,
+    Reset,
+    Base,
 }
 
 impl Advice {
@@ -99,6 +95,14 @@ impl Advice {
             Self::Stale => "Keep each step's new entries: write them, return them, and feed them to the next step.",
             Self::Elsewhere => "Compare the two graphs up to this layer; the cache is not the cause.",
             Self::Follow => "Follow these entries from their write to this read, for a cast or a rounding on the way.",
+            Self::Window => "Show this layer as many of the latest tokens as its window has, the current one included.",
+            Self::Wrap => "Write each entry at its position modulo the ring's length.",
+            Self::Renew => {
+                "Compute the cross-attention's keys and values from each new encoder output, and keep them for every step."
+            }
+            Self::Carry => "Write this state in each call, return it, and feed it to the next.",
+            Self::Reset => "Set this state to zeros before each prompt.",
+            Self::Base => "Compute the rotary angles with the model's own base, `rope_theta`.",
         }
     }
 }
@@ -130,18 +134,35 @@ impl Scene<'_> {
         sqnr_db(expected, got) >= self.same_db
     }
 
+    /// What the truth attends to at this position.
+    fn due(&self) -> &Row {
+        &self.layers[self.layer].rows[self.position]
+    }
+
+    fn is_cross(&self) -> bool {
+        self.layers[self.layer].is_cross
+    }
+
     /// The truth's entry for a position, and what the attention has in its place.
     fn entries(&self, operand: usize, position: usize) -> [Vec<f32>; 2] {
-        let at = if operand == 0 { position - self.call.positions.start } else { self.call.slots[position] };
-        [entry(self.right(self.layer, operand), position), entry(self.seen(operand), at)]
+        let at = if operand == 0 { Some(position - self.call.positions.start) } else { self.slots[position] };
+        [entry(self.right(self.layer, operand), position), at.map_or(Vec::new(), |at| entry(self.seen(operand), at))]
+    }
+
+    fn is_right(&self, operand: usize, position: usize) -> bool {
+        let [right, seen] = self.entries(operand, position);
+        self.is_same(&right, &seen)
     }
 
     fn wrong_positions(&self, operand: usize) -> Vec<usize> {
-        (0..=self.position)
-            .filter(
-                |&position| matches!(self.entries(operand, position), [right, seen] if !self.is_same(&right, &seen)),
-            )
-            .collect()
+        self.due().entries().filter(|&at| self.slots[at].is_some() && !self.is_right(operand, at)).collect()
+    }
+
+    /// The position that the runner gives, if it is not the one that is due.
+    fn wrongly_fed(&self) -> Option<String> {
+        let fed = *self.call.inputs[self.call.phase.having(Role::Position).next()?].values::<i64>().first()?;
+        let due = self.call.positions.start;
+        (fed != due as i64).then(|| format!("The runner gives position {fed} where {due} is due."))
     }
 
     /// A rotary embedding turns pairs of a head's values, either neighbours or half a head apart, and keeps their lengths.
@@ -162,18 +183,9 @@ impl Scene<'_> {
     }
 
     fn rotation(&self, operand: usize, position: usize) -> Fault {
-        let fed = self
-            .call
-            .phase
-            .ports
-            .roles
-            .iter()
-            .position(|&role| role == Role::Position)
-            .map(|input| self.call.inputs[input].values::<i64>()[0]);
-        let cause = match fed.filter(|&fed| fed != self.call.positions.start as i64) {
-            Some(fed) => format!("The runner gives position {fed} where {} is due.", self.call.positions.start),
-            None => "The rotary angles are looked up at another position than the token's.".to_owned(),
-        };
+        let cause = self.wrongly_fed().unwrap_or_else(|| {
+            "The rotary angles are looked up at another position than the token's, or have another base.".to_owned()
+        });
         let what = format!(
             "its {} for position {position} have the right lengths and another rotation. {cause}",
             ["queries", "keys"][operand]
@@ -181,19 +193,52 @@ impl Scene<'_> {
         Fault { repair: Repair::Everything, ..Fault::new(Kind::KvPosition, 1, what, Advice::Position) }
     }
 
+    /// Set if the mask shows an unbroken run of the latest tokens, and another number of them than the truth's.
+    fn window(&self, own: &Row) -> Option<Fault> {
+        let latest = |row: &Row| {
+            Some(row.visible.iter().rev().take_while(|&&shown| shown).count())
+                .filter(|&count| count == row.entries().count())
+        };
+        let (count, due) = (latest(own)?, latest(self.due())?);
+        let window = self.layers[self.layer].window();
+        // A mask that hides the first token from the first step on has no window.
+        if count == due || self.is_cross() || (window.is_none() && self.call.positions.start > count) {
+            return None;
+        }
+        let due = window.map_or("all of them".to_owned(), |window| format!("{window}"));
+        let has_room = self.due().entries().all(|at| self.slots[at].is_some());
+        let what = format!(
+            "its {} the last {count} tokens, and its window should have {due}.",
+            if has_room { "mask shows" } else { "cache has room for" }
+        );
+        let repair = if has_room { Repair::Mask } else { Repair::Entries };
+        Some(Fault { repair, ..Fault::new(Kind::KvMask, 1, what, Advice::Window) })
+    }
+
     fn mask(&self) -> Option<Fault> {
-        let (visible, slots) =
-            (self.view.visible.get(self.position - self.call.positions.start)?, &self.call.slots[..=self.position]);
-        let hidden: Vec<usize> =
-            (0..slots.len()).filter(|&position| visible.get(slots[position]) != Some(&true)).collect();
-        let shown: Vec<usize> = (0..visible.len()).filter(|slot| visible[*slot] && !slots.contains(slot)).collect();
+        let (row, due) = (self.position - self.call.positions.start, self.due());
+        let slots = &self.slots[..due.visible.len()];
+        let (visible, own) = (self.view.visible.get(row)?, Row::of(self.view, row, slots));
+        let empty = Vec::from_iter((0..visible.len()).filter(|&slot| visible[slot] && !slots.contains(&Some(slot))));
+        if let Some(fault) = self.window(&own).filter(|_| empty.is_empty()) {
+            return Some(fault);
+        }
+        let hidden = Vec::from_iter(due.entries().filter(|&at| !own.visible[at]));
+        let shown = Vec::from_iter(own.entries().filter(|&at| !due.visible[at]));
+        if [&hidden, &shown, &empty].iter().all(|all| all.is_empty()) {
+            return self.bias(&own);
+        }
         let list = |all: &[usize]| {
             all.iter().take(4).map(usize::to_string).collect::<Vec<_>>().join(", ")
                 + if all.len() > 4 { " and more" } else { "" }
         };
-        let parts = [(&hidden, "hides the token at position"), (&shown, "shows the empty slot")]
-            .into_iter()
-            .filter(|(all, _)| !all.is_empty());
+        let parts = [
+            (&hidden, "hides the token at position"),
+            (&shown, "shows the token at position"),
+            (&empty, "shows the empty slot"),
+        ]
+        .into_iter()
+        .filter(|(all, _)| !all.is_empty());
         let what = parts
             .map(|(all, words)| format!("{words} {}", list(all)))
             .reduce(|first, second| format!("{first}, and {second}"))?;
@@ -201,12 +246,23 @@ impl Scene<'_> {
         Some(Fault { repair: Repair::Mask, ..Fault::new(Kind::KvMask, 1, what, Advice::Mask) })
     }
 
+    fn bias(&self, own: &Row) -> Option<Fault> {
+        let due = &self.due().bias;
+        if due.is_empty() && !own.bias.is_empty() {
+            let what = "its mask adds something to the scores of real tokens.".to_owned();
+            return Some(Fault { repair: Repair::Mask, ..Fault::new(Kind::KvMask, 1, what, Advice::Mask) });
+        }
+        let what = format!("its scores get the bias of another position. {}", self.wrongly_fed().unwrap_or_default());
+        let is_wrong = !due.is_empty() && !self.is_same(due, &own.bias);
+        is_wrong.then(|| Fault { repair: Repair::Mask, ..Fault::new(Kind::KvPosition, 1, what, Advice::Position) })
+    }
+
     fn crossed(&self, operand: usize, position: usize) -> Option<Fault> {
         let seen = &self.entries(operand, position)[1];
         let mut others = (0..self.layers.len()).flat_map(|layer| [(layer, 1), (layer, 2)]);
         let (layer, part) =
             others.find(|&(layer, part)| self.is_same(&entry(self.right(layer, part), position), seen))?;
-        let whose = if layer == self.layer { "its own".to_owned() } else { format!("layer {layer}'s") };
+        let whose = if layer == self.layer { "its own" } else { "another layer's" };
         let what = format!(
             "where it expects its {} it finds {whose} {}. Two caches of the same shape are wired the wrong way round.",
             PARTS[operand], PARTS[part]
@@ -234,9 +290,12 @@ impl Scene<'_> {
     fn reordered(&self, operand: usize) -> Option<Fault> {
         // In the first call there is no past, so the call's own entries have to do.
         let past = if self.call.positions.start > 0 { self.call.positions.start } else { self.call.positions.end };
+        let past = Vec::from_iter(
+            (0..if self.is_cross() { self.slots.len() } else { past }).filter(|&at| self.slots[at].is_some()),
+        );
         let (right, seen) = (self.right(self.layer, operand), self.seen(operand));
         let heads = || (0..right.shape()[0]).step_by(copies(right));
-        let wanted = picked(&picked(right, 0, heads())?, 1, 0..past)?.cast(DType::F32);
+        let wanted = picked(&picked(right, 0, heads())?, 1, past.clone())?.cast(DType::F32);
         // The current tokens may be appended to the cache proper.
         let lengths = [seen.shape()[1], seen.shape()[1].saturating_sub(self.call.rows)];
         let trials = lengths
@@ -248,7 +307,7 @@ impl Scene<'_> {
             let restored =
                 own.permuted(&read).ok()?.reshaped(written.map(|axis| own.shape()[axis])).ok()?.permuted(&back).ok()?;
             Some((
-                sqnr_db(wanted.bits(), picked(&restored, 1, self.call.slots[..past].iter().copied())?.bits()),
+                sqnr_db(wanted.bits(), picked(&restored, 1, past.iter().filter_map(|&at| self.slots[at]))?.bits()),
                 read,
                 written,
             ))
@@ -264,20 +323,43 @@ impl Scene<'_> {
     fn misplaced(&self, operand: usize, position: usize) -> Option<Fault> {
         // Two equal tokens have equal values in the first layer, so a slot that belongs to another does not count.
         let is_taken = |slot: usize| {
-            (0..=self.position)
-                .any(|other| self.call.slots[other] == slot && !self.wrong_positions(operand).contains(&other))
+            (0..self.due().visible.len()).any(|other| self.slots[other] == Some(slot) && self.is_right(operand, other))
         };
         let right = &self.entries(operand, position)[0];
         let slot = (0..self.seen(operand).shape()[1])
             .find(|&slot| self.is_same(right, &entry(self.seen(operand), slot)) && !is_taken(slot))?;
+        let count = self.seen(operand).shape()[1];
+        let (cause, advice) = match position >= count {
+            true => (format!("Its ring of {count} slots wraps wrongly."), Advice::Wrap),
+            false => ("The write goes to the wrong place.".to_owned(), Advice::Slot),
+        };
         let what = format!(
-            "its {} for position {position} are in slot {slot}, and belong in slot {}. The write goes to the wrong place.",
-            PARTS[operand], self.call.slots[position]
+            "its {} for position {position} are in slot {slot}, and belong in slot {}. {cause}",
+            PARTS[operand], self.slots[position]?
         );
-        Some(Fault::new(Kind::KvPosition, operand, what, Advice::Slot))
+        Some(Fault::new(Kind::KvPosition, operand, what, advice))
+    }
+
+    /// Keys that the graph computes in this call cannot be old.
+    fn stale_cross(&self, operand: usize, position: usize) -> Option<Fault> {
+        let (phase, [right, seen]) = (self.call.phase, self.entries(operand, position));
+        phase.sites[self.layer].cache(phase.graph(), operand)?;
+        let found = if seen.iter().all(|&value| value == seen[0]) {
+            "are blank"
+        } else {
+            "are not those of this encoder output"
+        };
+        let what = format!(
+            "the cached {} of its cross-attention {found}. They were never written, or are left from another input.",
+            PARTS[operand]
+        );
+        (sqnr_db(&right, &seen) < DOUBTFUL_ENTRY_DB).then(|| Fault::new(Kind::KvStale, operand, what, Advice::Renew))
     }
 
     fn stale(&self, operand: usize, position: usize) -> Option<Fault> {
+        if self.is_cross() {
+            return self.stale_cross(operand, position);
+        }
         let [right, seen] = &self.entries(operand, position);
         let was_fed = |value: f32| {
             self.call
@@ -304,10 +386,15 @@ impl Scene<'_> {
             repair: Repair::Everything,
             ..Fault::new(Kind::OpMismatch, 0, what.to_owned(), Advice::Elsewhere)
         };
-        if matches!(self.entries(0, self.position), [right, seen] if !self.is_same(&right, &seen)) {
-            return match self.is_rotated(0, self.position) {
-                true => self.rotation(0, self.position),
-                false => elsewhere(
+        if !self.is_right(0, self.position) {
+            return match self.wrongly_fed() {
+                _ if self.is_rotated(0, self.position) => self.rotation(0, self.position),
+                Some(cause) => Fault {
+                    kind: Kind::KvPosition,
+                    advice: Advice::Position,
+                    ..elsewhere(&format!("its query is wrong already. {cause}"))
+                },
+                None => elsewhere(
                     "its query is wrong already. The graphs differ before it, in a weight, an operator or a learned position.",
                 ),
             };
@@ -329,25 +416,29 @@ impl Scene<'_> {
                 self.misplaced(operand, first)
                     .filter(|_| wrong.iter().take(4).all(|&other| self.misplaced(operand, other).is_some()))
             })
+            // A wrong write also spoils the entry that it lands on, which is then nowhere.
+            .or_else(|| self.misplaced(operand, *wrong.last()?).filter(|fault| fault.advice == Advice::Wrap))
             .or_else(|| self.rescaled(operand, &wrong))
             .or_else(|| self.reordered(operand))
             .or_else(|| (operand == 1 && self.is_rotated(1, first)).then(|| self.rotation(1, first)))
             .or_else(|| self.stale(operand, first))
-            .unwrap_or_else(|| match wrong.iter().any(|position| self.call.positions.contains(position)) {
-                true => elsewhere(
-                    "its new keys or values are wrong as they are computed. \
+            .unwrap_or_else(|| {
+                match self.is_cross() || wrong.iter().any(|position| self.call.positions.contains(position)) {
+                    true => elsewhere(
+                        "its new keys or values are wrong as they are computed. \
                      The graphs differ in that projection.",
-                ),
-                false => Fault::new(
-                    Kind::OpMismatch,
-                    operand,
-                    format!(
-                        "its cached {} of position {first} are wrong, and its new ones are right. \
-                         No known fault of a cache explains what changed them.",
-                        PARTS[operand]
                     ),
-                    Advice::Follow,
-                ),
+                    false => Fault::new(
+                        Kind::OpMismatch,
+                        operand,
+                        format!(
+                            "its cached {} of position {first} are wrong, and its new ones are right. \
+                         No known fault of a cache explains what changed them.",
+                            PARTS[operand]
+                        ),
+                        Advice::Follow,
+                    ),
+                }
             })
     }
 }

@@ -6,8 +6,8 @@ use driftscope_graph::{Class, DType, Tensor};
 use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Limits, compare_output};
 
 use super::driver::Call;
+use super::guessing::Explanation;
 use super::truth::Logits;
-use super::twists::Explanation;
 use super::{Recording, Session, is_inexact};
 use crate::diagnose::suspect::Verdict;
 use crate::dump::{DumpedTensor, plain_name};
@@ -72,7 +72,7 @@ impl Session<'_> {
     pub(super) fn matched(&self, folders: &[StepFolder]) -> Result<BTreeMap<usize, Saved>> {
         let mut calls = Vec::new();
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
-            let outputs = call.phase.program.run(&call.inputs)?;
+            let outputs = call.run()?;
             calls.push((call.clone(), outputs.clone()));
             Ok(outputs)
         })?;
@@ -119,7 +119,7 @@ impl Session<'_> {
         let mut verdict = None;
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
             recording.adjust(call);
-            let mut outputs = call.phase.program.run(&call.inputs)?;
+            let mut outputs = call.run()?;
             for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
                 let Some((got, right)) = dumped.get(&position).zip(self.truth.logits.get(&position)) else { continue };
                 let [to_truth, to_graphs] = [right, &own].map(|other| compare_output(other, got).sqnr_db());
@@ -155,7 +155,7 @@ impl Session<'_> {
             return Ok(run);
         };
         let mut suspect = session
-            .suspect(&twist.layers, &twist.fault(), position)
+            .suspect(&twist.places, &twist.fault(session.is_cross(twist.places[0])), position)
             .ranked_at(judgement.margin)
             .with_figure("sqnr_db_with_fault", after);
         suspect.summary += &format!(

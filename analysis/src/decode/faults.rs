@@ -1,14 +1,16 @@
-//! Finds the layers whose attention goes wrong, and proves each fault by repairing it.
+//! Finds the layers whose attention or state goes wrong, and proves each fault by repairing it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use driftscope_graph::{DType, Op, Tensor};
-use driftscope_measures::judgement::compare_output;
-use driftscope_reference::{Run, compute};
+use driftscope_graph::{DType, Origin, Tensor, ValueId};
+use driftscope_reference::Run;
 
 use super::classify::{Fault, Repair, Scene};
 use super::driver::Call;
-use super::sites::{View, joined, picked};
+use super::mixers::{self, Finished};
+use super::phase::Phase;
+use super::sites::{View, entry, joined, picked, sqnr_db};
 use super::truth::{Layer, Logits, by_head, stacked};
 use super::{Recording, Session};
 use crate::Result;
@@ -20,29 +22,57 @@ use crate::report::{Fix, Kind};
 /// A repair that quarters the logits' error proves its fault.
 const PROVEN_GAIN_DB: f64 = 6.0;
 
-/// By layer.
-type Repairs = BTreeMap<usize, Repair>;
-/// A layer's fault, and the position at which it first shows.
-type Found = BTreeMap<usize, (Fault, usize)>;
+/// A place where positions meet, by its index among the decode graph's.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Place {
+    Attention(usize),
+    Mixer(usize),
+}
 
-/// An attention's result for a call's real rows, with something put right.
+type Repairs = BTreeMap<Place, Repair>;
+/// A place's fault, and the position at which it first shows.
+type Found = BTreeMap<Place, (Fault, usize)>;
+
+/// An attention's result for a call's real rows, with the right mask and maybe the right entries.
 fn repaired(call: &Call, view: &View, right: &Layer, repair: Repair) -> Option<Tensor> {
-    let (positions, all) = (call.positions.clone(), 0..call.positions.end);
-    let (keys, values) = match repair {
-        Repair::Everything => return picked(&right.output, 1, positions),
-        Repair::Mask => (picked(&view.keys, 1, call.slots.clone())?, picked(&view.values, 1, call.slots.clone())?),
-        Repair::Entries => (picked(&right.keys, 1, all.clone())?, picked(&right.values, 1, all.clone())?),
+    let (slots, rows) = (right.slots(call, view), &right.rows[call.positions.clone()]);
+    let [keys, values] = match repair {
+        Repair::Mask => {
+            [&view.keys, &view.values].map(|own| picked(own, 1, slots.iter().map(|slot| slot.unwrap_or(0))))
+        }
+        _ => [&right.keys, &right.values].map(|own| picked(own, 1, 0..slots.len())),
     };
-    let causal = positions
-        .clone()
-        .flat_map(|row| all.clone().map(move |slot| if slot <= row { 0.0 } else { f32::NEG_INFINITY }));
-    let operands = [
-        picked(&view.query, 1, 0..positions.len())?,
-        keys,
-        values,
-        Tensor::new([positions.len(), all.len()], causal.collect()),
-    ];
-    compute(&Op::Attention { scale: Some(view.scale) }, &operands).ok().map(|(result, _)| result)
+    let shape = [view.query.shape()[0], rows.len(), slots.len()];
+    let bias = |at: usize| {
+        let (head, row, entry) = (at / (shape[1] * shape[2]), &rows[at / shape[2] % shape[1]], at % shape[2]);
+        row.bias.get(head * row.visible.len() + entry).copied().unwrap_or(0.0)
+    };
+    let mended = View {
+        query: picked(&view.query, 1, 0..rows.len())?,
+        keys: keys?,
+        values: values?,
+        visible: rows
+            .iter()
+            .map(|row| (0..slots.len()).map(|at| row.visible.get(at) == Some(&true)).collect())
+            .collect(),
+        bias: Some(Tensor::new(shape, (0..shape.iter().product()).map(bias).collect())),
+        scale: view.scale,
+    };
+    mended.result()
+}
+
+/// The first number in a module's path, as the 3 of `model.layers.3.self_attn`.
+fn number_in(origin: &Origin) -> Option<usize> {
+    origin.module.split('.').find_map(|part| part.parse().ok())
+}
+
+/// One call, as it is being repaired.
+struct Visit<'v, 'a> {
+    call: &'v Call<'a>,
+    before: Option<&'v Finished<'a>>,
+    run: &'v mut Run<'a>,
+    fresh: &'v Run<'a>,
+    found: &'v mut Found,
 }
 
 impl Session<'_> {
@@ -55,76 +85,153 @@ impl Session<'_> {
         }
     }
 
-    /// A run with some layers repaired. Before that, each of those is examined the first time that it is wrong.
+    /// The places that the truth has too.
+    pub(super) fn places(&self) -> Vec<Place> {
+        let are_paired = self.truth.layers.len() == self.driver.decode.sites.len();
+        let attentions = (0..self.truth.layers.len()).filter(|_| are_paired).map(Place::Attention);
+        attentions
+            .chain((0..self.truth.mixed.len()).filter(|&at| self.truth.mixed[at].is_some()).map(Place::Mixer))
+            .collect()
+    }
+
+    pub(super) fn is_cross(&self, place: Place) -> bool {
+        matches!(place, Place::Attention(layer) if self.truth.layers.get(layer).is_some_and(|own| own.is_cross))
+    }
+
+    fn result_in(&self, phase: &Phase, place: Place) -> Option<ValueId> {
+        match place {
+            Place::Attention(layer) => {
+                (phase.sites.len() == self.truth.layers.len()).then(|| phase.sites[layer].output)
+            }
+            Place::Mixer(at) => self.mixed[usize::from(std::ptr::eq(phase, self.driver.decode))][at],
+        }
+    }
+
+    /// A run with some places repaired. Before that, each of those is examined the first time that it is wrong.
     fn run_repaired(&self, recording: &Recording, repairs: &Repairs, found: &mut Found) -> Result<Logits> {
-        let ((wrong_db, same_db), layers, mut logits) = (self.local_limits(), &self.truth.layers, Logits::new());
+        let (mut logits, mut before) = (Logits::new(), None);
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
             recording.adjust(call);
-            let (sites, fresh) = (&call.phase.sites, Run::new(&call.phase.program, &call.inputs));
-            let (mut run, due) = (fresh.clone(), repairs.iter().filter(|_| sites.len() == layers.len()));
-            due.clone().for_each(|(&layer, _)| (sites[layer].watch(&mut run), run.watch(sites[layer].output)).0);
-            for (&layer, &repair) in due {
-                let (site, right) = (&sites[layer], &layers[layer]);
-                let own = run.take(site.output)?;
-                let Some(rows) = by_head(&own, right.output.shape()[0]).filter(|rows| rows.shape()[1] == call.rows)
-                else {
-                    continue;
-                };
-                let is_wrong = |&position: &usize| {
-                    let pair =
-                        picked(&right.output, 1, [position]).zip(picked(&rows, 1, [position - call.positions.start]));
-                    pair.is_some_and(|(expected, got)| compare_output(&expected, &got).sqnr_db() < wrong_db)
-                };
-                let first = call.positions.clone().find(is_wrong).filter(|_| {
-                    found
-                        .get(&layer)
-                        .is_none_or(|(fault, _)| fault.kind == Kind::OpMismatch && self.float_type.is_none())
-                });
-                let view =
-                    (first.is_some() || repair != Repair::Everything).then(|| site.view(&mut run, &fresh)).flatten();
-                let view = view.filter(|view| {
-                    view.query.shape()[0] == right.query.shape()[0]
-                        && call.slots.iter().all(|&slot| slot < view.keys.shape()[1])
-                });
-                if let Some((position, view)) = first.zip(view.as_ref()) {
-                    found.insert(layer, (Scene { call, view, layers, layer, position, same_db }.fault(), position));
+            let fresh = Run::new(&call.phase.program, &call.inputs);
+            let mut run = fresh.clone();
+            let mut due =
+                Vec::from_iter(repairs.keys().filter_map(|&place| Some((self.result_in(call.phase, place)?, place))));
+            due.sort_by_key(|(result, _)| result.index());
+            for &(result, place) in &due {
+                run.watch(result);
+                if let Place::Attention(layer) = place {
+                    call.phase.sites[layer].watch(&mut run);
                 }
-                let mended = view.map_or_else(
-                    || picked(&right.output, 1, call.positions.clone()),
-                    |view| repaired(call, &view, right, repair),
-                );
-                let whole = mended
-                    .zip(picked(&rows, 1, call.positions.len()..call.rows))
-                    .and_then(|(real, padding)| joined(&[real.cast(own.dtype()), padding], 1));
-                whole
-                    .and_then(|whole| whole.reshaped(own.shape()).ok())
-                    .into_iter()
-                    .for_each(|whole| run.replace(site.output, whole));
+            }
+            for (result, place) in due {
+                let own = run.take(result)?;
+                let mut visit = Visit { call, before: before.as_ref(), run: &mut run, fresh: &fresh, found };
+                if let Some(mended) = self.mended(&mut visit, place, repairs[&place], &own) {
+                    run.replace(result, mended);
+                }
             }
             let mut outputs = run.outputs()?;
             logits.extend(call.logits(&outputs[call.phase.ports.logits]));
             recording.adjust_outputs(call, &mut outputs);
+            before = Some((call.clone(), outputs.clone()));
             self.job.progress.advance();
             Ok(outputs)
         })?;
         Ok(logits)
     }
 
-    pub(super) fn suspect(&self, layers: &[usize], fault: &Fault, position: usize) -> Suspect {
-        let (graph, sites) = (self.driver.decode.graph(), &self.driver.decode.sites);
-        let place = |&layer: &usize| {
-            let attention = &graph[sites[layer].output].origin;
-            let cache = (fault.operand > 0).then(|| sites[layer].cache(graph, fault.operand)).flatten();
-            // An input has no module or source line, so it gets its attention's.
-            cache.map_or(attention.clone(), |cache| {
-                driftscope_graph::Origin {
-                    name: graph[cache].label().to_owned(),
-                    op: graph[cache].origin.op.clone(),
-                    ..(**attention).clone()
+    /// What stands in for a place's `own` result.
+    fn mended(&self, visit: &mut Visit, place: Place, repair: Repair, own: &Tensor) -> Option<Tensor> {
+        let ((wrong_db, same_db), call, layers) = (self.local_limits(), visit.call, &self.truth.layers);
+        let right = match place {
+            Place::Attention(layer) => &layers[layer].output,
+            Place::Mixer(at) => self.truth.mixed[at].as_ref()?,
+        };
+        let rows = by_head(own, right.shape()[0]).filter(|rows| rows.shape()[1] == call.rows)?;
+        // Quantization noise may have been taken for a mismatch before the real fault shows.
+        let is_open = visit
+            .found
+            .get(&place)
+            .is_none_or(|(fault, _)| fault.kind == Kind::OpMismatch && self.float_type.is_none());
+        let is_wrong = |&position: &usize| {
+            let (expected, got) = (entry(right, position), entry(&rows, position - call.positions.start));
+            expected != got && sqnr_db(&expected, &got) < wrong_db
+        };
+        let first = call.positions.clone().filter(|_| is_open).find(is_wrong);
+        let mut mended = picked(right, 1, call.positions.clone());
+        match (place, first) {
+            (Place::Attention(layer), _) if first.is_some() || repair != Repair::Everything => {
+                let view = call.phase.sites[layer].view(visit.run, visit.fresh);
+                if let Some(view) = &view.filter(|view| view.query.shape()[0] == right.shape()[0]) {
+                    let slots = &layers[layer].slots(call, view);
+                    let fault =
+                        |position| (Scene { call, view, layers, layer, slots, position, same_db }.fault(), position);
+                    visit.found.extend(first.map(|position| (place, fault(position))));
+                    if repair != Repair::Everything {
+                        mended = repaired(call, view, &layers[layer], repair);
+                    }
+                }
+            }
+            (Place::Mixer(at), Some(position)) => {
+                let result = self.result_in(call.phase, place)?;
+                let stateless = mixers::Mixer { states: Vec::new(), reader: self.driver.decode.mixers[at].reader };
+                let mixer = call.phase.mixers.iter().find(|own| call.phase.graph()[own.reader].inputs[0] == result);
+                visit.found.insert(
+                    place,
+                    (mixers::fault(mixer.unwrap_or(&stateless), call, visit.before, position), position),
+                );
+            }
+            _ => {}
+        }
+        let padding = picked(&rows, 1, call.positions.len()..call.rows)?;
+        joined(&[mended?.cast(own.dtype()), padding], 1)?.reshaped(own.shape()).ok()
+    }
+
+    /// The node that gives or reads a place's result.
+    fn origin(&self, place: Place) -> &Arc<Origin> {
+        let phase = self.driver.decode;
+        match place {
+            Place::Attention(layer) => &phase.graph()[phase.sites[layer].output].origin,
+            Place::Mixer(at) => &phase.graph()[phase.mixers[at].reader].origin,
+        }
+    }
+
+    /// As the model's modules count its layers, or else by the self-attentions and mixers before it.
+    pub(super) fn layer_number(&self, place: Place) -> usize {
+        let phase = self.driver.decode;
+        let attentions = (0..phase.sites.len()).map(Place::Attention).filter(|&own| !self.is_cross(own));
+        let all = Vec::from_iter(attentions.chain((0..phase.mixers.len()).map(Place::Mixer)));
+        let numbers: BTreeSet<_> = all.iter().map(|&own| number_in(self.origin(own))).collect();
+        let order = |own: Place| match own {
+            Place::Attention(layer) => phase.sites[layer].output.index(),
+            Place::Mixer(at) => phase.mixers[at].reader.index(),
+        };
+        let counted = all.iter().filter(|&&other| order(other) <= order(place)).count().saturating_sub(1);
+        number_in(self.origin(place)).filter(|_| numbers.len() > 1).unwrap_or(counted)
+    }
+
+    pub(super) fn suspect(&self, places: &[Place], fault: &Fault, position: usize) -> Suspect {
+        let (phase, graph) = (self.driver.decode, self.driver.decode.graph());
+        let node = |&place: &Place| {
+            let state = match place {
+                Place::Attention(layer) => {
+                    (fault.operand > 0).then(|| phase.sites[layer].cache(graph, fault.operand)).flatten()
+                }
+                Place::Mixer(at) => phase.mixers[at].states.first().copied(),
+            };
+            // An input has no module or source line, so it gets its reader's.
+            let reader = self.origin(place);
+            state.map_or(reader.clone(), |state| {
+                Origin {
+                    name: graph[state].label().to_owned(),
+                    op: graph[state].origin.op.clone(),
+                    ..(**reader).clone()
                 }
                 .into()
             })
         };
+        let mut layers = Vec::from_iter(places.iter().map(|&place| self.layer_number(place)));
+        layers.dedup();
         let step = position.checked_sub(self.prompt_len);
         let when = step.map_or(format!("in the prompt, at position {position}"), |step| {
             format!("at decode step {step} (position {position})")
@@ -135,7 +242,7 @@ impl Session<'_> {
         };
         Suspect::new(
             fault.kind,
-            layers.iter().map(place).collect(),
+            places.iter().map(node).collect(),
             format!("Layer {} first goes wrong {when}: {}{others}", layers[0], fault.what),
         )
         .with("layer", layers[0])
@@ -153,8 +260,8 @@ impl Session<'_> {
         notes: &mut Vec<String>,
     ) -> Result<Vec<Ranked>> {
         let (mut found, everywhere) =
-            (Found::new(), (0..self.truth.layers.len()).map(|layer| (layer, Repair::Everything)));
-        if self.truth.layers.len() != self.driver.decode.sites.len() {
+            (Found::new(), self.places().into_iter().map(|place| (place, Repair::Everything)));
+        if everywhere.len() == 0 {
             return Ok(Vec::new());
         }
         self.job.progress.start(&format!("examining {}", recording.label), None);
@@ -165,7 +272,7 @@ impl Session<'_> {
         let expected = positions.iter().map(|own| stacked(&self.truth.logits, own).into()).collect();
         let subject = Repairing { session: self, recording, found: &found, positions };
         let lab = Lab::new(&subject, Probes::given(Probe { inputs: Vec::new(), expected }, rows), self.limits, &());
-        let repaired_but = |except: &[usize]| {
+        let repaired_but = |except: &[Place]| {
             let others = found.iter().filter(|(layer, _)| !except.contains(layer));
             let repairs: Repairs = others.map(|(&layer, (fault, _))| (layer, fault.repair)).collect();
             if repairs.is_empty() || !self.job.diagnose { None } else { lab.measure(&repairs) }
@@ -182,7 +289,7 @@ impl Session<'_> {
                 Repair::Everything => "the result that it should give",
             };
             let fix = Fix {
-                summary: format!("{} It was tried by giving this attention {trial}.", fault.advice.text()),
+                summary: format!("{} It was tried by giving this layer {trial}.", fault.advice.text()),
                 ..Fix::default()
             };
             suspect.fix = after.filter(|_| is_proven).map(|after| Fix::tried(fix, before, after));

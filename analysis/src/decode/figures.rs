@@ -9,7 +9,8 @@ use driftscope_reference::Run;
 use super::Session;
 use super::classify::copies;
 use super::driver::{Call, Memory};
-use super::sites::picked;
+use super::faults::Place;
+use super::sites::{joined, picked};
 use super::truth::{Logits, stacked};
 use crate::Number;
 use crate::align::Pair;
@@ -77,10 +78,15 @@ impl Session<'_> {
             sites.iter().zip(&self.truth.layers).enumerate().filter(|_| sites.len() == self.truth.layers.len())
         {
             let Some(view) = site.view(&mut run, &fresh) else { continue };
+            let slots = right.slots(call, &view);
+            // What a ring has dropped is not read, so it counts as right.
+            let kept = |entry: usize| slots[entry].unwrap_or(view.keys.shape()[1] + entry);
             for (operand, right, seen) in [(1, &right.keys, &view.keys), (2, &right.values, &view.values)] {
                 let heads = || (0..right.shape()[0]).step_by(copies(right));
-                let both = picked(right, 0, heads())
-                    .zip(picked(seen, 0, heads()).and_then(|seen| picked(&seen, 1, call.slots.clone())));
+                let both = picked(right, 0, heads()).zip(
+                    joined(&[seen.clone(), right.clone()], 1)
+                        .and_then(|both| picked(&picked(&both, 0, heads())?, 1, (0..slots.len()).map(kept))),
+                );
                 let value = site.cache(call.phase.graph(), operand).unwrap_or(site.operands[operand]);
                 pairs.extend(both.filter(|(right, seen)| right.shape() == seen.shape()).map(|both| CachePair {
                     value,
@@ -119,12 +125,7 @@ impl Session<'_> {
                 tensors: [arranged(float)?, arranged(own)?],
             })
         };
-        layers
-            .iter()
-            .enumerate()
-            .flat_map(|(layer, both)| [0, 1].map(|part| (layer, part, both[part])))
-            .filter_map(pair)
-            .collect()
+        layers.iter().flat_map(|&(layer, both)| [0, 1].map(|part| (layer, part, both[part]))).filter_map(pair).collect()
     }
 
     pub(super) fn figures(
@@ -157,7 +158,7 @@ impl Session<'_> {
             let name = self.names.graph()[cache.value].label().to_owned();
             CacheError {
                 name,
-                layer: cache.layer,
+                layer: self.layer_number(Place::Attention(cache.layer)),
                 holds_keys: cache.holds_keys,
                 sqnr_db_by_head: along(0),
                 sqnr_db_by_position: along(1),

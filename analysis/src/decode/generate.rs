@@ -2,8 +2,10 @@
 
 use driftscope_graph::Tensor;
 
-use super::driver::{Call, Driver, Memory, Phase};
-use super::truth::Truth;
+use super::driver::{Call, Driver};
+use super::io::Io;
+use super::phase::Phase;
+use super::truth::logits;
 use crate::report::Generated;
 use crate::{AnalysisError, Result};
 
@@ -35,14 +37,14 @@ fn extend(
 }
 
 /// Without a cache: all the tokens again for each new one.
-pub fn by_truth(phase: &Phase, prompt: &[i64], steps: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<i64>> {
+pub fn by_truth(phase: &Phase, io: &Io, prompt: &[i64], steps: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<i64>> {
     extend(prompt, steps, vocabulary, |tokens| {
-        best(Truth::new(phase, tokens, false)?.logits.get(&(tokens.len() - 1)), &phase.label)
+        best(logits(phase, tokens, io, &mut |call| call.run())?.get(&(tokens.len() - 1)), &phase.label)
     })
 }
 
 pub fn by_driver(driver: Driver, prompt: &[i64], steps: usize, vocabulary: &dyn Vocabulary) -> Result<Vec<i64>> {
-    let mut memory = Memory::default();
+    let mut memory = driver.at_start(prompt)?;
     extend(prompt, steps, vocabulary, |tokens| {
         let (is_prompt, mut last) = (tokens.len() == prompt.len(), None);
         driver.feed(

@@ -1,6 +1,7 @@
 //! The `--io` file: the roles that overrule what is inferred, and the habits of the user's own runner.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use driftscope_targets::{TargetError, parse_versioned};
 use serde::Deserialize;
@@ -16,11 +17,15 @@ pub struct Io {
     pub(super) first_position: i64,
     /// Added to the positions after the prompt.
     pub(super) decode_offset: i64,
+    /// Whether the runner clears the recurrent state before each prompt. By default it does.
+    pub(super) resets: Option<bool>,
     pub(super) logits: Option<String>,
     pub(super) inputs: BTreeMap<String, Role>,
     /// By input: the output that it is fed from.
     pub(super) caches: BTreeMap<String, String>,
     pub(super) sequence_axes: BTreeMap<String, usize>,
+    /// By mask input: how many of the latest tokens it shows, the current one included.
+    pub(super) windows: BTreeMap<String, NonZeroUsize>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -39,9 +44,13 @@ pub enum Update {
 #[serde(rename_all = "kebab-case")]
 pub enum Role {
     Tokens,
+    /// The tokens, after the embedding.
+    Embeddings,
     Position,
     Mask,
     Cache,
+    /// The same in every call, such as what an encoder gave.
+    Given,
     Zeros,
     Ones,
 }
@@ -53,13 +62,13 @@ impl Io {
 
     /// Without the runner's habits.
     pub(super) fn roles_only(&self) -> Self {
-        let Self { logits, inputs, caches, sequence_axes, .. } = self.clone();
-        Self { logits, inputs, caches, sequence_axes, ..Self::default() }
+        let Self { logits, inputs, caches, sequence_axes, windows, .. } = self.clone();
+        Self { logits, inputs, caches, sequence_axes, windows, ..Self::default() }
     }
 
     /// The names that it gives to inputs.
     pub(super) fn input_names(&self) -> impl Iterator<Item = &String> {
-        self.inputs.keys().chain(self.caches.keys()).chain(self.sequence_axes.keys())
+        self.inputs.keys().chain(self.caches.keys()).chain(self.sequence_axes.keys()).chain(self.windows.keys())
     }
 }
 
@@ -73,7 +82,7 @@ pub fn template(roles: &[(&str, Option<Role>)], caches: &[(&str, Option<&str>)])
         |(input, output): &(&str, Option<&str>)| format!("{} = {}\n", quoted(input), quoted(output.unwrap_or("?")));
     format!(
         "version = 1\n# update = \"smart-mask\"\n# mask_value = -255.0\n# first_position = 0\n\n\
-         [inputs] # tokens, position, mask, cache, zeros or ones\n{}\n[caches] # the output that feeds each cache\n{}\n\
+         [inputs] # tokens, embeddings, position, mask, cache, given, zeros or ones\n{}\n[caches] # the output that feeds each cache\n{}\n\
          [sequence_axes] # for a cache whose axis of positions cannot be told\n",
         roles.iter().map(role).collect::<String>(),
         caches.iter().map(cache).collect::<String>()

@@ -6,24 +6,37 @@ mod evidence;
 mod faults;
 mod figures;
 mod generate;
+mod guessing;
+mod hazards;
 mod io;
+mod mixers;
+mod phase;
 mod ports;
 mod precision;
+mod rotary;
+mod samples;
 mod sites;
+mod slots;
+mod sources;
 mod truth;
 mod twists;
+mod windows;
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
 
-use driftscope_graph::{DType, Graph, Tensor, did_you_mean};
+use driftscope_graph::{DType, Graph, Tensor, ValueId, did_you_mean};
 use driftscope_measures::judgement::{FLOAT32_PAIR_DB, Judgement, Limits};
 
-pub use self::driver::whole_sequence_inputs;
-use self::driver::{Call, Driver, Memory, Phase};
+use self::driver::{Call, Driver, Memory};
 use self::evidence::Saved;
 pub use self::evidence::StepFolder;
 pub use self::generate::Vocabulary;
 pub use self::io::Io;
+use self::phase::Phase;
+use self::rotary::Rotary;
+pub use self::samples::text_samples;
+use self::sources::Sources;
 use self::truth::{Logits, Truth};
 use crate::baseline::{Baseline, float_type};
 use crate::diagnose::Ranked;
@@ -32,6 +45,9 @@ use crate::job::Job;
 use crate::report::{Decode, DecodeRun, Kind, Report, Role, Severity};
 use crate::results::Results;
 use crate::{AnalysisError, Result};
+
+/// Where `to_end` stops if the graphs have no end.
+const LONGEST_RUN: usize = 4096;
 
 /// Whether a cache may have changed the logits at all.
 fn is_inexact(judgement: Judgement) -> bool {
@@ -62,7 +78,14 @@ pub struct DecodeJob<'a> {
     pub job: Job<'a>,
     pub prefill: Option<Model<'a>>,
     pub reference: Option<Model<'a>>,
+    pub encoder: Option<Model<'a>>,
+    /// Gives the embeddings of tokens, for graphs that take those.
+    pub embedding: Option<Model<'a>>,
+    /// The encoder's, in its order. Without one, tensors that are the same in every call.
+    pub inputs: &'a [(String, Tensor)],
     pub feeding: Feeding<'a>,
+    /// Whether the tokens are repeated until the context is full.
+    pub to_end: bool,
     pub io: &'a Io,
     /// Its name, and its steps.
     pub dump: Option<(&'a str, &'a [StepFolder])>,
@@ -77,6 +100,9 @@ struct Session<'a> {
     tokens: &'a [i64],
     prompt_len: usize,
     truth: &'a Truth,
+    /// The result of each of the decode graph's mixers: in the prefill graph, and in its own.
+    mixed: &'a [Vec<Option<ValueId>>; 2],
+    rotaries: &'a OnceLock<Vec<Option<Rotary>>>,
     /// The decode graph, under the truth's label.
     names: &'a Baseline,
     float_type: Option<DType>,
@@ -92,6 +118,10 @@ struct Recording {
 }
 
 impl Recording {
+    fn new(label: &str) -> Self {
+        Self { label: label.to_owned(), ..Self::default() }
+    }
+
     fn adjust(&self, call: &mut Call) {
         self.saved
             .get(&call.positions.start)
@@ -117,8 +147,8 @@ struct Pass<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// The indices of each attention's key and value caches.
-    fn caches_by_layer(&self) -> Vec<[usize; 2]> {
+    /// Each attention, with the indices of its key and value caches.
+    fn caches_by_layer(&self) -> Vec<(usize, [usize; 2])> {
         let (phase, graph) = (self.driver.decode, self.driver.decode.graph());
         let index = |value| {
             phase
@@ -130,7 +160,8 @@ impl<'a> Session<'a> {
         phase
             .sites
             .iter()
-            .filter_map(|site| Some([index(site.cache(graph, 1)?)?, index(site.cache(graph, 2)?)?]))
+            .enumerate()
+            .filter_map(|(layer, site)| Some((layer, [index(site.cache(graph, 1)?)?, index(site.cache(graph, 2)?)?])))
             .collect()
     }
 
@@ -140,7 +171,7 @@ impl<'a> Session<'a> {
         let (mut logits, mut last) = (Logits::new(), None);
         let memory = driver.drive(self.tokens, self.prompt_len, &mut |call| {
             recording.adjust(call);
-            let mut outputs = call.phase.program.run(&call.inputs)?;
+            let mut outputs = call.run()?;
             recording.adjust_outputs(call, &mut outputs);
             logits.extend(call.logits(&outputs[call.phase.ports.logits]));
             last = Some(call.clone());
@@ -180,9 +211,15 @@ impl<'a> Session<'a> {
         notes: &mut Vec<String>,
     ) -> Result<Vec<Ranked>> {
         let judgement = self.judgement(logits);
+        if judgement.is_damaged()
+            && recording.saved.is_empty()
+            && let Some(buffer) = self.try_zeroed_buffers(&recording.label, judgement)?
+        {
+            return Ok(vec![buffer]);
+        }
         let mut findings = if is_inexact(judgement) { self.faults(recording, logits, notes)? } else { Vec::new() };
         if judgement.is_damaged() && findings.iter().all(|own| own.finding.severity != Severity::Error) {
-            let are_paired = !self.truth.layers.is_empty() && self.truth.layers.len() == self.driver.decode.sites.len();
+            let are_paired = !self.places().is_empty();
             let reason =
                 if are_paired { reason } else { "The graphs' attentions could not be paired, so none was looked for." };
             findings.push(self.unexplained(&recording.label, judgement, reason));
@@ -216,19 +253,57 @@ fn check_names(io: &Io, graphs: &[&Graph]) -> Result<()> {
     }
 }
 
+/// The tokens that both sides are fed, how many of them are the prompt, and the truth's own continuation of that.
+fn fed_tokens(given: &DecodeJob, whole: &Phase, driver: Driver) -> Result<(Vec<i64>, usize, Vec<i64>)> {
+    let context = || whole.context().min(driver.decode.context());
+    let (mut tokens, prompt_len, right) = match given.feeding {
+        Feeding::Tokens { tokens, prompt_len } => {
+            (tokens.to_vec(), prompt_len.unwrap_or((tokens.len() / 2).min(driver.prefill.context())), Vec::new())
+        }
+        Feeding::Prompt { tokens, steps, vocabulary } => {
+            given.job.progress.start("generating", None);
+            let steps = steps.min(context().saturating_sub(tokens.len()));
+            let right = generate::by_truth(whole, &driver.io.roles_only(), tokens, steps, vocabulary)?;
+            ([tokens, &right].concat(), tokens.len(), right)
+        }
+    };
+    if given.to_end {
+        tokens = tokens
+            .iter()
+            .copied()
+            .cycle()
+            .take(if context() == usize::MAX { LONGEST_RUN } else { context() })
+            .collect();
+    }
+    if prompt_len == 0 || prompt_len >= tokens.len() {
+        return Err(AnalysisError::Mismatch(format!(
+            "of the {} tokens that fit, the prompt has {prompt_len}; it needs one at least, and must leave one to decode",
+            tokens.len()
+        )));
+    }
+    Ok((tokens, prompt_len, right))
+}
+
+/// Set if a cache is shorter than the context, and the run too short to fill it.
+fn note_of_wrap(decode: &Phase, count: usize) -> Option<String> {
+    let shortest = decode.lengths().filter_map(|(_, length)| length).min()?;
+    (count <= shortest && shortest + decode.capacity().0 < decode.context()).then(|| {
+        format!("A cache has {shortest} slots, and {count} tokens do not make it wrap; --to-end runs past that.")
+    })
+}
+
 pub fn decode(given: &DecodeJob) -> Result<Report> {
-    let DecodeJob { job, io, .. } = given;
+    let (job, mut io, mut results) = (&given.job, given.io.clone(), Results::default());
     let graphs: Vec<&Graph> =
         [given.prefill, given.reference].into_iter().flatten().map(|model| model.graph).chain([job.graph]).collect();
-    check_names(io, &graphs)?;
-    let (decode, prefill) = (
-        Phase::new(job.name, job.graph, io)?,
-        given.prefill.map(|model| Phase::new(model.label, model.graph, io)).transpose()?,
-    );
-    let driver = Driver { prefill: prefill.as_ref().unwrap_or(&decode), decode: &decode, io };
+    check_names(&io, &graphs)?;
+    let sources = Arc::new(Sources::new(given.encoder, given.embedding, given.inputs)?);
+    let decode = Phase::new(job.name, job.graph, &io, &sources)?;
+    let prefill = given.prefill.map(|model| Phase::new(model.label, model.graph, &io, &sources)).transpose()?;
+    let first = prefill.as_ref().unwrap_or(&decode);
     // The truth is run as it should be, whatever habits the user's runner has.
     let whole = given.reference.or(given.prefill).unwrap_or(Model { label: job.name, graph: job.graph });
-    let (whole, mut results) = (Phase::new(whole.label, whole.graph, &io.roles_only())?, Results::default());
+    let whole = Phase::new(whole.label, whole.graph, &io.roles_only(), &sources)?;
     if whole.capacity().1 == 1 {
         if job.targets.is_empty() && given.dump.is_none() {
             return Err(AnalysisError::Mismatch(format!(
@@ -241,32 +316,22 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
                 .to_owned(),
         );
     }
-    let (tokens, prompt_len, right) = match given.feeding {
-        Feeding::Tokens { tokens, prompt_len } => {
-            (tokens.to_vec(), prompt_len.unwrap_or((tokens.len() / 2).min(driver.prefill.context())), Vec::new())
-        }
-        Feeding::Prompt { tokens, steps, vocabulary } => {
-            job.progress.start("generating", None);
-            let right = generate::by_truth(
-                &whole,
-                tokens,
-                steps.min(whole.context().min(decode.context()).saturating_sub(tokens.len())),
-                vocabulary,
-            )?;
-            ([tokens, &right].concat(), tokens.len(), right)
-        }
-    };
-    if prompt_len == 0 || prompt_len >= tokens.len() {
-        return Err(AnalysisError::Mismatch(format!(
-            "of the {} tokens that fit, the prompt has {prompt_len}; it needs one at least, and must leave one to decode",
-            tokens.len()
-        )));
+    let folders = given.dump.map_or(&[][..], |(_, folders)| folders);
+    // A truth that takes no masks knows its windows, which a faulty runner's masks must not overrule.
+    if whole.having(io::Role::Mask).any(|mask| whole.graph()[whole.graph().inputs[mask].value].rank() > Some(2)) {
+        results.notes.extend(windows::learn_from_dump(&mut io, &decode, folders));
     }
-    let (truth, names, float_type) = (
-        Truth::new(&whole, &tokens, true)?,
-        Baseline::new(&whole.label, decode.graph().clone()),
-        float_type(&graphs).filter(|_| !has_coded_caches(&decode)),
-    );
+    let (tokens, prompt_len, right) = fed_tokens(given, &whole, Driver { prefill: first, decode: &decode, io: &io })?;
+    let results_in =
+        |phase: &Phase| Vec::from_iter(decode.mixers.iter().map(|own| own.result_in(&decode.program, &phase.program)));
+    let truth = Truth::new(&whole, &tokens, prompt_len, &results_in(&whole), &io.roles_only())?;
+    for phase in [&decode, first] {
+        windows::learn_from_truth(&mut io, phase, &truth);
+    }
+    results.notes.extend(windows::unknown(&io, &decode).into_iter().chain(note_of_wrap(&decode, tokens.len())));
+    let (driver, io) = (Driver { prefill: first, decode: &decode, io: &io }, &io);
+    let names = Baseline::new(&whole.label, decode.graph().clone());
+    let float_type = float_type(&graphs).filter(|_| !has_coded_caches(&decode));
     if truth.logits.range(prompt_len..).count() < tokens.len() - prompt_len {
         return Err(AnalysisError::Mismatch(format!(
             "{} does not give logits for every token; give a --reference that does",
@@ -279,6 +344,8 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         tokens: &tokens,
         prompt_len,
         truth: &truth,
+        mixed: &[results_in(first), results_in(&decode)],
+        rotaries: &OnceLock::new(),
         names: &names,
         float_type,
         limits: Limits::between_graphs(job.thresholds, float_type),
@@ -298,7 +365,7 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
         given.dump.map(|(label, folders)| session.examine_dump(label, folders, &mut results)).transpose()?,
     );
     let known = std::mem::take(&mut results.ranked);
-    let written = Recording { label: job.name.to_owned(), ..Recording::default() };
+    let written = Recording::new(job.name);
     let (run, float) = session.measure(&written, Role::Decode, &mut results)?;
     let reason = "The graphs differ outside their attentions, or by many small errors.";
     results.ranked.extend(session.findings(&written, &float.logits, reason, &mut results.notes)?);

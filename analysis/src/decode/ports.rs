@@ -5,7 +5,8 @@ use driftscope_graph::{Class, DType, Graph, Op, ValueId};
 use driftscope_measures::{Roles, is_logits};
 
 use super::io::{Io, Role, Update, template};
-use super::sites::{Site, carries, nearest};
+use super::sites::{Site, carries, following, nearest};
+use super::sources::{Sources, fits, stem};
 use crate::{AnalysisError, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +25,7 @@ pub struct Cache {
     pub input: Option<usize>,
     pub output: usize,
     pub style: Style,
-    /// The axis of the positions. A buffer that is no cache, such as a counter, has none.
+    /// The axis of the positions. State that attention does not read, such as a recurrence's, has none.
     pub axis: Option<usize>,
 }
 
@@ -32,28 +33,24 @@ pub struct Cache {
 pub struct Ports {
     /// By input.
     pub roles: Vec<Role>,
+    /// The input with the tokens or their embeddings.
     pub tokens: usize,
     pub logits: usize,
     pub caches: Vec<Cache>,
+    /// The outputs that no token changes, such as the keys and values of a cross-attention.
+    pub steady: Vec<usize>,
 }
 
 struct Clues<'a> {
     graph: &'a Graph,
     io: &'a Io,
+    sources: &'a Sources,
     sites: &'a [Site],
     consumers: Vec<Vec<ValueId>>,
 }
 
-fn has_word(name: &str, words: &[&str]) -> bool {
+pub fn has_word(name: &str, words: &[&str]) -> bool {
     words.iter().any(|word| name.to_lowercase().contains(word))
-}
-
-/// What is left of a cache's name without the words that tell its input from its output.
-fn stem(name: &str) -> String {
-    const SIDES: [&str; 12] =
-        ["past", "present", "cache", "new", "in", "out", "input", "output", "updated", "next", "old", "slice"];
-    let name = name.to_lowercase().replace("past_key_values", "");
-    name.split(|letter: char| !letter.is_alphanumeric()).filter(|word| !SIDES.contains(word)).collect()
 }
 
 impl Clues<'_> {
@@ -100,12 +97,22 @@ impl Clues<'_> {
             matches!(reader.op, Op::Softmax { .. })
                 || (matches!(reader.op, Op::Attention { .. }) && reader.inputs.get(3) == Some(&step))
         };
+        let has_encoder = !self.sources.given.is_empty();
+        let has_like_output = || graph.outputs.iter().any(|own| graph[own.value].dims == node.dims);
         Some(match () {
             _ if let Some(&role) = self.io.inputs.get(name) => role,
-            _ if self.io.caches.contains_key(name) || node.origin.class != Class::Input || is_cache() => Role::Cache,
+            _ if self.io.caches.contains_key(name) || node.origin.class != Class::Input => Role::Cache,
+            _ if self.sources.named(graph, name).is_some_and(|own| fits(node, own))
+                || has_word(name, &["encoder", "cross"]) =>
+            {
+                Role::Given
+            }
+            _ if is_cache() && has_encoder && self.write(input.value).is_none() => Role::Given,
+            _ if is_cache() => Role::Cache,
+            _ if node.dtype.is_float() && has_word(name, &["embed"]) => Role::Embeddings,
             _ if has_word(name, &["mask"]) => Role::Mask,
             _ if is_index && has_word(name, &["pos"]) => Role::Position,
-            _ if is_index && has_word(name, &["type"]) => Role::Zeros,
+            _ if is_index && has_word(name, &["type", "keep"]) => Role::Zeros,
             _ if is_index
                 && (has_word(name, &["token", "input_ids"])
                     || self.reaches(
@@ -130,13 +137,29 @@ impl Clues<'_> {
             }
             _ if self.reaches(input.value, |op| on_the_side(op) && !matches!(op, Op::MatMul), masks) => Role::Mask,
             _ if node.rank() >= Some(3) && has_word(name, &["cache", "past"]) => Role::Cache,
+            _ if self.sources.given.iter().chain(&self.sources.encoded).any(|own| fits(node, &own.1)) => Role::Given,
+            _ if index == 0 && node.dtype.is_float() && self.sources.has_embedding() => Role::Embeddings,
+            _ if node.dtype.is_float() && node.rank() >= Some(2) && has_like_output() => Role::Cache,
             _ => return None,
         })
     }
 
+    /// Whether it becomes an attention's keys or values without passing a layer.
+    fn feeds_attention(&self, cache: ValueId) -> bool {
+        let passes = |step: &ValueId| carries(&self.graph[*step].op) || matches!(self.graph[*step].op, Op::Binary(_));
+        let onward = |step: ValueId| self.consumers[step.index()].iter().copied().filter(passes).collect();
+        nearest(cache, onward, |step| self.sites.iter().any(|site| site.operands[1..].contains(&step))).is_some()
+    }
+
     /// The write into a cache, and the cache's axis along which it goes if that can be followed.
     fn write(&self, cache: ValueId) -> Option<(ValueId, Option<usize>)> {
-        let is_write = |step: ValueId| matches!(self.graph[step].op, Op::Concat { .. } | Op::Scatter { .. });
+        // transformers starts a cache by appending to an empty one.
+        let is_filled = |part: &&ValueId| !self.graph[**part].dims.iter().flatten().any(|&size| size == Some(0));
+        let is_write = |step: ValueId| {
+            let node = &self.graph[step];
+            matches!(node.op, Op::Concat { .. } | Op::Scatter { .. })
+                && node.inputs.iter().filter(is_filled).count() > 1
+        };
         let onward = |step: ValueId| {
             self.consumers[step.index()].iter().copied().filter(|&reader| carries(&self.graph[reader].op)).collect()
         };
@@ -212,6 +235,9 @@ impl Clues<'_> {
             self.graph[value].dims.clone()?,
             self.graph[self.graph.outputs[output].value].dims.clone().unwrap_or_default(),
         );
+        if own == other && !self.io.sequence_axes.contains_key(name) && !self.feeds_attention(value) {
+            return Some(Cache { input: Some(input), output, style: Style::Whole, axis: None });
+        }
         let free = own.iter().rposition(Option::is_none).filter(|&axis| axis > 0);
         let (write, written_axis) = self.write(value).unzip();
         let differing = (0..own.len().min(other.len())).find(|&axis| {
@@ -220,9 +246,8 @@ impl Clues<'_> {
                 && (other[axis].is_some() || written_axis == Some(Some(axis)))
         });
         // Without a write to go by, it is the one axis that is as long as a row of the scores.
-        let slots = self
-            .sites
-            .iter()
+        let reads_it = |site: &&Site| [1, 2].iter().any(|&operand| site.cache(self.graph, operand) == Some(value));
+        let slots = (self.sites.iter().find(reads_it).into_iter().chain(self.sites))
             .find_map(|site| self.graph[site.operands[2]].dims.as_ref()?.iter().rev().nth(1).copied()?);
         let long: Vec<usize> = (0..own.len()).filter(|&axis| own[axis] == slots).collect();
         let axis = self
@@ -254,8 +279,8 @@ impl Clues<'_> {
 
 impl Ports {
     /// The graph has its buffers as inputs and outputs.
-    pub fn infer(label: &str, graph: &Graph, sites: &[Site], io: &Io) -> Result<Self> {
-        let clues = Clues { graph, io, sites, consumers: graph.consumers() };
+    pub fn infer(label: &str, graph: &Graph, sites: &[Site], io: &Io, sources: &Sources) -> Result<Self> {
+        let clues = Clues { graph, io, sources, sites, consumers: graph.consumers() };
         let named = |is_it: &dyn Fn(&str) -> bool| graph.outputs.iter().position(|output| is_it(&output.name));
         let from_layer = || {
             let roles = Roles::new(graph);
@@ -273,6 +298,13 @@ impl Ports {
         let having = |role: Role| (0..roles.len()).filter(|&index| roles[index] == Some(role)).collect::<Vec<_>>();
         let (inputs, outputs): (_, Vec<usize>) =
             (having(Role::Cache), (0..graph.outputs.len()).filter(|&output| output != logits).collect());
+        let tokens = [having(Role::Tokens), having(Role::Embeddings)].concat();
+        let follows = tokens.first().map(|&input| following(graph, graph.inputs[input].value));
+        let is_steady = |output: &usize| follows.as_ref().is_some_and(|all| !all[graph.outputs[*output].value.index()]);
+        let steady = Vec::from_iter(outputs.iter().copied().filter(is_steady));
+        // A cache that is returned as it came is steady too, and a fault.
+        let changing = Vec::from_iter(outputs.iter().copied().filter(|own| !steady.contains(own)));
+        let outputs = if inputs.is_empty() || changing.len() == inputs.len() { changing } else { outputs };
         let partners = clues.outputs_of(&inputs, &outputs);
         let caches: Vec<Option<Cache>> =
             inputs.iter().zip(&partners).map(|(&input, &output)| clues.cache(input, output?)).collect();
@@ -286,7 +318,7 @@ impl Ports {
             Some(_) => format!("which axis of `{}` has the positions", name(inputs[at])),
         });
         let doubts: Vec<String> = unknown
-            .chain((having(Role::Tokens).len() != 1).then(|| "which one input has the tokens".to_owned()))
+            .chain((tokens.len() != 1).then(|| "which one input has the tokens".to_owned()))
             .chain(unpaired)
             .take(6)
             .collect();
@@ -312,7 +344,8 @@ impl Ports {
             axis: None,
         });
         Ok(Self {
-            tokens: having(Role::Tokens)[0],
+            tokens: tokens[0],
+            steady,
             logits,
             caches: caches.into_iter().flatten().chain(made).collect(),
             roles: roles.into_iter().flatten().collect(),
@@ -321,7 +354,7 @@ impl Ports {
 
     /// What was inferred, in a sentence.
     pub fn describe(&self, label: &str, graph: &Graph, placing: Update) -> String {
-        let plain = self.roles.iter().zip(&graph.inputs).filter(|(role, _)| **role != Role::Cache);
+        let plain = self.roles.iter().zip(&graph.inputs).filter(|(role, _)| ![Role::Cache, Role::Given].contains(role));
         let mut parts: Vec<String> =
             plain.map(|(role, input)| format!("`{}` {}", input.name, format!("{role:?}").to_lowercase())).collect();
         let caches: Vec<&Cache> =
@@ -343,6 +376,14 @@ impl Ports {
                 first.axis.unwrap_or(0)
             )
         }));
+        let others = self.caches.iter().filter(|cache| cache.axis.is_none()).filter_map(|cache| cache.input);
+        let given = (0..self.roles.len()).filter(|&input| self.roles[input] == Role::Given);
+        for (inputs, words) in
+            [(Vec::from_iter(others), "carried from call to call"), (given.collect(), "the same in every call")]
+        {
+            let more = if inputs.len() > 1 { format!(" and {} more", inputs.len() - 1) } else { String::new() };
+            parts.extend(inputs.first().map(|&first| format!("`{}`{more} {words}", graph.inputs[first].name)));
+        }
         format!("{label}: {}; logits `{}`.", parts.join("; "), graph.outputs[self.logits].name)
     }
 }

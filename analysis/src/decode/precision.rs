@@ -1,10 +1,11 @@
 //! Decoding on a target, calibrated on real steps.
 
-use driftscope_graph::Tensor;
+use driftscope_graph::{DType, Tensor};
 use driftscope_measures::judgement::Limits;
 use driftscope_targets::{Flow, Target};
 
-use super::driver::{Driver, Phase};
+use super::driver::Driver;
+use super::phase::Phase;
 use super::{Pass, Recording, Session};
 use crate::Result;
 use crate::diagnose::{Ranked, refusals};
@@ -28,7 +29,7 @@ impl Session<'_> {
             let text = &text[..text.len().min(driver.decode.context())];
             driver.drive(text, self.prompt_len.min(text.len()), &mut |call| {
                 samples[usize::from(std::ptr::eq(call.phase, driver.decode))].push(call.inputs.clone());
-                Ok(call.phase.program.run(&call.inputs)?)
+                call.run()
             })?;
         }
         Ok(samples)
@@ -71,7 +72,7 @@ impl Session<'_> {
         );
         let driver = Driver { prefill: low_prefill.as_ref().unwrap_or(&low_decode), decode: &low_decode, io };
         let session = Self { float_type: None, limits: Limits::new(job.thresholds, target.float_type()), ..*self };
-        let pass = session.pass(driver, &Recording { label: label.clone(), ..Recording::default() })?;
+        let pass = session.pass(driver, &Recording::new(&label))?;
         let (comparison, run) =
             session.figures(&label, Role::Target, &pass.logits, &self.caches_as_held(&float.memory, &pass.memory));
         let (run, judgement, in_float) = (
@@ -81,6 +82,10 @@ impl Session<'_> {
         );
         results.comparisons.push(comparison);
         drop(pass);
+        if target.float_type() == Some(DType::F16) && job.diagnose && !judgement.is_damaged() {
+            let broken = session.try_mask_values(driver, target, judgement, &mut results.notes)?;
+            results.ranked.extend(broken);
+        }
         drop((low_decode, low_prefill));
 
         // The decode graph's refusals come first, and the prefill graph's only if they are of another kind.

@@ -4,10 +4,11 @@ use std::collections::{HashSet, VecDeque};
 
 use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{DType, Graph, Op, Tensor, ValueId, broadcast_shape};
+use driftscope_measures::metrics::decibels;
 use driftscope_reference::{Run, compute};
 
-/// A mask value at or below this hides its position.
-const HIDDEN: f32 = -10.0;
+/// A mask value at or below this hides its position. T5's learned biases reach half of it.
+const HIDDEN: f32 = -90.0;
 
 #[derive(Clone, Debug)]
 pub struct Site {
@@ -38,7 +39,34 @@ pub struct View {
     pub values: Tensor,
     /// By row and slot.
     pub visible: Vec<Vec<bool>>,
+    /// `[heads, rows, slots]`: what is added to the scores, if that is anything where they are visible.
+    pub bias: Option<Tensor>,
     pub scale: f64,
+}
+
+impl View {
+    /// What an attention that sees this gives.
+    pub fn result(&self) -> Option<Tensor> {
+        let shape = [self.query.shape()[0], self.visible.len(), self.keys.shape()[1]];
+        let (visible, bias) = (self.visible.concat(), self.bias.as_ref().map(Tensor::values::<f32>));
+        let score = |at: usize| match visible.get(at % (shape[1] * shape[2])) {
+            Some(true) => bias.as_ref().and_then(|all| all.get(at).copied()).filter(|&own| own > HIDDEN).unwrap_or(0.0),
+            _ => f32::NEG_INFINITY,
+        };
+        let mask = Tensor::new(shape, (0..shape.iter().product()).map(score).collect());
+        let operands = [self.query.clone(), self.keys.clone(), self.values.clone(), mask];
+        compute(&Op::Attention { scale: Some(self.scale) }, &operands).ok().map(|(result, _)| result)
+    }
+}
+
+/// For each value, whether it follows from the elements of `source`, and not just from its sizes.
+pub fn following(graph: &Graph, source: ValueId) -> Vec<bool> {
+    let mut follows = Vec::<bool>::with_capacity(graph.len());
+    for (value, node) in graph.nodes() {
+        let reads = !matches!(node.op, Op::Size { .. }) && node.inputs.iter().any(|input| follows[input.index()]);
+        follows.push(value == source || reads);
+    }
+    follows
 }
 
 /// Whether a node hands its operands' values on, at most moved or coded.
@@ -116,21 +144,14 @@ impl Site {
 
     /// The input or stored tensor that the keys (1) or values (2) are read from, if they come from a cache.
     pub fn cache(&self, graph: &Graph, operand: usize) -> Option<ValueId> {
-        let scaled = |step: ValueId| {
-            let is_fixed = |operand: &ValueId| graph[graph.skip_identities(*operand)].constant().is_some();
-            matches!(graph[step].op, Op::Binary(Binary::Mul | Binary::Div | Binary::Sub))
-                && graph[step].inputs.iter().any(is_fixed)
-        };
-        let back = |step: ValueId| {
-            graph[step]
-                .inputs
-                .iter()
-                .copied()
-                .filter(|&input| {
-                    carries(&graph[step].op)
-                        || (scaled(step) && graph[graph.skip_identities(input)].constant().is_none())
-                })
-                .collect()
+        let is_fixed = |operand: &ValueId| graph[graph.skip_identities(*operand)].constant().is_some();
+        let back = |step: ValueId| match graph[step].op {
+            // Codes come before their scales, which may be kept in caches too.
+            Op::Binary(Binary::Mul | Binary::Div | Binary::Sub) => {
+                Vec::from_iter(graph[step].inputs.iter().copied().find(|operand| !is_fixed(operand)))
+            }
+            ref op if carries(op) => graph[step].inputs.clone(),
+            _ => Vec::new(),
         };
         let is_cache = |step: ValueId| {
             let node = &graph[step];
@@ -198,21 +219,23 @@ impl Site {
             } else {
                 tensor.expanded(&[&heads, last].concat()).ok()?
             };
-            let values = all.values::<f32>().iter().map(|value| value / factor as f32).collect();
-            Some(Tensor::new([heads.iter().product(), last[0], last[1]], values))
+            let shape = [heads.iter().product(), last[0], last[1]];
+            if factor == 1.0 {
+                return all.cast(DType::F32).reshaped(shape).ok();
+            }
+            Some(Tensor::new(shape, all.values::<f32>().iter().map(|value| value / factor as f32).collect()))
         };
         let (mask, scale) = self.mask(fresh, &[&heads[..], &[rows, slots]].concat(), width)?;
-        let mask = mask.expanded(&[rows, slots]).ok()?;
-        let visible = mask
-            .part::<f32>(0..rows * slots)
-            .chunks(slots.max(1))
-            .map(|row| row.iter().map(|&value| value > HIDDEN).collect())
-            .collect();
+        let mask = mask.cast(DType::F32).expanded(&[rows, slots]).ok()?;
+        let is_visible = |row: &[f32]| row.iter().map(|&value| value > HIDDEN).collect();
+        let visible = mask.part::<f32>(0..rows * slots).chunks(slots.max(1)).map(is_visible).collect();
+        let has_bias = mask.bits::<f32>().iter().any(|&value| value > HIDDEN && value != 0.0);
         Some(View {
             query: by_head(&query, factors[0])?,
             keys: by_head(&key, factors[1])?,
             values: by_head(&value, 1.0)?,
             visible,
+            bias: has_bias.then(|| by_head(&mask, 1.0)).flatten(),
             scale: scale * factors[0] * factors[1],
         })
     }
@@ -226,4 +249,20 @@ pub fn picked(tensor: &Tensor, axis: usize, indices: impl IntoIterator<Item = us
 
 pub fn joined(parts: &[Tensor], axis: usize) -> Option<Tensor> {
     compute(&Op::Concat { axis }, parts).ok().map(|(result, _)| result)
+}
+
+/// All heads' values at one row or slot of `[heads, rows, width]`.
+pub fn entry(tensor: &Tensor, at: usize) -> Vec<f32> {
+    let (rows, width) = (tensor.shape()[1], tensor.shape()[2]);
+    let heads = (0..tensor.shape()[0]).filter(|_| at < rows);
+    heads
+        .flat_map(|head| tensor.part::<f32>((head * rows + at) * width..(head * rows + at + 1) * width).into_owned())
+        .collect()
+}
+
+pub fn sqnr_db(expected: &[f32], got: &[f32]) -> f64 {
+    let sum = |term: &dyn Fn(f64, f64) -> f64| expected.iter().zip(got).map(|(&a, &b)| term(a.into(), b.into())).sum();
+    Some(decibels(sum(&|a, _| a * a), sum(&|a, b| (a - b).powi(2))))
+        .filter(|db| !db.is_nan() && expected.len() == got.len())
+        .unwrap_or(f64::NEG_INFINITY)
 }

@@ -1,43 +1,28 @@
-//! A device's fault that its saved tensors do not show. Each fault is put into the graphs in turn, until they give the
-//! device's logits.
+//! Faults that can be put into the graphs, to see whether they then give a device's logits.
 
-use driftscope_graph::{Op, Tensor};
-use driftscope_measures::judgement::{FLOAT32_PAIR_DB, compare_output};
-use driftscope_reference::{Run, compute};
+use driftscope_graph::Tensor;
+use driftscope_reference::Run;
 
 use super::Session;
 use super::classify::{Advice, Fault, ORDERS, copies, layout_words};
-use super::driver::{Call, Memory};
+use super::driver::Call;
+use super::faults::Place;
 use super::io::Role;
-use super::ports::Style;
+use super::rotary::Rotary;
 use super::sites::{View, joined, picked};
-use super::truth::{Logits, stacked};
-use crate::lab::{Attempt, Failure, Lab, Probe, Probes, Runner, Subject};
+use super::slots::Placement;
+use crate::figure;
 use crate::report::Kind;
-use crate::{Result, figure};
-
-/// How many steps are looked at.
-const STEPS: usize = 6;
-/// How many guesses that fit one step are followed over all of those.
-const FINALISTS: usize = 8;
-/// A guess holds if the graphs then agree with the device to this, and by this much more than without it.
-const AGREES_DB: f64 = 22.0;
-const GAIN_DB: f64 = 12.0;
-/// A fitted factor explains a part of any fault.
-const FITTED_GAIN_DB: f64 = 16.0;
-/// A factor is fitted to within the 128th root of 2.
-const REFINEMENTS: usize = 8;
-const ABOUT_AS_BAD_DB: f64 = 20.0;
-/// Keeps a sum of agreements finite.
-const EXACT_DB: f64 = 200.0;
 
 /// The keys (1), the values (2), or both.
 type Operands = &'static [usize];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Change {
+pub enum Change {
     /// The entries of earlier steps are blank.
     Frozen(Operands),
+    /// Those of the prompt too.
+    Unwritten,
     /// Each entry is written a slot further on, or a slot back.
     Misplaced {
         is_late: bool,
@@ -71,22 +56,31 @@ enum Change {
         offset: i64,
         drift: i64,
     },
+    /// The rotary angles have this base, in the prompt too or only after it.
+    Rebased {
+        base: f64,
+        in_prompt: bool,
+    },
+    /// The mask shows so many of the latest tokens.
+    Window(usize),
+    /// A full ring is written at its last slot again and again.
+    Unwrapped,
+    /// A cross-attention has the keys and values of that one.
+    Borrowed(usize),
+    /// A mixer's state is blank in every step.
+    Forgotten {
+        in_prompt: bool,
+    },
 }
 
 #[derive(Clone, PartialEq)]
 pub struct Twist {
-    pub layers: Vec<usize>,
-    change: Change,
+    pub places: Vec<Place>,
+    pub change: Change,
 }
 
-/// A twist, the first position at which it shows, and how well the graphs give the dump's logits without and with it.
-pub struct Explanation {
-    pub twist: Twist,
-    pub position: usize,
-    pub sqnr_db: [f64; 2],
-}
-
-fn changes(prompt_len: usize) -> Vec<Change> {
+/// Those that any self-attention may have.
+pub fn changes(prompt_len: usize) -> Vec<Change> {
     let each_operand = |operands: Operands| {
         let orders = ORDERS[..3].iter().flat_map(|&written| ORDERS[..3].iter().map(move |&read| (written, read)));
         let reordered =
@@ -100,6 +94,7 @@ fn changes(prompt_len: usize) -> Vec<Change> {
     let others = [
         Change::Misplaced { is_late: true },
         Change::Misplaced { is_late: false },
+        Change::Unwritten,
         Change::Crossed,
         Change::Shown(1),
         Change::Shown(usize::MAX),
@@ -113,6 +108,12 @@ fn changes(prompt_len: usize) -> Vec<Change> {
         .chain(hidden)
         .chain(positions.map(|(offset, drift)| Change::Positions { offset, drift }))
         .collect()
+}
+
+/// Those of a cross-attention, among these.
+pub fn cross_changes(all: &[usize]) -> Vec<Change> {
+    let blank = [&[1, 2][..], &[1], &[2]].map(Change::Frozen);
+    blank.into_iter().chain([Change::Crossed]).chain(all.iter().map(|&layer| Change::Borrowed(layer))).collect()
 }
 
 /// Each slot's entries times a factor.
@@ -140,7 +141,7 @@ fn misread(tensor: &Tensor, length: usize, written: [usize; 3], read: [usize; 3]
 /// A step's inputs with other positions.
 fn moved(call: &Call, change: impl Fn(i64) -> i64) -> Option<Vec<Tensor>> {
     let mut inputs = call.inputs.clone();
-    let given = &mut inputs[call.phase.ports.roles.iter().position(|&role| role == Role::Position)?];
+    let given = &mut inputs[call.phase.having(Role::Position).next()?];
     *given = Tensor::new(given.shape(), given.values::<i64>().iter().map(|&position| change(position)).collect())
         .cast(given.dtype());
     Some(inputs)
@@ -164,87 +165,143 @@ fn with_query(view: View, turned: &Tensor, own_slot: usize) -> Option<View> {
 }
 
 impl Change {
-    /// What an attention gives for a step's token with this fault.
-    fn result(self, call: &Call, view: View, prompt_len: usize) -> Option<Tensor> {
-        let (now, slots, mut visible) = (call.positions.start, &call.slots, view.visible.first()?.clone());
-        let mut tensors = [picked(&view.query, 1, [0])?, view.keys, view.values];
-        let mut scale = |operands: Operands, chosen: &[usize], factor: f64| {
-            operands.iter().for_each(|&at| {
-                tensors[at] = weighted(&tensors[at], |slot| if chosen.contains(&slot) { factor } else { 1.0 })
-            });
+    /// What an attention sees in a call with this fault.
+    fn view(self, session: &Session, call: &Call, layer: usize, view: View) -> Option<View> {
+        let (right, prompt_len, now) = (session.truth.layers.get(layer), session.prompt_len, call.positions.start);
+        let slots = right.map_or_else(|| call.slots(&view, None), |right| right.slots(call, &view));
+        let is_cross = right.is_some_and(|right| right.is_cross);
+        let at = |range: std::ops::Range<usize>| {
+            Vec::from_iter(
+                slots
+                    .iter()
+                    .enumerate()
+                    .filter(|(entry, _)| is_cross || range.contains(entry))
+                    .filter_map(|own| *own.1),
+            )
+        };
+        let View { query, keys, values, mut visible, .. } = view;
+        let (mut tensors, shown) = ([query, keys, values], visible.first_mut()?);
+        let mut scale = |operands: Operands, chosen: Vec<usize>, factor: f64| {
+            for &operand in operands {
+                tensors[operand] =
+                    weighted(&tensors[operand], |slot| if chosen.contains(&slot) { factor } else { 1.0 });
+            }
         };
         match self {
-            Self::Frozen(operands) => scale(operands, &slots[prompt_len..now], 0.0),
+            Self::Frozen(operands) => scale(operands, at(prompt_len..now), 0.0),
+            Self::Unwritten => scale(&[1, 2], at(0..now), 0.0),
             // Attention ignores the order of its entries, so all that shows is the one that is lost.
-            Self::Misplaced { is_late } => scale(&[1, 2], &[slots[if is_late { now } else { prompt_len - 1 }]], 0.0),
+            Self::Misplaced { is_late } => {
+                scale(&[1, 2], if is_late { at(now..now + 1) } else { at(prompt_len - 1..prompt_len) }, 0.0)
+            }
             Self::Scaled { operands, factor, only_prompt } => {
-                scale(operands, &slots[..if only_prompt { prompt_len } else { now }], factor)
+                scale(operands, at(0..if only_prompt { prompt_len } else { now }), factor)
             }
             Self::Crossed => {
-                let (both, length) = (joined(&tensors[1..], 1)?, visible.len());
+                let (both, length, cached) = (joined(&tensors[1..], 1)?, shown.len(), at(0..now));
                 let half = |own: usize| {
                     picked(
                         &both,
                         1,
-                        (0..length).map(|slot| slot + length * (own ^ usize::from(slots[..now].contains(&slot)))),
+                        (0..length).map(|slot| slot + length * (own ^ usize::from(cached.contains(&slot)))),
                     )
                 };
                 (tensors[1], tensors[2]) = (half(0)?, half(1)?);
             }
             Self::Reordered { operands, written, read } => {
-                let is_whole = call.phase.ports.caches.first()?.style != Style::Slices;
-                let length = visible.len().checked_sub(if is_whole { 0 } else { call.rows })?;
-                operands.iter().try_for_each(|&at| {
-                    misread(&tensors[at], length, written, read).map(|other| tensors[at] = other)
-                })?;
+                let length = shown.len().checked_sub(if call.placement == Placement::Ring { 0 } else { call.rows })?;
+                for &operand in operands {
+                    tensors[operand] = misread(&tensors[operand], length, written, read)?;
+                }
             }
             Self::Hidden { count, from_start } => {
-                *visible.get_mut(*slots.get(if from_start { count } else { now.checked_sub(count)? })?)? = false
+                *shown.get_mut((*slots.get(if from_start { count } else { now.checked_sub(count)? })?)?)? = false
             }
-            Self::Shown(count) => {
-                visible.iter_mut().filter(|shown| !**shown).take(count).for_each(|shown| *shown = true)
+            Self::Shown(count) => shown.iter_mut().filter(|own| !**own).take(count).for_each(|own| *own = true),
+            Self::Window(count) => {
+                for (row, position) in visible.iter_mut().zip(call.positions.clone()) {
+                    row.fill(false);
+                    at((position + 1).saturating_sub(count)..position + 1)
+                        .into_iter()
+                        .for_each(|slot| row[slot] = true);
+                }
             }
-            Self::Rotated { .. } | Self::Positions { .. } => {}
+            Self::Unwrapped if now >= shown.len() => {
+                let (right, last) = (right?, shown.len() - 1);
+                let held = || (0..last).chain([now]);
+                (tensors[1], tensors[2]) = (picked(&right.keys, 1, held())?, picked(&right.values, 1, held())?);
+            }
+            Self::Borrowed(other) => {
+                let other = session.truth.layers.get(other)?;
+                (tensors[1], tensors[2]) = (other.keys.clone(), other.values.clone());
+            }
+            Self::Rebased { base, in_prompt } => {
+                let rotary: &Rotary = session.rotaries().get(layer)?.as_ref()?;
+                let is_turned = |position: &usize| in_prompt || *position >= prompt_len;
+                let position_at = |slot: usize| slots.iter().position(|&own| own == Some(slot)).filter(is_turned);
+                tensors[0] = rotary.rebased(&tensors[0], base, |row| now + row);
+                tensors[1] = rotary.rebased(&tensors[1], base, |slot| position_at(slot).unwrap_or(0));
+            }
+            Self::Rotated { .. } | Self::Positions { .. } | Self::Unwrapped | Self::Forgotten { .. } => {}
         }
-        let mask = Tensor::new(
-            [1, visible.len()],
-            visible.iter().map(|&shown| if shown { 0.0 } else { f32::NEG_INFINITY }).collect(),
-        );
-        compute(&Op::Attention { scale: Some(view.scale) }, &[&tensors[..], &[mask]].concat())
-            .ok()
-            .map(|(result, _)| result)
+        let [query, keys, values] = tensors;
+        Some(View { query, keys, values, visible, ..view })
+    }
+
+    /// Whether the prompt has it too.
+    pub fn is_in_prompt(self) -> bool {
+        matches!(
+            self,
+            Self::Rebased { in_prompt: true, .. }
+                | Self::Window(_)
+                | Self::Unwritten
+                | Self::Forgotten { in_prompt: true }
+        )
     }
 }
 
 impl Twist {
-    /// A step's outputs with this fault.
-    fn outputs(&self, call: &Call, prompt_len: usize) -> Option<Vec<Tensor>> {
+    /// A call's outputs with this fault.
+    pub fn outputs(&self, session: &Session, call: &Call) -> Option<Vec<Tensor>> {
         let phase = call.phase;
         let mut turned = match self.change {
             Change::Positions { offset, drift } => {
-                let shift = offset + drift * (call.positions.start - prompt_len) as i64;
+                let shift = offset + drift * (call.positions.start - session.prompt_len) as i64;
                 return phase.program.run(&moved(call, |position| position + shift)?).ok();
             }
+            Change::Forgotten { .. } => return self.without_state(call).run().ok(),
             Change::Rotated { factor, offset } => {
                 Some(Run::new(&phase.program, &moved(call, |position| position * factor + offset)?))
             }
             _ => None,
         };
-        let (fresh, sites) = (Run::new(&phase.program, &call.inputs), &phase.sites[..=*self.layers.last()?]);
+        let is_twisted = |layer: usize| self.places.contains(&Place::Attention(layer));
+        let sites = &phase.sites[..=(0..phase.sites.len()).rfind(|&layer| is_twisted(layer))?];
+        let fresh = Run::new(&phase.program, &call.inputs);
         let mut run = fresh.clone();
-        sites.iter().for_each(|site| run.watch(site.output));
-        for site in self.layers.iter().map(|&layer| &sites[layer]) {
-            site.watch(&mut run);
-            turned.iter_mut().for_each(|turned| turned.watch(site.operands[0]));
+        for (layer, site) in sites.iter().enumerate() {
+            run.watch(site.output);
+            if is_twisted(layer) {
+                site.watch(&mut run);
+                turned.iter_mut().for_each(|turned| turned.watch(site.operands[0]));
+            }
         }
         for (layer, site) in sites.iter().enumerate() {
             let mut own = run.take(site.output).ok()?;
-            if self.layers.contains(&layer) {
+            if is_twisted(layer) {
                 let mut view = site.view(&mut run, &fresh)?;
                 if let Some(turned) = &mut turned {
-                    view = with_query(view, &turned.take(site.operands[0]).ok()?, call.slots[call.positions.start])?;
+                    let own_slot =
+                        call.slots(&view, session.truth.layers.get(layer).map(|own| &own.keys))[call.positions.start]?;
+                    view = with_query(view, &turned.take(site.operands[0]).ok()?, own_slot)?;
                 }
-                own = self.change.result(call, view, prompt_len)?.cast(own.dtype()).reshaped(own.shape()).ok()?;
+                own = self
+                    .change
+                    .view(session, call, layer, view)?
+                    .result()?
+                    .cast(own.dtype())
+                    .reshaped(own.shape())
+                    .ok()?;
                 run.replace(site.output, own.clone());
             }
             turned.iter_mut().for_each(|turned| turned.replace(site.output, own.clone()));
@@ -252,9 +309,53 @@ impl Twist {
         run.outputs().ok()
     }
 
-    pub fn fault(&self) -> Fault {
+    fn without_state<'a>(&self, call: &Call<'a>) -> Call<'a> {
+        let (mut call, phase) = (call.clone(), call.phase);
+        let mixers = phase.mixers.iter().enumerate().filter(|(at, _)| self.places.contains(&Place::Mixer(*at)));
+        let states = Vec::from_iter(mixers.flat_map(|(_, mixer)| &mixer.states));
+        for (tensor, _) in
+            call.inputs.iter_mut().zip(&phase.graph().inputs).filter(|(_, own)| states.contains(&&own.value))
+        {
+            *tensor = Tensor::new(tensor.shape(), vec![0f32; tensor.len()]).cast(tensor.dtype());
+        }
+        call
+    }
+
+    pub fn fault(&self, is_cross: bool) -> Fault {
         let parts = |operands: Operands| ["keys", "values", "keys and values"][operands.iter().sum::<usize>() - 1];
         let (kind, operands, what, advice): (_, Operands, _, _) = match self.change {
+            Change::Frozen(operands) if is_cross => (
+                Kind::KvStale,
+                operands,
+                format!("the cached {} of its cross-attention are blank.", parts(operands)),
+                Advice::Renew,
+            ),
+            Change::Unwritten => (Kind::KvStale, &[1], "its cache keeps no keys and values.".to_owned(), Advice::Stale),
+            Change::Borrowed(_) => (
+                Kind::KvLayout,
+                &[1],
+                "its cross-attention reads another layer's keys and values.".to_owned(),
+                Advice::Crossed,
+            ),
+            Change::Rebased { base, .. } => (
+                Kind::KvPosition,
+                &[1],
+                format!("its rotary angles have a base of about {}.", figure(base)),
+                Advice::Base,
+            ),
+            Change::Window(usize::MAX) => (Kind::KvMask, &[1], "its mask has no window.".to_owned(), Advice::Window),
+            Change::Window(count) => {
+                (Kind::KvMask, &[1], format!("its mask shows the last {count} tokens."), Advice::Window)
+            }
+            Change::Unwrapped => (
+                Kind::KvPosition,
+                &[1],
+                "its ring does not wrap: new entries all go to its last slot.".to_owned(),
+                Advice::Wrap,
+            ),
+            Change::Forgotten { .. } => {
+                (Kind::KvStale, &[1], "its state is not carried from step to step.".to_owned(), Advice::Carry)
+            }
             Change::Frozen(operands) => (
                 Kind::KvStale,
                 operands,
@@ -310,124 +411,5 @@ impl Twist {
             }
         };
         Fault::new(kind, operands[0], what, advice)
-    }
-}
-
-/// The graphs with a fault put in: at one step of the right run, or over its first steps.
-struct Twisting<'a> {
-    session: &'a Session<'a>,
-    after_prompt: &'a Memory,
-    /// Those that are judged.
-    positions: Vec<usize>,
-    step: Option<&'a Call<'a>>,
-}
-
-impl Subject<Option<Twist>> for Twisting<'_> {
-    fn set_up<'a>(&'a self, twist: &'a Option<Twist>, _: Option<usize>) -> Attempt<Runner<'a>> {
-        let Session { driver, tokens, prompt_len, .. } = *self.session;
-        Ok(Box::new(move |_| {
-            let (mut logits, mut has_applied) = (Logits::new(), false);
-            let mut execute = |call: &Call| {
-                let twisted = twist.as_ref().and_then(|twist| twist.outputs(call, prompt_len));
-                has_applied |= twisted.is_some();
-                let outputs = twisted.map_or_else(|| call.phase.program.run(&call.inputs), Ok)?;
-                logits.extend(call.logits(&outputs[call.phase.ports.logits]));
-                Ok(outputs)
-            };
-            let end = self.positions.last().map_or(0, |last| last + 1);
-            match self.step {
-                Some(call) => drop(execute(call)?),
-                None => driver
-                    .feed(tokens, prompt_len..end, false, &mut self.after_prompt.clone(), &mut |call| execute(call))?,
-            }
-            if twist.is_some() && !has_applied {
-                Err(Failure::Inexpressible)
-            } else {
-                Ok(vec![stacked(&logits, &self.positions)])
-            }
-        }))
-    }
-}
-
-impl Twisting<'_> {
-    /// Judges against the device's logits.
-    fn lab(&self, dumped: &Logits) -> Lab<'_, Option<Twist>> {
-        let probe = Probe { inputs: Vec::new(), expected: vec![stacked(dumped, &self.positions).into()] };
-        Lab::new(
-            self,
-            Probes::given(probe, vec![self.session.logits_row("logits")]),
-            self.session.limits,
-            self.session.job.progress,
-        )
-    }
-}
-
-/// Those that could be tried, each with how well it gives the device's logits, the best first.
-fn ranked(lab: &Lab<Option<Twist>>, twists: impl Iterator<Item = Twist>) -> Vec<(f64, Twist)> {
-    let twists: Vec<Option<Twist>> = twists.map(Some).collect();
-    let each = lab.measure_all(&twists).into_iter().zip(twists);
-    let mut ranked: Vec<(f64, Twist)> =
-        each.filter_map(|(judgement, twist)| Some((judgement?.sqnr_db, twist?))).collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-    ranked
-}
-
-/// A scaling with the factor that fits best, for the prompt's entries and for all. Any other twist as it is.
-fn refined(lab: &Lab<Option<Twist>>, twist: Twist) -> Vec<Twist> {
-    let Change::Scaled { operands, mut factor, .. } = twist.change else { return vec![twist] };
-    let with =
-        |factor: f64, only_prompt| Twist { change: Change::Scaled { operands, factor, only_prompt }, ..twist.clone() };
-    let mut ratio = 2f64;
-    for _ in 0..REFINEMENTS {
-        let tried = ranked(lab, [factor, factor * ratio, factor / ratio].into_iter().map(|factor| with(factor, true)));
-        if let Some((_, Twist { change: Change::Scaled { factor: best, .. }, .. })) = tried.first() {
-            factor = *best;
-        }
-        ratio = ratio.sqrt();
-    }
-    vec![with(factor, true), with(factor, false)]
-}
-
-impl Session<'_> {
-    /// `dumped` has the logits that the device saved.
-    pub(super) fn explaining_twist(&self, dumped: &Logits) -> Result<Option<Explanation>> {
-        let positions: Vec<usize> =
-            dumped.range(self.prompt_len..).take(STEPS).map(|(position, _)| *position).collect();
-        let (mut memory, mut steps) = (Memory::default(), Vec::new());
-        let run = |call: &mut Call| Ok(call.phase.program.run(&call.inputs)?);
-        self.driver.feed(self.tokens, 0..self.prompt_len, true, &mut memory, &mut |call| run(call))?;
-        let (after_prompt, end) = (&memory.clone(), positions.last().map_or(0, |last| last + 1));
-        self.driver.feed(self.tokens, self.prompt_len..end, false, &mut memory, &mut |call| {
-            let outputs = run(call)?;
-            for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
-                steps.extend(dumped.get(&position).map(|got| (call.clone(), compare_output(got, &own).sqnr_db())));
-            }
-            Ok(outputs)
-        })?;
-        // The earliest step that is about as bad as the worst has the fewest echoes of the steps before it.
-        let bar = steps.iter().map(|(_, db)| db + ABOUT_AS_BAD_DB).fold(FLOAT32_PAIR_DB, f64::min);
-        let Some((call, _)) = steps.iter().find(|(_, db)| *db < bar) else { return Ok(None) };
-        self.job.progress.start("trying faults", None);
-        let at_step = Twisting { session: self, after_prompt, positions: vec![call.positions.start], step: Some(call) };
-        let over_steps = Twisting { positions, step: None, ..at_step };
-        let (labs, all) =
-            ([over_steps.lab(dumped), at_step.lab(dumped)], Vec::from_iter(0..self.driver.decode.sites.len()));
-        let twists = changes(self.prompt_len).into_iter().filter(|_| !all.is_empty()).flat_map(|change| {
-            let alone =
-                all.iter().filter(move |_| !matches!(change, Change::Positions { .. })).map(|&layer| vec![layer]);
-            alone.chain([all.clone()]).map(move |layers| Twist { layers, change })
-        });
-        let finalists =
-            ranked(&labs[1], twists).into_iter().take(FINALISTS).flat_map(|(_, twist)| refined(&labs[1], twist));
-        let judge = |twist: Twist| {
-            let both = |lab: &Lab<_>| Some([lab.measure(&None)?.sqnr_db, lab.measure(&Some(twist.clone()))?.sqnr_db]);
-            let figures = [both(&labs[0])?, both(&labs[1])?];
-            let gain = if matches!(twist.change, Change::Scaled { .. }) { FITTED_GAIN_DB } else { GAIN_DB };
-            let sqnr_db = figures.into_iter().find(|&[before, after]| after > AGREES_DB.max(before + gain))?;
-            let merit: f64 = figures.iter().map(|[_, after]| after.min(EXACT_DB)).sum();
-            Some((merit, Explanation { twist, position: call.positions.start, sqnr_db }))
-        };
-        let best = finalists.filter_map(judge).reduce(|best, next| if next.0 > best.0 { next } else { best });
-        Ok(best.map(|(_, explanation)| explanation))
     }
 }

@@ -1,7 +1,7 @@
 //! What has done no damage yet, and easily could.
 
 use driftscope_graph::op::{Binary, ConstantKind, Unary};
-use driftscope_graph::{DType, Graph, Op, Tensor, ValueId};
+use driftscope_graph::{DType, Graph, Op, Origin, Tensor, ValueId};
 use driftscope_reference::Program;
 
 use super::encodings::{keep_in_float, masked, one_scale, saturation};
@@ -151,7 +151,26 @@ fn large_biases(candidate: &Program) -> Result<Option<Suspect>> {
 }
 
 /// Memory that was never written holds NaNs, or the halves of pointers, which read as tiny and huge floats.
-fn uninitialised(graph: &Graph) -> Option<Suspect> {
+pub fn uninitialised(graph: &Graph) -> Option<Suspect> {
+    uninitialised_among(graph, &|_| true)
+}
+
+/// A sentence for a NaN that first shows at `node`, if it follows from such a buffer.
+pub fn likely_source(graph: &Graph, node: &Origin) -> Option<String> {
+    let mut is_source = Vec::from_iter(graph.nodes().map(|(_, own)| own.origin.name == node.name));
+    for (value, own) in graph.nodes().collect::<Vec<_>>().into_iter().rev() {
+        if is_source[value.index()] {
+            own.inputs.iter().for_each(|input| is_source[input.index()] = true);
+        }
+    }
+    let buffer = uninitialised_among(graph, &|value| is_source[value.index()])?;
+    Some(format!(
+        " The likely source is {}, which looks uninitialised: create it with torch.zeros.",
+        describe(&buffer.nodes[0])
+    ))
+}
+
+fn uninitialised_among(graph: &Graph, is_wanted: &dyn Fn(ValueId) -> bool) -> Option<Suspect> {
     let strange = |(_, node): (ValueId, &driftscope_graph::Node)| {
         let (Op::State(tensor) | Op::Constant(tensor, ConstantKind::Stored)) = &node.op else { return None };
         let values = tensor.dtype().is_float().then(|| tensor.part::<f32>(0..tensor.len().min(MOST_INSPECTED)))?;
@@ -162,7 +181,8 @@ fn uninitialised(graph: &Graph) -> Option<Suspect> {
         (nan + huge > 0 || (tiny > 1 && 2 * count(|value| value.abs() > MEANT_VALUES.0) < tiny))
             .then(|| (node.origin.clone(), nan + tiny + huge))
     };
-    let (nodes, counts): (Vec<_>, Vec<_>) = graph.nodes().filter_map(strange).unzip();
+    let (nodes, counts): (Vec<_>, Vec<_>) =
+        graph.nodes().filter(|(value, _)| is_wanted(*value)).filter_map(strange).unzip();
     let summary = format!(
         "{} looks uninitialised: {} of its values are NaN, or far too small or large to be meant. Even where a mask hides them they reach an observer, and NaN times zero is NaN.",
         describe(nodes.first()?),

@@ -21,6 +21,7 @@ use driftscope_measures::judgement::{Judgement, gain};
 use driftscope_reference::Program;
 use driftscope_targets::{Edit, Lowered, Target, named_by_producer};
 
+pub use self::hazards::uninitialised;
 pub use self::lowering::Lowering;
 use self::map::Map;
 pub use self::rival::Rival;
@@ -155,6 +156,9 @@ pub fn diagnose(job: &Job, label: &str, measured: Measured, examiner: &dyn Exami
     let damage = worst.and_then(|output| Some((output, output.complaint(measured.limits, &|at| job.inputs.name(at))?)));
     for suspect in inquest.suspects.iter_mut().filter(|own| own.verdict == Verdict::Guilty) {
         suspect.note("damage", damage.as_ref().map(|(output, words)| format!("Output `{}` has {words}.", output.name)));
+    }
+    for suspect in inquest.suspects.iter_mut().filter(|own| own.is_error() && own.kind == Kind::Nonfinite) {
+        suspect.summary.extend(suspect.nodes.first().and_then(|node| hazards::likely_source(map.graph, node)));
     }
     diagnosis.findings = inquest.findings();
     Ok(diagnosis)

@@ -7,6 +7,7 @@ use driftscope_graph::{Builder, DType, Size, ValueId};
 
 use super::One;
 use super::call::{Arg, Call, value};
+use super::product::scaled_after_its_sums;
 use crate::compose::{rank, scaled};
 use crate::error::Result;
 
@@ -195,6 +196,11 @@ fn unary(b: &mut Builder, c: &Call, op: Unary) -> Result<ValueId> {
 pub fn binary(b: &mut Builder, c: &Call, op: Binary) -> Result<ValueId> {
     if let (Binary::Pow, Some(exponent)) = (op, c.at(1).number()) {
         return unary(b, c, Unary::Pow(exponent));
+    }
+    if let (Binary::Mul, Some(sums), Some(scales)) = (op, c.at(0).tensor(), c.at(1).tensor())
+        && let Some(layer) = scaled_after_its_sums(b, sums, scales)
+    {
+        return Ok(layer);
     }
     // PyTorch does not round a number, or a wider tensor, to half precision before it computes.
     let exact = |arg: &Arg| arg.tensor().is_some_and(|tensor| b[tensor].dtype == c.dtype());

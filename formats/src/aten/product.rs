@@ -1,7 +1,7 @@
 //! Matrix products.
 
 use driftscope_graph::op::{Binary, IntProduct, Product};
-use driftscope_graph::{Builder, Op, Size, ValueId};
+use driftscope_graph::{Builder, DType, Encoding, Granularity, Op, Size, ValueId};
 
 use super::One;
 use super::call::Call;
@@ -79,6 +79,34 @@ pub fn one(name: &str) -> Option<One> {
         },
         _ => return None,
     })
+}
+
+/// A linear layer on int8 codes whose results are scaled by channel, as one with quantized weights.
+pub fn scaled_after_its_sums(b: &mut Builder, sums: ValueId, scales: ValueId) -> Option<ValueId> {
+    let source =
+        |value: ValueId| b.graph().behind(value).find(|&step| !matches!(b[step].op, Op::Identity | Op::Cast(_)));
+    let (Op::Linear, &[x, weight]) = (&b[sums].op, &b[sums].inputs[..]) else { return None };
+    let (stored, scales) = (source(weight)?, b[source(scales)?].constant()?);
+    let (values, kind) = if let Op::Constant(values, kind) = &b[stored].op { (values, *kind) } else { return None };
+    // An exporter may have folded the codes' conversion to float.
+    let are_codes = match values.dtype() {
+        DType::F32 => values.bits::<f32>().iter().all(|&own| own == f32::from(own as i8)),
+        dtype => dtype == DType::I8,
+    };
+    let fits = b[sums].dtype == DType::F32 && scales.shape() == [b[stored].size(0)?];
+    if !are_codes || !fits || !scales.values::<f64>().iter().all(|&scale| scale > 0.0) {
+        return None;
+    }
+    let codes = values.cast(DType::I8);
+    let encoding = Encoding {
+        granularity: Granularity::Axis(0),
+        scales: scales.values().into_owned(),
+        ..Encoding::per_tensor(DType::I8, (-128, 127), 1.0, 0)
+    };
+    let codes = b.add(Op::Constant(codes, kind), &[]);
+    b.node_mut(codes).origin = b[stored].origin.clone();
+    let reals = b.add(Op::Dequantize(encoding.into()), &[codes]);
+    Some(b.add(Op::Linear, &[x, reals]))
 }
 
 fn second(c: &Call, position: usize) -> Result<ValueId> {

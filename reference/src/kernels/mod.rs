@@ -8,6 +8,7 @@ mod binary;
 mod conv;
 mod detection;
 mod gated;
+mod half_sums;
 mod indexing;
 mod integer;
 mod layout;
@@ -90,6 +91,7 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
         (Op::Attention { scale }, [query, key, value, mask @ ..]) => {
             sequence::attention(*scale, query, key, value, mask.first())
         }
+        (Op::HalfSums(op), [x, rest @ ..]) => Ok(half_sums::half_sums(op, x, rest)?.cast(x.dtype())),
         (Op::Recurrent(cell), [x, weight, bias, state]) => sequence::recurrent(*cell, x, weight, bias, state),
         (Op::Gated(own), [x, weight, bias, state, lengths, peepholes]) => {
             gated::gated(own, [x, weight, bias, state, lengths, peepholes])

@@ -10,7 +10,7 @@ use crate::groups::{Holding, Kinds, Labelled, Lowering, Outputs, Shared, Thresho
 
 const TARGETS: &str = "\
 Targets:
-  float:      fp32 fp16 bf16
+  float:      fp32 fp16 fp16-sums bf16
   fakequant:  8a8w 16a8w 16a16w 8a4w 16a4w 16a4w-block
   tosa:       8a8w 16a8w fp32 fp16
   htp:        fp16 8a8w 16a8w 16a16w 16a4w 16a4w-block
@@ -238,6 +238,21 @@ pub struct Decode {
     /// The truth: a graph over all the tokens at once [default: the prefill graph]
     #[arg(long, value_name = "ARTIFACT")]
     reference: Option<PathBuf>,
+    /// The encoder, which runs once on --inputs [default: a .pte's encoder method]
+    #[arg(long, value_name = "ARTIFACT")]
+    encoder: Option<PathBuf>,
+    /// The encoder's input; without one, tensors that every call gets, by name
+    #[arg(long, value_name = "PATH")]
+    inputs: Vec<PathBuf>,
+    /// How a recording or an image becomes the encoder's input
+    #[arg(long, value_name = "FILE", requires = "inputs")]
+    preprocess: Option<PathBuf>,
+    /// The graph from tokens to embeddings, for graphs that take those [default: a .pte's embedding method]
+    #[arg(long, value_name = "ARTIFACT")]
+    embedding: Option<PathBuf>,
+    /// Repeat the tokens until the context is full
+    #[arg(long)]
+    to_end: bool,
     /// The prefill method of a .pte; --method names the decode method
     #[arg(long, value_name = "NAME")]
     prefill_method: Option<String>,
@@ -295,6 +310,8 @@ impl Decode {
             (self.tokens, self.prompt_len, self.prompt, self.chat, self.steps.unwrap_or(own.steps));
         (own.targets, own.setup, own.thresholds, own.diagnose) =
             (self.targets, self.kinds.added_to(self.lowering), self.thresholds.into(), !self.no_diagnose);
+        (own.encoder, own.embedding, own.to_end) = (self.encoder, self.embedding, self.to_end);
+        (own.setup.inputs, own.setup.preprocess) = (self.inputs, self.preprocess);
         (own.setup.calibration, own.setup.tokenizer, own.gate) =
             (self.calibrate, self.tokenizer, self.holding.options());
         (own, self.outputs, self.holding)

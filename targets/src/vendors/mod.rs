@@ -38,7 +38,7 @@ pub enum Runner {
 
 pub(crate) static FLOAT: Backend = Backend {
     name: "float",
-    schemes: &["fp32", "fp16", "bf16"],
+    schemes: &["fp32", "fp16", "fp16-sums", "bf16"],
     summary: "every tensor rounded to the type",
     runner: Runner::Float,
 };

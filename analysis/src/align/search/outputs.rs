@@ -13,6 +13,11 @@ fn has(graph: &Graph, class: Class) -> bool {
     graph.nodes().any(|(_, node)| node.origin.class == class)
 }
 
+/// A `.pte` knows its buffers only by their places among its values.
+fn is_numbered(name: &str) -> bool {
+    name.strip_prefix("value_").is_some_and(|place| place.parse::<usize>().is_ok())
+}
+
 impl Search<'_> {
     /// For each of the baseline's results, the place of the candidate's that stands for it.
     fn counterparts(&self, tensors: &[Option<Tensor>]) -> Vec<Option<usize>> {
@@ -26,7 +31,8 @@ impl Search<'_> {
         let mut free = BTreeSet::from_iter(0..others.len());
         let namesake = |(at, (name, _)): (usize, &(&str, ValueId))| {
             let is_output = at < own_outputs;
-            by_name.get(&(*name, is_output)).copied().filter(|other| (has_names || !is_output) && free.remove(other))
+            let is_telling = if is_output { has_names } else { !is_numbered(name) };
+            by_name.get(&(*name, is_output)).copied().filter(|other| is_telling && free.remove(other))
         };
         let mut places: Vec<Option<usize>> = own.iter().enumerate().map(namesake).collect();
         let open = Vec::from_iter((0..own.len()).filter(|&at| places[at].is_none()));
@@ -91,6 +97,12 @@ impl Search<'_> {
                 breaches.push(breach(if at < baseline.outputs.len() { Fault::Missing } else { Fault::Unwritten }));
                 continue;
             };
+            // Codes whose scales are kept in another buffer are judged where they are read.
+            let is_coded =
+                baseline[result].dtype.is_float() && !tensor.dtype().is_float() && graph[value].encoding.is_none();
+            if is_coded && at >= baseline.outputs.len() {
+                continue;
+            }
             let Some(link) = self.output_link(result, value, tensor) else {
                 let is_its = |&(_, other): &(&str, ValueId)| {
                     self.length(other) == Some(tensor.len())

@@ -156,19 +156,26 @@ impl Inquiry<'_> {
             sides.candidate.is_of_quantizer(at) && matches!(sides.candidate.steps[at].op, Op::Unary(Unary::Round))
         };
         let quantizer = sides.candidate.origin((0..sides.candidate.steps.len()).rfind(rounds)?);
-        let layers =
-            sides.baseline.operators().map(|at| &sides.baseline.steps[at]).filter(|step| step.op.has_weights());
-        let trial = |(at, by_row): (usize, bool)| {
+        let rounded = |at: usize, by_row: bool| {
             let exact = &sides.baseline.steps[at].value;
             let group = if by_row { *exact.shape().last()? } else { exact.len() }.max(1);
             let (rows, encoding) =
                 (exact.reshaped([exact.len() / group, group]).ok()?, fitted_to(&exact.values(), group));
-            let kept = dequantize(&quantize(&rows, &encoding).ok()?, &encoding).ok()?.reshaped(exact.shape()).ok()?;
-            let result = sides.result_with(Side::Baseline, [(at, kept.clone())].into())?;
+            Some((at, dequantize(&quantize(&rows, &encoding).ok()?, &encoding).ok()?.reshaped(exact.shape()).ok()?))
+        };
+        let trial = |(operands, by_row): (&[usize], bool)| {
+            let all: Vec<_> = operands.iter().map(|&at| rounded(at, by_row)).collect::<Option<_>>()?;
+            let result = sides.result_with(Side::Baseline, all.iter().cloned().collect())?;
+            // An attention's keys lose the most.
+            let (at, kept) = all.into_iter().rev().take(2).next_back()?;
             Some((sides.agreement(&result, &sides.got), at, kept, result))
         };
-        let trials = layers.flat_map(|step| [false, true].map(|by_row| (step.inputs[0], by_row))).filter_map(trial);
-        let (db, at, kept, result) = trials.max_by(|a, b| a.0.total_cmp(&b.0))?;
+        let choices = sides.baseline.operators().map(|at| &sides.baseline.steps[at]).flat_map(|step| match step.op {
+            Op::Attention { .. } => vec![(&step.inputs[..3], true), (&step.inputs[1..3], true)],
+            _ if step.op.has_weights() => vec![(&step.inputs[..1], false), (&step.inputs[..1], true)],
+            _ => Vec::new(),
+        });
+        let (db, at, kept, result) = choices.filter_map(trial).max_by(|a, b| a.0.total_cmp(&b.0))?;
         (db > sides.db + CLEAR_GAIN_DB && self.suffices(&result)).then_some(())?;
         let step = &sides.baseline.steps[at];
         let whole = Encoding { granularity: Granularity::Tensor, ..fitted_to(&step.value.values(), step.value.len()) };

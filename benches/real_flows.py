@@ -25,7 +25,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from benches.measuring import sqnr_db
 from benches.workloads import zoo
-from fixtures import quantizers
+from fixtures import phones, quantizers
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
@@ -36,6 +36,8 @@ FLOWS = {
     "arm": ("model.pt2", "tosa:8a8w"),
     "qualcomm": ("model.pt2", "htp:16a8w"),
     "onnxruntime": ("model.onnx", "htp:16a8w"),
+    "xnnpack": ("model.pt2", "xnnpack:8a8w"),
+    "litert": ("model.tflite", "litert:8a8w"),
 }
 # What a check holds, by title, and its figures.
 Marks = tuple[dict[str, bool], str]
@@ -87,6 +89,10 @@ def on_runtime(folder: Path, model: str) -> float:
 
 def pt2e_quantizer(flow: str, program: torch.export.ExportedProgram, recipe: Path | None) -> Any:
     target = FLOWS[flow][1]
+    if flow == "xnnpack":
+        import driftscope.xnnpack
+
+        return driftscope.xnnpack.quantizer(recipe, program) if recipe else phones.xnnpack_quantizer()
     if recipe is None and flow == "arm":
         return quantizers.arm(target.partition(":")[2])
     if recipe is None:
@@ -101,8 +107,22 @@ def pt2e_quantizer(flow: str, program: torch.export.ExportedProgram, recipe: Pat
     return driftscope.qualcomm.quantizer(recipe, program, target)
 
 
+def on_litert(folder: Path, recipe: Path | None) -> float:
+    from ai_edge_quantizer.recipe import static_wi8_ai8
+
+    (model, target), samples, entries = FLOWS["litert"], samples_of(folder), folder / "litert.json"
+    if not (folder / model).exists():
+        phones.convert(torch.export.load(folder / "model.pt2").module(), torch.from_numpy(samples[0]), folder / model)
+    if recipe:
+        run(folder, "export", model, f"--target={target}", f"--recipe={recipe}", f"--litert-recipe={entries}")
+    phones.quantize_tflite(folder / model, folder / "int8.tflite", entries if recipe else static_wi8_ai8(), samples)
+    return against_expected(folder, phones.on_litert(folder / "int8.tflite", samples))
+
+
 def real_db(flow: str, folder: Path, recipe: Path | None = None) -> float:
     (model, target), samples = FLOWS[flow], samples_of(folder)
+    if flow == "litert":
+        return on_litert(folder, recipe)
     if flow != "onnxruntime":
         program = torch.export.load(folder / model)
         quantizer = pt2e_quantizer(flow, program, recipe)
@@ -133,21 +153,23 @@ def diff(flow: str, folder: Path, *arguments: object) -> Any:
 
 def predicted_db(flow: str, folder: Path, *arguments: object) -> float:
     stages = diff(flow, folder, "--no-diagnose", *arguments)["comparisons"]
-    figure = float(next(stage for stage in stages if stage["role"] == "fakequant")["outputs"][0]["sqnr_db"])
+    # LiteRT's result is from its integer kernels, and the other flows' from their simulations.
+    stage = stages[-1] if flow == "litert" else next(stage for stage in stages if stage["role"] == "fakequant")
+    figure = float(stage["outputs"][0]["sqnr_db"])
     return float(np.nan_to_num(figure, nan=-200, posinf=200, neginf=-200))
 
 
-def plain_results(folder: Path) -> dict[str, float]:
+def plain_results(folder: Path, flows: list[str]) -> dict[str, float]:
     kept = folder / "real.json"
-    if not kept.exists():
-        results = {}
-        for flow in FLOWS:
-            try:
-                results[flow] = real_db(flow, folder)
-            except Exception as error:
-                print(f"{folder.name}: {flow} fails by itself: {' '.join(repr(error).split())[:120]}", flush=True)
-        kept.write_text(json.dumps(results))
-    return dict(json.loads(kept.read_text()))
+    results = json.loads(kept.read_text()) if kept.exists() else {}
+    for flow in (flow for flow in flows if flow not in results):
+        try:
+            results[flow] = real_db(flow, folder)
+        except Exception as error:
+            results[flow] = None
+            print(f"{folder.name}: {flow} fails by itself: {' '.join(repr(error).split())[:120]}", flush=True)
+    kept.write_text(json.dumps(results))
+    return {flow: results[flow] for flow in flows if results[flow] is not None}
 
 
 def agree(first: float, second: float, tolerance: float) -> bool:
@@ -204,6 +226,7 @@ def main() -> int:
     parser.add_argument("binary", type=Path)
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
     parser.add_argument("--pretrained", action="store_true", help="download five models, in place of the seeded ones")
+    parser.add_argument("--flows", nargs="+", choices=FLOWS, default=list(FLOWS))
     given, options = parser.parse_known_args()
     os.environ["DRIFTSCOPE"] = str(given.binary.resolve())
     warnings.filterwarnings("ignore")
@@ -215,7 +238,7 @@ def main() -> int:
         folder = given.data.resolve() / name
         if not (folder / "expected.npy").exists():
             export(build, make_samples, folder, is_pretrained=given.pretrained)
-        for flow, plain in plain_results(folder).items():
+        for flow, plain in plain_results(folder, given.flows).items():
             try:
                 result = check(flow, folder, plain, tolerance, options)
             except Exception as error:

@@ -10,7 +10,9 @@ use driftscope_formats::{
 };
 use driftscope_graph::Tensor;
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, settings_by_node, with_rounded_matmul_inputs};
+use driftscope_targets::{
+    Flow, Recipe, Target, has_own_encodings, json_recipe, settings_by_node, with_rounded_matmul_inputs,
+};
 
 use crate::Error;
 use crate::setup::{Setup, failure, file_name};
@@ -34,6 +36,8 @@ pub struct ExportOptions {
     pub float_out: Option<PathBuf>,
     /// The JSON file to write with what the recipe sets for each node.
     pub settings: Option<PathBuf>,
+    /// The JSON recipe to write for ai-edge-quantizer.
+    pub litert_recipe: Option<PathBuf>,
 }
 
 impl ExportOptions {
@@ -46,6 +50,7 @@ impl ExportOptions {
             overrides: None,
             float_out: None,
             settings: None,
+            litert_recipe: None,
         }
     }
 }
@@ -132,7 +137,9 @@ fn transformed_file(
 
 /// Calibrates a model, and writes it or its encodings for other tools. Gives what the user should know of the files.
 pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<String>, Error> {
-    let results = [&options.out, &options.overrides, &options.float_out, &options.settings].into_iter().flatten();
+    let results = [&options.out, &options.overrides, &options.float_out, &options.settings, &options.litert_recipe]
+        .into_iter()
+        .flatten();
     let (path, setup) = (&options.artifact, &options.setup.writing(results)?);
     let target = setup.targets(std::slice::from_ref(&options.target))?[0];
     if !setup.until.is_empty() && options.out.as_ref().or(options.float_out.as_ref()).is_some() {
@@ -144,14 +151,23 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     let (recipe, mut notes) = (setup.recipe(&artifact, &[target])?, Vec::new());
     let inputs = (!setup.inputs.is_empty()).then(|| setup.inputs(&artifact, progress)).transpose()?;
     let calibration = setup.calibration(&artifact, progress)?;
+    if let Some(file) = &options.litert_recipe {
+        let entries = json_recipe(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;
+        write_atomically(file, |out| Ok(serde_json::to_writer_pretty(out, &entries)?)).map_err(Error::of)?;
+    }
     if let Some(file) = &options.settings {
         let settings = settings_by_node(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;
         write_atomically(file, |out| Ok(serde_json::to_writer(out, &settings)?)).map_err(Error::of)?;
     }
     let has_encodings = options.out.is_some() || options.overrides.is_some();
     if !has_encodings && options.float_out.is_none() {
-        let problem = "there is nothing to write: give --out, --overrides, --float-out or --settings";
-        return options.settings.as_ref().map(|_| notes).ok_or_else(|| Error::of(problem));
+        let problem = "there is nothing to write: give --out, --overrides, --float-out, --litert-recipe or --settings";
+        return options
+            .settings
+            .as_ref()
+            .or(options.litert_recipe.as_ref())
+            .map(|_| notes)
+            .ok_or_else(|| Error::of(problem));
     }
     if has_encodings && (target.float_type().is_some() || has_own_encodings(&artifact.graph)) {
         return Err(Error::in_file(path, "only a float model on an integer target has encodings to export"));

@@ -6,7 +6,7 @@ use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
 use driftscope_formats::{RunWriter, check_folder};
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
-use driftscope_targets::{Flow, Lowered};
+use driftscope_targets::{Flow, Lowered, as_written};
 
 use crate::Error;
 use crate::setup::{Setup, failure};
@@ -78,7 +78,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         None if setup.recipe.is_some() || setup.encodings.is_some() => {
             return Err(Error::of("a recipe needs a target to apply to, and so do encodings: give one with --target"));
         }
-        None => artifact.graph.clone(),
+        None => as_written(&artifact.graph),
         Some(target) => {
             let flow = calibrated(&artifact.graph, target, &recipe, calibration.as_ref().unwrap_or(&inputs), progress)
                 .map_err(|error| failure(path, error))?;

@@ -48,7 +48,9 @@ fn a_file_with_changed_bytes_is_run_or_refused() {
         (seed >> 33) as usize
     };
     let image = "models/cnn-samples/0.npz";
-    for (file, inputs) in [("cnn-qdq.onnx", image), ("cnn.pte", image), ("cnn.tosa", "artifacts/cnn-tosa-in.npy")] {
+    let mobile = ["../mobile/int8.tflite", "../mobile/blocks.tflite", "../mobile/assorted.pte", "../mobile/8da4w.pte"];
+    let others = [("cnn-qdq.onnx", image), ("cnn.pte", image), ("cnn.tosa", "artifacts/cnn-tosa-in.npy")];
+    for (file, inputs) in others.into_iter().chain(mobile.map(|file| (file, "mobile/samples/0.npy"))) {
         let (whole, mut statuses) = (std::fs::read(fixture("artifacts").join(file)).unwrap(), BTreeSet::new());
         for _ in 0..40 {
             let mut bytes = whole.clone();

@@ -75,8 +75,11 @@ fn pte_files_match_pytorch() {
 #[test]
 fn what_cannot_be_run_is_named_with_what_to_bring() {
     let scratch = Scratch::new();
+    let mut opaque = std::fs::read(fixture("artifacts/cnn-xnnpack.pte")).unwrap();
+    let header = opaque.windows(4).position(|own| own == b"XH00").unwrap();
+    opaque[header] = b'?';
     assert_mentions(
-        &scratch.refusal("run artifacts/cnn-xnnpack.pte --out @"),
+        &scratch.write("opaque.pte", opaque).refusal("run @/opaque.pte --out @/out"),
         &["XnnpackBackend", "boundary: float32 [1, 3, 8, 8]", "Bring the .pt2"],
     );
     assert_mentions(&scratch.refusal("run artifacts/methods.pte --out @"), &["--method", "classify, encode"]);
@@ -89,7 +92,15 @@ fn what_cannot_be_run_is_named_with_what_to_bring() {
 #[test]
 fn a_file_of_any_format_cut_off_is_refused() {
     let scratch = Scratch::new();
-    for file in ["cnn.onnx", "cnn.pte", "cnn.tosa", "cnn-tosa.pte", "cnn.etrecord"] {
+    for file in [
+        "cnn.onnx",
+        "cnn.pte",
+        "cnn.tosa",
+        "cnn-tosa.pte",
+        "cnn.etrecord",
+        "../mobile/int8.tflite",
+        "../mobile/int8.pte",
+    ] {
         let bytes = std::fs::read(fixture("artifacts").join(file)).unwrap();
         for step in 1..12 {
             assert!(

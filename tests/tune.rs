@@ -43,7 +43,7 @@ fn a_goal_is_reached_or_said_to_be_out_of_reach() {
 #[test]
 fn only_what_the_chip_accepts_is_proposed() {
     let (scratch, model) = (Scratch::new(), "story/prefill.pt2 --target htp:16a4w-block --soc SA8295");
-    let text = "--calibrate story/story.txt --tokenizer story/tokenizer.json";
+    let text = "--calibrate story/story.txt --inputs story/story.txt --tokenizer story/tokenizer.json";
     assert_eq!(scratch.execute(&format!("inspect {model}")).status, 1);
     assert_eq!(scratch.execute(&format!("tune {model} {text} --min-block-size 8 --out @/r.toml")).status, 0);
     assert_eq!(scratch.execute(&format!("inspect {model} --recipe @/r.toml")).status, 0);

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use driftscope_formats::{Artifact, Dump, Reading, Samples, read_encodings, read_tensors};
 use driftscope_graph::{Input, Tensor};
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Recipe};
+use driftscope_targets::{Flow, Recipe, as_written};
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").unwrap());
 static MODEL: LazyLock<Artifact> =
@@ -40,7 +40,7 @@ fn lower(artifact: &Artifact, target: &str, recipe: &Recipe) -> Option<()> {
 fn attempt(data: &[u8]) -> Option<()> {
     let file = FOLDER.join("input.etdp");
     std::fs::write(&file, data).unwrap();
-    let target = ["tosa:8a8w", "htp:16a4w-block", "htp:fp16"][data.len() % 3];
+    let target = ["tosa:8a8w", "htp:16a4w-block", "htp:fp16", "litert:16a8w", "xnnpack:8da4w"][data.len() % 5];
     match PARSER.as_str() {
         "pickle" => read_tensors(&file).ok().map(drop),
         "etdump" => Dump::open(&file).and_then(|dump| dump.load(0)).ok().map(drop),
@@ -55,7 +55,7 @@ fn attempt(data: &[u8]) -> Option<()> {
             if artifact.wants_sample {
                 artifact = artifact.specialised(&inputs(&artifact)?).ok()?;
             }
-            Program::new(artifact.graph.clone()).run(&inputs(&artifact)?).ok()?;
+            Program::new(as_written(&artifact.graph)).run(&inputs(&artifact)?).ok()?;
             // Lowering is slow, so one input in eight gets it.
             (data.iter().fold(0, |sum, byte| sum ^ byte) % 8 == 0)
                 .then(|| lower(&artifact, target, &Recipe::default()))?

@@ -11,6 +11,8 @@ LARGEST = 70_000
 PATTERNS = {
     "onnx": "a*/*.onnx",
     "pte": "artifacts/*.pte",
+    "xnnpack": "mobile/*.pte",
+    "tflite": "mobile/*.tflite",
     "tosa": "artifacts/*.tosa",
     "etdump": "**/*.etdp",
     "encodings": "aimet/*.encodings",

@@ -11,14 +11,14 @@ use crate::contents::{Contents, Imported};
 use crate::error::{FormatError, Result};
 use crate::fold::Folder;
 use crate::pt2::etrecord;
-use crate::{onnx, pt2, pte, stored, tosa};
+use crate::{litert, onnx, pt2, pte, stored, tosa};
 
 /// How to read an artifact.
 #[derive(Clone, Debug, Default)]
 pub struct Reading {
     /// The graph stops before the first node with one of these names, and gives what that reads.
     pub until: Vec<String>,
-    /// Of a `.pte`. Needed where there are several and none is called `forward`.
+    /// Of a `.pte`, or a signature of a `.tflite`. Needed where there are several and none is called `forward`.
     pub method: Option<String>,
     /// Gives the instructions their names, modules and source lines.
     pub etrecord: Option<PathBuf>,
@@ -54,10 +54,11 @@ fn read(path: &Path, reading: &Reading, folder: &mut Folder, contents: &mut Cont
             }
         }
         b"TOSA" => tosa::read(&bytes, folder, contents),
+        b"TFL3" => litert::read(&bytes, reading, folder, contents),
         b"ET12" => pte::read(&bytes, path, reading, contents),
         _ if stored::may_be(&bytes) => stored::read(&bytes, path, contents),
         _ if onnx::may_be(&bytes) => onnx::read(&bytes, path, &reading.until, folder, contents),
-        _ => refuse!("expected a .pt2, ONNX, .pte, ETRecord or .tosa file, but {}", describe(&bytes)),
+        _ => refuse!("expected a .pt2, ONNX, .pte, .tflite, ETRecord or .tosa file, but {}", describe(&bytes)),
     }
 }
 
@@ -107,10 +108,14 @@ impl Artifact {
     }
 }
 
-/// The methods of a `.pte`, and none for any other file.
+/// The methods of a `.pte` or the signatures of a `.tflite`, and none for any other file.
 pub fn methods(path: &Path) -> Vec<String> {
-    let program = Bytes::open(path).ok().filter(|bytes| bytes.get(4..8) == Some(b"ET12"));
-    program.and_then(|bytes| crate::pte::method_names(&bytes).ok()).unwrap_or_default()
+    let names = Bytes::open(path).and_then(|bytes| match bytes.get(4..8) {
+        Some(b"ET12") => pte::method_names(&bytes),
+        Some(b"TFL3") => litert::signature_names(&bytes),
+        _ => Ok(Vec::new()),
+    });
+    names.unwrap_or_default()
 }
 
 /// What a file of no known format seems to be.
@@ -122,7 +127,6 @@ pub(crate) fn describe(bytes: &[u8]) -> &'static str {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => "this is a safetensors file, which holds tensors and no graph",
         [0x80, 2..=5, ..] => "this is a Python pickle",
         [b'G', b'G', b'U', b'F', ..] => "this is a GGUF file",
-        [_, _, _, _, b'T', b'F', b'L', b'3', ..] => "this is a LiteRT (TFLite) model",
         [_, _, _, _, b'F', b'T', b'0', b'1', ..] => "this is a .ptd file of weights; give the .pte beside it",
         [0x89, b'P', b'N', b'G', ..] | [0xFF, 0xD8, 0xFF, ..] => {
             "this is an image; to use it as a sample, let its name end in .jpg or .png"

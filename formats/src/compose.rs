@@ -262,3 +262,26 @@ pub fn noise(b: &mut Builder, is_normal: bool, shape: &[Size], [offset, factor]:
     let spread = scaled(b, draws, factor);
     if offset == 0.0 { spread } else { b.with_scalar(Binary::Add, spread, offset) }
 }
+
+pub fn channels_first(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    let rank = rank(b, x)?;
+    require!(rank >= 3, "it needs images");
+    Ok(b.permute(x, [0, rank - 1].into_iter().chain(1..rank - 1).collect()))
+}
+
+pub fn channels_last(b: &mut Builder, x: ValueId) -> Result<ValueId> {
+    Ok(b.permute(x, [0].into_iter().chain(2..rank(b, x)?).chain([1]).collect()))
+}
+
+/// An operator of ours on images that have their channels last.
+pub fn on_images(b: &mut Builder, op: Op, x: ValueId, others: &[ValueId]) -> Result<ValueId> {
+    let x = channels_first(b, x)?;
+    let result = b.add(op, &[&[x], others].concat());
+    channels_last(b, result)
+}
+
+/// `x` where it is positive, and times `slope` elsewhere.
+pub fn prelu(b: &mut Builder, x: ValueId, slope: ValueId) -> ValueId {
+    let (positive, sloped) = (b.compare_scalar(Compare::Greater, x, 0.0), b.binary(Binary::Mul, x, slope));
+    b.select(positive, x, sloped)
+}

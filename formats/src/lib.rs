@@ -13,6 +13,7 @@ mod einsum;
 mod encodings;
 mod flatbuffer;
 mod fold;
+mod litert;
 mod onnx;
 mod output;
 mod pt2;
@@ -26,6 +27,7 @@ mod term;
 mod tosa;
 mod unroll;
 mod until;
+mod xnnpack;
 
 pub use artifact::{Artifact, Reading, methods};
 pub use contents::{Contents, Delegate, Port, UNTIL_ADVICE};

@@ -100,6 +100,8 @@ fn class(op: &str) -> Class {
     match op.split_once('.') {
         Some(("onnx", _)) => Class::Onnx,
         Some(("tosa", _)) => Class::Tosa,
+        Some(("litert", _)) => Class::LiteRt,
+        Some(("xnnpack", _)) => Class::Xnnpack,
         Some(_) => Class::Torch,
         None if op == "input" => Class::Input,
         None if op == "parameter" => Class::Parameter,

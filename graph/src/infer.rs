@@ -34,6 +34,8 @@ pub fn dims(op: &Op, inputs: &[&Node]) -> Option<Dims> {
         | Op::BatchNorm { .. }
         | Op::Norm(_)
         | Op::IntNorm(_)
+        | Op::IntShares { .. }
+        | Op::RoundRows { .. }
         | Op::Softmax { .. }
         | Op::Scan { .. }
         | Op::ArgSort { .. }

@@ -125,6 +125,8 @@ pub enum Op {
 
     /// x
     Quantize(Arc<Encoding>),
+    /// x: rounded to 8 bits over the range of each row, which is its last `axes` axes, and kept as reals
+    RoundRows { axes: usize, fit: RowFit },
     /// codes
     Dequantize(Arc<Encoding>),
     /// As for the float operator, on codes and an integer bias. Gives the accumulator.
@@ -135,6 +137,19 @@ pub enum Op {
     Table(Table),
     /// codes minus their zero point: normalised, in fixed point with [`NORM_FRACTION_BITS`]. Epsilon is in squared steps.
     IntNorm(Norm),
+    /// fixed-point powers, `[a table of reciprocals]`: each one's share of its last axis, as LiteRT's softmax rounds it.
+    /// With a table that is in 15 bits, and else in `bits`.
+    IntShares { bits: u32 },
+}
+
+/// How a runtime chooses a row's scale and zero point.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RowFit {
+    /// LiteRT's two.
+    Symmetric,
+    Asymmetric,
+    Xnnpack,
 }
 
 /// Fraction bits of [`Op::IntNorm`]'s result.
@@ -207,6 +222,8 @@ pub enum Unary {
     Reciprocal,
     /// To the nearest integer, ties to even.
     Round,
+    /// The same, ties away from zero.
+    RoundAway,
     Rsqrt,
     Sigmoid,
     Sign,
@@ -433,6 +450,19 @@ pub struct Resize {
     pub filter: Option<Filter>,
 }
 
+impl Resize {
+    /// Of two axes, to sizes that are given.
+    pub fn bilinear(coordinates: Coordinates) -> Self {
+        Self {
+            interpolation: Interpolation::Linear,
+            coordinates,
+            antialias: false,
+            factors: vec![None; 2],
+            filter: None,
+        }
+    }
+}
+
 /// What ONNX lets a resize choose.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Filter {
@@ -544,7 +574,7 @@ impl Op {
             Self::Input | Self::Constant(..) | Self::State(_) => 0..=0,
             Self::Binary(_) | Self::Compare(_) | Self::MatMul | Self::Resize(_) | Self::GridSample(_) => 2..=2,
             Self::Reshape | Self::Expand | Self::Table(_) | Self::Unless(_) | Self::Special(_) => 2..=2,
-            Self::Matrix(_) => 1..=2,
+            Self::Matrix(_) | Self::IntShares { .. } => 1..=2,
             Self::Where | Self::Choose | Self::Slice { .. } | Self::Pad(_) | Self::Range | Self::RoiAlign(_) => 3..=3,
             Self::Linear | Self::Conv(_) | Self::IntProduct(_) => 2..=3,
             Self::Attention { .. } => 3..=4,

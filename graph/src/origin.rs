@@ -32,9 +32,16 @@ pub enum Class {
     Torch,
     Onnx,
     Tosa,
+    LiteRt,
+    Xnnpack,
 }
 
 impl Class {
+    /// Whether its images have their channels last.
+    pub fn is_channels_last(self) -> bool {
+        matches!(self, Self::Tosa | Self::LiteRt | Self::Xnnpack)
+    }
+
     pub fn is_operator(self) -> bool {
         !matches!(self, Self::Input | Self::Parameter | Self::Stored)
     }

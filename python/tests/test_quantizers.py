@@ -19,6 +19,10 @@ RECIPES = {
 
 
 def quantizer(target, recipe, program):
+    if target.startswith("xnnpack"):
+        import driftscope.xnnpack
+
+        return driftscope.xnnpack.quantizer(recipe, program, target)
     if target.startswith("htp"):
         import driftscope.qualcomm
 
@@ -191,3 +195,29 @@ def test_transforms_give_in_the_real_quantizer_what_diff_predicts(name, target, 
         noise = (expected - torch.stack(list(map(convert_pt2e(observed), samples)))).square().sum()
     real = float(10 * torch.log10(expected.square().sum() / noise))
     assert real == pytest.approx(report.comparisons[-2].outputs[0].sqnr_db, abs=1)
+
+
+@pytest.mark.parametrize(
+    "rule", ["", 'module = "0"\nweight_bits = 4', 'module = "2"\nfloat = true', 'granularity = "tensor"']
+)
+def test_a_recipe_reaches_both_of_xnnpacks_flows(rule, tmp_path):
+    import driftscope.xnnpack
+    import torch
+    from torch import nn
+    from torchao.quantization import quantize_
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 40), nn.Tanh()), torch.randn(32, 64)
+    rules = "version = 1\n" + (rule and f"[[rule]]\n{rule}\n")
+    real, predicted = real_and_predicted_db(model, x, "xnnpack:8a8w", rules, tmp_path)
+    assert real == pytest.approx(predicted, abs=0.5)
+
+    program, recipe, expected = exported(model, x), tmp_path / "recipe.toml", model(x).detach()
+    if "tensor" in rule:
+        with pytest.raises(driftscope.DriftscopeError, match="rule 1: XNNPACK can"):
+            driftscope.xnnpack.torchao_config(recipe, program)
+        return
+    report = driftscope.diff(program, targets="xnnpack:8da4w", inputs=[x], recipe=recipe, diagnose=False)
+    quantize_(model, driftscope.xnnpack.torchao_config(recipe, program), filter_fn=None)
+    real = 10 * torch.log10(expected.square().sum() / (expected - model(x).detach()).square().sum())
+    assert report.comparisons[-1].outputs[0].sqnr_db == pytest.approx(float(real), abs=0.5)

@@ -14,7 +14,7 @@ pub use byte_pairs::BytePairs;
 pub use error::{KernelError, RunError};
 pub use kernels::quantize::{Groups, dequantize, quantize};
 pub use kernels::unary::{apply as apply_unary, apply_in_place};
-pub use kernels::{Overflow, compute};
+pub use kernels::{Overflow, compute, fixed};
 pub use program::Program;
 pub use run::Run;
 pub use simd::vectorized;

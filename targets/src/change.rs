@@ -183,6 +183,8 @@ pub struct Settings {
     /// Whether the recipe takes it off the accelerator.
     #[serde(skip)]
     pub is_lifted: bool,
+    #[serde(rename = "dynamic", skip_serializing_if = "std::ops::Not::not")]
+    pub is_dynamic: bool,
     activation_bits: u32,
     activation_symmetric: Option<bool>,
     pub weight: Format,
@@ -210,6 +212,7 @@ impl Settings {
         let mut settings = Self {
             float: None,
             is_lifted: false,
+            is_dynamic: false,
             activation_bits: 8,
             activation_symmetric: None,
             weight: Format { bits: 8, symmetric: true },
@@ -239,7 +242,8 @@ impl Settings {
         match scheme {
             Scheme::Float(dtype) => self.float = Some(dtype),
             Scheme::HalfSums => self.float = Some(DType::F16),
-            Scheme::Integer { activation_bits, weight_bits, blocks } => {
+            Scheme::Integer { activation_bits, weight_bits, blocks, is_dynamic } => {
+                self.is_dynamic = is_dynamic;
                 (self.float, self.activation_bits, self.weight.bits) = (None, activation_bits, weight_bits);
                 self.grouping = if blocks {
                     Some(Grouping::Block)

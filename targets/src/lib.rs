@@ -6,6 +6,7 @@ mod chips;
 mod edit;
 mod flow;
 mod integer;
+mod json_recipe;
 mod lowered;
 mod narrowing;
 mod prepare;
@@ -20,12 +21,14 @@ mod target;
 mod toml_file;
 mod transform;
 mod vendors;
+mod written;
 
 pub use calibrate::{Extent, Trail};
 pub use change::{Change, Grouping, ObserverKind};
 pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use edit::{Cure, Edit};
 pub use flow::{Flow, float_baseline};
+pub use json_recipe::json_recipe;
 pub use lowered::Lowered;
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};
@@ -37,6 +40,7 @@ pub use target::{Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
 pub use transform::{Balancing, Transformed, Vector, bias_corrections, joined_outputs, rescalable_norms};
 pub use vendors::{BACKENDS, Backend, FlowName, Runner};
+pub use written::as_written;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {

@@ -91,7 +91,7 @@ impl Lowered {
             .arithmetic()
             .map(|chip| integer::Integers { chip, truncates: chip.truncates_accumulators && is_truncation_allowed });
         let graph = self.rounded(integer::lower(&paired, integers, &keeps_float), exact);
-        if !self.target.is_accelerator() {
+        if self.target.backend.vendor().is_none_or(|vendor| vendor.arithmetic.is_cpu) {
             return graph;
         }
         narrowing::apply(graph, &|origin| exact(origin.id) || self.settings.of(origin).is_lifted)
@@ -138,7 +138,9 @@ impl Lowered {
         let mut origins: Vec<_> = left.map(|(_, node)| node.origin.clone()).collect();
         origins.dedup();
         origins.retain(|origin| !self.composites.contains(origin.id));
-        origins.retain(|origin| self.has_integer_stage() && self.settings.of(origin).float.is_none());
+        origins.retain(|origin| {
+            self.arithmetic().is_some_and(|own| !own.is_cpu) && self.settings.of(origin).float.is_none()
+        });
         origins
     }
 }

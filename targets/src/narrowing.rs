@@ -1,4 +1,4 @@
-//! Neither accelerator has int64, so both vendors' flows compute indices in int32.
+//! The flows to an accelerator that has no int64 compute indices in int32.
 
 use driftscope_graph::op::Binary;
 use driftscope_graph::{DType, Graph, Op, Origin, ValueId};

@@ -19,14 +19,16 @@ pub enum Scheme {
         activation_bits: u32,
         weight_bits: u32,
         blocks: bool,
+        /// Whether only linear layers are quantized, each with its input by the range of each row.
+        is_dynamic: bool,
     },
 }
 
 const fn integer(activation_bits: u32, weight_bits: u32, blocks: bool) -> Scheme {
-    Scheme::Integer { activation_bits, weight_bits, blocks }
+    Scheme::Integer { activation_bits, weight_bits, blocks, is_dynamic: false }
 }
 
-const SCHEMES: [(Scheme, &str); 10] = [
+const SCHEMES: [(Scheme, &str); 11] = [
     (Scheme::Float(DType::F32), "fp32"),
     (Scheme::Float(DType::F16), "fp16"),
     (Scheme::HalfSums, "fp16-sums"),
@@ -37,6 +39,7 @@ const SCHEMES: [(Scheme, &str); 10] = [
     (integer(8, 4, false), "8a4w"),
     (integer(16, 4, false), "16a4w"),
     (integer(16, 4, true), "16a4w-block"),
+    (Scheme::Integer { activation_bits: 8, weight_bits: 4, blocks: true, is_dynamic: true }, "8da4w"),
 ];
 
 impl Scheme {

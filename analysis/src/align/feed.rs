@@ -71,6 +71,7 @@ impl Feed {
                     ));
                 }
                 (false, _) => None,
+                _ if let Some(own) = &node.encoding => Some((own.clone(), Scale::Stored)),
                 (_, Some(Op::Quantize(encoding))) if encoding.bits() as usize == 8 * node.dtype.size() => {
                     Some((encoding.clone(), Scale::Baseline))
                 }

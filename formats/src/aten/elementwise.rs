@@ -8,7 +8,7 @@ use driftscope_graph::{Builder, DType, Size, ValueId};
 use super::One;
 use super::call::{Arg, Call, value};
 use super::product::scaled_after_its_sums;
-use crate::compose::{rank, scaled};
+use crate::compose::{self, rank, scaled};
 use crate::error::Result;
 
 /// The functions that take no further argument.
@@ -312,6 +312,5 @@ fn prelu(b: &mut Builder, c: &Call) -> Result<ValueId> {
     if c.name() == "prelu" && rank(b, x)? > 1 {
         slope = b.along_axis(slope, 1, rank(b, x)?);
     }
-    let (positive, sloped) = (b.compare_scalar(Compare::Greater, x, 0.0), b.binary(Binary::Mul, x, slope));
-    Ok(b.select(positive, x, sloped))
+    Ok(compose::prelu(b, x, slope))
 }

@@ -65,7 +65,7 @@ fn delegate(method: &Method, step: &Step, backend: &Backend) -> Delegate {
     let boundary = step.arguments.iter().filter_map(|&index| {
         Some(format!("{}{}", port(method, String::new(), index)?, encoding(index).unwrap_or_default()))
     });
-    let runnable = backend.data.get(4..8) == Some(b"TOSA");
+    let runnable = backend.data.get(4..8) == Some(b"TOSA") || crate::xnnpack::Delegate::is_in(&backend.data);
     Delegate {
         backend: backend.id.clone(),
         instruction: step.name.clone(),

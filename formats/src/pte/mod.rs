@@ -21,7 +21,7 @@ use crate::bytes::Bytes;
 use crate::contents::{Contents, Imported, Unsupported, place};
 use crate::error::Result;
 use crate::pt2::etrecord;
-use crate::tosa;
+use crate::{tosa, xnnpack};
 
 const COMPLEX_FLOAT: i64 = 9;
 
@@ -198,19 +198,40 @@ impl Importer<'_> {
         Ok(())
     }
 
+    /// A tensor with its axes in the order that they have in memory, or back from that.
+    fn reordered(&mut self, index: usize, value: ValueId, to_memory: bool) -> ValueId {
+        let Some(order) = self.method.tensor(index).map(|own| &own.order).filter(|order| !order.is_sorted()) else {
+            return value;
+        };
+        let back = (0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis));
+        self.builder.permute(value, if to_memory { order.clone() } else { back.collect() })
+    }
+
     /// A delegate's arguments are its inputs and then its outputs.
     fn delegate(&mut self, step: &Step, data: &Bytes) -> Result<()> {
-        let Some((inputs, results)) = step.arguments.split_at_checked(tosa::input_count(data)?) else {
+        let xnnpack = xnnpack::Delegate::is_in(data).then(|| xnnpack::Delegate::read(data)).transpose()?;
+        let count = xnnpack.as_ref().map_or_else(|| tosa::input_count(data), |own| Ok(own.inputs.len()))?;
+        let Some((arguments, results)) = step.arguments.split_at_checked(count) else {
             refuse!("it has too few arguments")
         };
-        let inputs = inputs.iter().map(|&index| self.tensor(index)).collect::<Result<Vec<_>>>()?;
+        let inputs = arguments.iter().map(|&index| self.tensor(index)).collect::<Result<Vec<_>>>()?;
         let (origin, prefix) = (
             self.builder.origin.clone(),
             if self.method.backends.len() > 1 { format!("{}/", step.name) } else { String::new() },
         );
-        let values = tosa::import_delegate(&mut self.builder, data, &inputs, &prefix)?;
-        require!(values.len() == results.len(), "its TOSA graph has {} outputs, not {}", values.len(), results.len());
+        let mut values = match &xnnpack {
+            None => tosa::import_delegate(&mut self.builder, data, &inputs, &prefix)?,
+            Some(delegate) => {
+                let inputs =
+                    Vec::from_iter(arguments.iter().zip(inputs).map(|(&at, own)| self.reordered(at, own, true)));
+                xnnpack::import(&mut self.builder, delegate, &self.external, &inputs, &prefix)?
+            }
+        };
+        require!(values.len() == results.len(), "its graph has {} outputs, not {}", values.len(), results.len());
         self.builder.origin = origin;
+        for (&index, value) in results.iter().zip(&mut values).filter(|_| xnnpack.is_some()) {
+            *value = self.reordered(index, *value, false);
+        }
         self.finish(step, results, &values);
         Ok(())
     }
@@ -280,10 +301,12 @@ pub fn read(bytes: &Bytes, path: &Path, reading: &Reading, contents: &mut Conten
     }
     unsupported.check("Give the .pt2 or the ETRecord that this file was made from.")?;
 
-    let beside = if method.has_external_data() { schema::data_files(path)? } else { Vec::new() };
+    let mut external = method.named_data()?;
+    let beside = if method.has_external_data(&external) { schema::data_files(path)? } else { Vec::new() };
+    external.extend(schema::named_data(&beside)?);
     let mut importer = Importer {
         method: &method,
-        external: schema::named_data(&beside)?,
+        external,
         builder: Builder::default(),
         memory: HashMap::new(),
         buffers: Vec::new(),

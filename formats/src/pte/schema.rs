@@ -8,6 +8,7 @@ use driftscope_graph::{DType, Dims, Tensor, did_you_mean, element_count};
 use crate::bytes::Bytes;
 use crate::error::Result;
 use crate::flatbuffer::Table;
+use crate::xnnpack::Delegate;
 
 pub fn scalar_type(code: i64) -> Result<DType> {
     Ok(match code {
@@ -35,7 +36,7 @@ pub struct TensorValue {
     /// Upper bounds, if it is dynamic.
     pub sizes: Vec<usize>,
     pub is_dynamic: bool,
-    order: Vec<usize>,
+    pub order: Vec<usize>,
     /// Which arena it is planned in, and where. Views share this with what they view.
     pub address: Option<(u32, u64)>,
     buffer: usize,
@@ -283,8 +284,19 @@ impl<'a> Method<'a> {
         if let Some(Value::Tensor(tensor)) = self.values.get(index) { Some(tensor) } else { None }
     }
 
-    pub fn has_external_data(&self) -> bool {
+    /// What the file itself holds by name for its delegates.
+    pub fn named_data(&self) -> Result<HashMap<String, Bytes>> {
+        let segments = self.root.tables(4)?;
+        let entry =
+            |own: Table| Ok((own.text(0)?.to_owned(), segment(self.bytes, &segments, own.scalar::<u32>(1)? as usize)?));
+        self.root.tables(7)?.into_iter().map(entry).collect()
+    }
+
+    pub fn has_external_data(&self, own: &HashMap<String, Bytes>) -> bool {
+        let delegates = self.backends.iter().filter(|backend| Delegate::is_in(&backend.data));
+        let mut delegates = delegates.filter_map(|backend| Delegate::read(&backend.data).ok());
         self.values.iter().any(|value| matches!(value, Value::Tensor(tensor) if tensor.is_external))
+            || delegates.any(|delegate| delegate.keys().any(|key| !own.contains_key(key)))
     }
 
     /// A constant, or a mutable buffer's initial value.

@@ -91,6 +91,10 @@ pub fn fit(graph: &Graph, given: &[Given], path: &Path) -> std::result::Result<S
         let mut fitted = || {
             let shaped = shaped(graph, input, &given.tensor, &mut sample.notes)?;
             check_symbols(input, shaped.shape(), &mut symbols)?;
+            if let Some(encoding) = graph[input.value].encoding.as_ref().filter(|_| shaped.dtype().is_float()) {
+                sample.notes.push(format!("input `{}` was quantized with the model's own scale", input.name));
+                return driftscope_reference::quantize(&shaped, encoding).map_err(|error| problem!(", and {error}"));
+            }
             converted(graph[input.value].dtype, &input.name, shaped, &mut sample.notes)
         };
         let tensor = fitted().map_err(|problem| {

@@ -142,6 +142,11 @@ impl Samples {
             Source::Files(files) => files,
         };
         let (mut given, mut notes) = (Vec::new(), Vec::new());
+        let is_input = |name: &String| graph.inputs.iter().any(|input| input.name == *name);
+        // A `.tflite` names an input both in its signature and as a tensor.
+        let meant = |name: String| {
+            artifact.aliases.get(&name).filter(|own| is_input(own) && !is_input(&name)).cloned().unwrap_or(name)
+        };
         for (name, path) in files {
             let tensors = match Medium::of(path) {
                 Some(_) if files.len() > 1 => {
@@ -152,7 +157,7 @@ impl Samples {
                 None => read_file(name.as_deref(), path, graph),
             };
             let tensors = tensors.map_err(|problem| problem.of(path))?;
-            given.extend(tensors.into_iter().map(|(name, tensor)| fit::Given { name, tensor, path }));
+            given.extend(tensors.into_iter().map(|(name, tensor)| fit::Given { name: name.map(meant), tensor, path }));
         }
         let mut sample = fit::fit(graph, &given, &files[0].1)?;
         sample.notes.extend(notes);

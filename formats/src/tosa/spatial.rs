@@ -4,7 +4,7 @@ use driftscope_graph::op::{Binary, Conv, IntProduct, PadMode, Pool, PoolKind, Pr
 use driftscope_graph::{Builder, DType, Op, Size, Tensor, ValueId};
 
 use super::{Call, Emit};
-use crate::compose::{fixed_size, rank, repeated, shape};
+use crate::compose::{channels_first, channels_last, fixed_size, repeated, shape};
 use crate::error::Result;
 
 pub fn find(name: &str) -> Option<Emit> {
@@ -37,16 +37,6 @@ pub fn find(name: &str) -> Option<Emit> {
         },
         _ => return None,
     })
-}
-
-fn channels_first(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    let rank = rank(b, x)?;
-    require!(rank >= 3, "it needs images");
-    Ok(b.permute(x, [0, rank - 1].into_iter().chain(1..rank - 1).collect()))
-}
-
-fn channels_last(b: &mut Builder, x: ValueId) -> Result<ValueId> {
-    Ok(b.permute(x, [0].into_iter().chain(2..rank(b, x)?).chain([1]).collect()))
 }
 
 /// The two zero points are the inputs from `zero_points` on.

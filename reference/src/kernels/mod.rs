@@ -7,6 +7,7 @@ mod axes;
 mod binary;
 mod conv;
 mod detection;
+pub mod fixed;
 mod gated;
 mod half_sums;
 mod indexing;
@@ -21,6 +22,7 @@ pub mod quantize;
 mod random;
 mod reduce;
 mod resize;
+mod rows;
 mod sequence;
 mod special;
 pub mod unary;
@@ -139,6 +141,8 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
         (Op::Dequantize(encoding), [codes]) => quantize::dequantize(codes, encoding),
         (Op::Rescale(rescale), [codes]) => integer::rescale(rescale, codes),
         (Op::Table(kind), [codes, table]) => integer::table(*kind, codes, table),
+        (Op::RoundRows { axes, fit }, [x]) => rows::round_rows(*axes, *fit, x),
+        (Op::IntShares { bits }, [powers, table @ ..]) => fixed::shares(*bits, powers, table.first()),
         (Op::IntNorm(norm), [codes]) => integer::norm(*norm, codes),
         _ => refuse!("it does not take {} operands", operands.len()),
     }

@@ -51,6 +51,7 @@ pub fn apply(op: Unary, x: f64) -> f64 {
         Unary::Pow(exponent) => libm::pow(x, exponent),
         Unary::Reciprocal => 1.0 / x,
         Unary::Round => x.round_ties_even(),
+        Unary::RoundAway => x.round(),
         Unary::Rsqrt => 1.0 / x.sqrt(),
         Unary::Sigmoid => 1.0 / (1.0 + libm::exp(-x)),
         Unary::Sign => f64::from(i8::from(x > 0.0) - i8::from(x < 0.0)),

@@ -11,10 +11,12 @@ use crate::groups::{Holding, Kinds, Labelled, Lowering, Outputs, Shared, Thresho
 const TARGETS: &str = "\
 Targets:
   float:      fp32 fp16 fp16-sums bf16
-  fakequant:  8a8w 16a8w 16a16w 8a4w 16a4w 16a4w-block
+  fakequant:  8a8w 16a8w 16a16w 8a4w 16a4w 16a4w-block 8da4w
   tosa:       8a8w 16a8w fp32 fp16
   htp:        fp16 8a8w 16a8w 16a16w 16a4w 16a4w-block
   qnn-sim:    as htp, for an ONNX file, with onnxruntime-qnn installed
+  litert:     8a8w 16a8w
+  xnnpack:    8a8w 8da4w
 Leave the scheme out for a model that is already quantized.";
 
 /// Finds the node where a model goes wrong after export, quantization or lowering, and what to change.
@@ -136,7 +138,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Inspect {
-    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
+    /// The model: a .pt2, ONNX, .pte, .tflite, ETRecord or .tosa file
     pub artifact: PathBuf,
     /// BACKEND:SCHEME, to list the nodes that its chip refuses; may be repeated
     #[arg(long = "target", value_name = "T")]
@@ -171,7 +173,7 @@ struct Fixes {
 
 #[derive(Args)]
 pub struct Compared {
-    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
+    /// The model: a .pt2, ONNX, .pte, .tflite, ETRecord or .tosa file
     #[arg(value_name = "BASELINE")]
     model: PathBuf,
     /// A second artifact, or a dump of another runtime's tensors
@@ -389,20 +391,23 @@ pub struct Export {
     /// Write what the recipe sets for each node as JSON, which needs no samples
     #[arg(long, value_name = "FILE")]
     settings: Option<PathBuf>,
+    /// Write the recipe as ai-edge-quantizer's JSON, for a float .tflite; it needs no samples
+    #[arg(long, value_name = "FILE")]
+    litert_recipe: Option<PathBuf>,
 }
 
 impl From<Export> for ExportOptions {
     fn from(given: Export) -> Self {
         let mut own = Self::new(given.artifact, given.target);
         (own.setup, own.out, own.overrides) = (given.shared.into(), given.out, given.overrides);
-        (own.float_out, own.settings) = (given.float_out, given.settings);
+        (own.float_out, own.settings, own.litert_recipe) = (given.float_out, given.settings, given.litert_recipe);
         own
     }
 }
 
 #[derive(Args)]
 pub struct Run {
-    /// The model: a .pt2, ONNX, .pte, ETRecord or .tosa file
+    /// The model: a .pt2, ONNX, .pte, .tflite, ETRecord or .tosa file
     pub artifact: PathBuf,
     /// BACKEND:SCHEME [default: run the model as it is written]
     #[arg(long, value_name = "T")]

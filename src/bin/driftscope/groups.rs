@@ -197,7 +197,7 @@ pub struct Lowering {
     /// The version of Qualcomm's SDK whose rules apply [default: the newest]
     #[arg(long, value_name = "VERSION")]
     sdk: Option<String>,
-    /// Whose quantizer the target follows: executorch or onnxruntime [default: by the model's format]
+    /// Whose quantizer the target follows: executorch, onnxruntime or aiedge [default: by the model's format]
     #[arg(long, value_name = "NAME")]
     flow: Option<String>,
     /// Stop before this node, and take what it reads as the outputs; give it once for each model

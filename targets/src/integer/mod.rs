@@ -5,6 +5,7 @@
 
 mod arithmetic;
 mod fixed_point;
+mod litert;
 mod products;
 mod tables;
 
@@ -75,6 +76,11 @@ pub fn lower(graph: &Graph, arithmetic: Option<Integers>, keeps_float: &dyn Fn(&
                 });
                 codes.map(|codes| labelled(rw, codes, encoding))
             }
+            &Op::Compare(op) if node.name.is_some() && !keeps_float(&node.origin) => {
+                arithmetic.filter(|own| own.chip.has_litert_kernels).and_then(|Integers { chip, truncates }| {
+                    Emitter { b: rw, chip, truncates, unrounded }.compared(op, &operands)
+                })
+            }
             op if op.only_moves_data() && node.dtype.is_float() && !matches!(op, Op::Identity) => {
                 moved_as_codes(rw, value, op, &operands)
             }
@@ -114,23 +120,30 @@ fn moved_as_codes(rw: &mut Rewriter, old: ValueId, op: &Op, operands: &[ValueId]
 impl Emitter<'_> {
     /// The codes of the float node `real` in the encoding `out`, if the target can compute them in integers.
     fn quantized(&mut self, real: ValueId, out: &Encoding) -> Option<ValueId> {
+        if let Some(codes) = self.chip.has_litert_kernels.then(|| self.as_litert(real, out)).flatten() {
+            return Some(codes);
+        }
         if let Some(codes) = Codes::per_tensor(self.b, real) {
             return Some(self.requantized(&codes, out));
         }
         let (op, operands) = (self.b[real].op.clone(), self.b[real].inputs.clone());
         match op {
-            Op::Linear | Op::Conv(_) | Op::MatMul => self.product(&op, &operands, out),
+            Op::Linear | Op::Conv(_) | Op::MatMul => {
+                let sums = self.sums(&op, &operands)?;
+                Some(self.rescaled(sums.value, 0, &sums.scales, sums.axis_from_end, out))
+            }
             Op::Unary(Unary::Clamp { min, max }) => {
                 let codes = self.quantized(self.b.graph().skip_identities(operands[0]), out)?;
-                let code = |bound: f64| {
-                    ((bound / out.scale()).round_ties_even() + f64::from(out.zero_point(0)))
-                        .clamp(out.min.into(), out.max.into())
-                };
-                let (min, max) = (code(min), code(max));
-                let changes_nothing = (min, max) == (out.min.into(), out.max.into());
-                Some(if changes_nothing { codes } else { self.b.unary(Unary::Clamp { min, max }, codes) })
+                let code = |bound: f64| (bound / out.scale()).round_ties_even() + f64::from(out.zero_point(0));
+                Some(self.clamped(codes, [code(min), code(max)], out))
             }
             _ => self.elementwise(&op, &operands, out),
         }
+    }
+
+    fn clamped(&mut self, codes: ValueId, bounds: [f64; 2], out: &Encoding) -> ValueId {
+        let [min, max] = bounds.map(|code| code.clamp(out.min.into(), out.max.into()));
+        let changes_nothing = (min, max) == (out.min.into(), out.max.into());
+        if changes_nothing { codes } else { self.b.unary(Unary::Clamp { min, max }, codes) }
     }
 }

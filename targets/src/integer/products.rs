@@ -8,8 +8,15 @@ use driftscope_graph::{DType, Encoding, Granularity, Op, Tensor, ValueId};
 use super::{Codes, Emitter};
 use crate::quantize::bias_encoding;
 
+/// An accumulator, with a scale for each channel or one for all.
+pub struct Sums {
+    pub value: ValueId,
+    pub scales: Vec<f64>,
+    pub axis_from_end: usize,
+}
+
 impl Emitter<'_> {
-    pub fn product(&mut self, op: &Op, operands: &[ValueId], out: &Encoding) -> Option<ValueId> {
+    pub fn sums(&mut self, op: &Op, operands: &[ValueId]) -> Option<Sums> {
         let (product, channel_axis, axis_from_end) = match op {
             Op::Conv(conv) => (
                 Product::Conv(conv.clone()),
@@ -34,7 +41,7 @@ impl Emitter<'_> {
         let sums =
             self.b.add(Op::IntProduct(product), &[x.value, weight.value].into_iter().chain(bias).collect::<Vec<_>>());
         let scales: Vec<f64> = weight.encoding.scales.iter().map(|scale| scale * x.scale()).collect();
-        Some(self.rescaled(sums, 0, &scales, axis_from_end, out))
+        Some(Sums { value: sums, scales, axis_from_end })
     }
 
     /// The weight with one zero point, and one scale for each output channel or for all.
@@ -83,7 +90,7 @@ impl Emitter<'_> {
             own.scales.len() == wanted.scales.len() && same_scales && own.common_zero_point() == Some(0)
         };
         match Codes::behind(self.b, bias) {
-            Some(codes) if agrees(&codes.encoding) => codes.value,
+            Some(codes) if agrees(&codes.encoding) || self.chip.has_litert_kernels => codes.value,
             // A bias with a scale of its own is limited only by the accumulator.
             Some(_) => {
                 let (reals, scales) =

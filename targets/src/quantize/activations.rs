@@ -65,7 +65,8 @@ impl<'a> Activations<'a> {
             let is_fixed = (context.tools.quantizer.fixed_encoding)(&graph[first].op, format).is_some();
             Some((averages(context.observer_of(&sharing.group(first).members))?, is_fixed))
         };
-        let running = running::ranges(graph, context.calibration, roles, &sharing, kind);
+        let running =
+            running::ranges(graph, context.calibration, roles, &sharing, context.tools.quantizer.averaging, kind);
         Self { context, sharing, running, known: HashMap::new() }
     }
 

@@ -76,6 +76,8 @@ pub struct WeightStyle {
     pub grouping: Grouping,
     pub block_size: usize,
     pub activation_bits: u32,
+    /// As torchao has it, with every code and no least scale.
+    pub is_dynamic: bool,
 }
 
 fn weight_granularity(shape: &[usize], op: &Op, style: WeightStyle) -> Granularity {
@@ -99,7 +101,7 @@ fn weight_granularity(shape: &[usize], op: &Op, style: WeightStyle) -> Granulari
 pub fn weight_encoding(weight: &Tensor, op: &Op, style: WeightStyle, tools: &Tools) -> Encoding {
     let (granularity, mut codes) = (weight_granularity(weight.shape(), op, style), codes(style.format, true));
     let (is_per_tensor, activation_bits) = (granularity == Granularity::Tensor, style.activation_bits);
-    if is_per_tensor && (tools.quantizer.uses_least_code)(activation_bits, style.format.bits) {
+    if style.is_dynamic || (is_per_tensor && (tools.quantizer.uses_least_code)(activation_bits, style.format.bits)) {
         codes.min = -codes.max - 1;
     }
     let Ok(groups) = Groups::new(&granularity, weight.shape()) else { return codes };
@@ -119,7 +121,8 @@ pub fn weight_encoding(weight: &Tensor, op: &Op, style: WeightStyle, tools: &Too
     {
         extents[group] = extents[group].union(extent);
     }
-    let least = (tools.quantizer.least_range, (tools.quantizer.least_weight_scale)(is_per_tensor, activation_bits));
+    let least_scale = (tools.quantizer.least_weight_scale)(is_per_tensor, activation_bits);
+    let least = (tools.quantizer.least_range, if style.is_dynamic { f32::EPSILON.into() } else { least_scale });
     let (scales, mut zero_points): (Vec<f64>, Vec<i32>) = extents
         .into_iter()
         .map(|extent| fit(extent, &codes, style.format.symmetric, least, tools.quantizer.rounds_scales_last))

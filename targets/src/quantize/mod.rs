@@ -13,7 +13,7 @@ mod sharing;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use driftscope_graph::op::Binary;
+use driftscope_graph::op::{Binary, RowFit};
 use driftscope_graph::{DType, Encoding, Graph, NodeSet, Op, Rewriter, ValueId};
 use driftscope_reference::Program;
 pub use encodings::bias_encoding;
@@ -109,6 +109,9 @@ impl Plan {
             }
             if let Some(bias) = corrected {
                 operands[2] = self.operands[value.index()][2].as_ref().map_or(bias, |own| pair(rw, bias, own, None));
+            }
+            if settings.of(&node.origin).is_dynamic && self.operands[value.index()].iter().any(Option::is_some) {
+                operands[0] = rw.add(Op::RoundRows { axes: 1, fit: RowFit::Xnnpack }, &operands[..1]);
             }
             let real = rw.copy_with(value, &operands);
             let is_given = self.is_left_to_readers[value.index()];

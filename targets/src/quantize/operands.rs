@@ -43,7 +43,9 @@ impl<'a> Operands<'a> {
         let mut chosen = Vec::new();
         for at in 0..node.inputs.len() {
             let encoding = self.encoding(reader, at, format)?;
-            if at == 0 && (self.layer.input.is_none() || node.op.has_weights()) {
+            // A layer on channels-last images has read its input in the step that moves the axes.
+            let is_moved = self.roles[node.inputs[at]].is_inner && node.origin.class.is_channels_last();
+            if at == 0 && (self.layer.input.is_none() || (node.op.has_weights() && !is_moved)) {
                 self.layer.input.clone_from(&encoding);
             }
             chosen.push(encoding);
@@ -90,6 +92,20 @@ impl<'a> Operands<'a> {
         let Context { program, tools, settings, .. } = self.context;
         let (node, own, reading) = (&program.graph()[reader], self.context.settings_of(reader), self.roles[reader]);
         let input = node.inputs[at];
+        let style = |format, grouping| WeightStyle {
+            format,
+            grouping,
+            block_size: own.block_size,
+            activation_bits: own.activation(tools).bits,
+            is_dynamic: own.is_dynamic,
+        };
+        if own.is_dynamic {
+            let (grouping, weight) = (own.grouping.unwrap_or(Grouping::Channel), &program.graph()[input]);
+            let is_layers = at == 1 && matches!(node.op, Op::Linear) && program.is_fixed(input) && reading.computes;
+            // torchao passes over a layer that its blocks do not divide.
+            let fits = grouping != Grouping::Block || weight.size(1).is_some_and(|size| size % own.block_size == 0);
+            return (is_layers && fits).then(|| self.weight(reader, at, style(own.weight, grouping))).transpose();
+        }
         let is_coded_anyway = tools.quantizer.quantizes_for_all_readers && self.roles[input].is_coded;
         if !reading.computes || (reading.annotation == Annotation::Skipped && !is_coded_anyway) {
             return Ok(None);
@@ -97,12 +113,6 @@ impl<'a> Operands<'a> {
         let is_second = at == 1 && matches!(node.op, Op::MatMul | Op::Norm(_) | Op::Linear | Op::Conv(_));
         let second_bits = own.second_operand_bits.filter(|_| is_second);
         let member = self.activations.sharing.read_as(self.roles, reader, input);
-        let style = |format, grouping| WeightStyle {
-            format,
-            grouping,
-            block_size: own.block_size,
-            activation_bits: own.activation(tools).bits,
-        };
         Ok(match self.role(reader, at, format.bits) {
             Operand::Float => None,
             role if role.is_observed() && at == 1 && reading.is_cached => {

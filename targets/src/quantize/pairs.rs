@@ -62,6 +62,7 @@ fn without_pairs(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool, keeps_range
         let follows = node.inputs.iter().any(|input| exact[input.index()]);
         let removed = match node.op {
             Op::Quantize(_) => paired[value.index()] && (follows || is_chosen(&graph[node.inputs[0]].origin)),
+            Op::RoundRows { .. } => is_chosen(&node.origin) || is_chosen(&graph[node.inputs[0]].origin),
             Op::Dequantize(_) => rw[rw.moved(node.inputs[0])].dtype.is_float(),
             _ => false,
         };

@@ -141,13 +141,17 @@ impl Roles {
         };
         let is_prescribed = node.name.is_some() && (own.encoding.is_some() || given(graph, settings, value).is_some());
         let annotation = match described {
+            _ if own.is_dynamic => Annotation::Skipped,
             // A fixed encoding is for this node's result, so its operands are rescaled to it.
             _ if is_prescribed => Annotation::Observed,
             Annotation::Joined if !settings.observes_by_default(own) => Annotation::Observed,
             Annotation::Skipped if self[value].is_cached => Annotation::Shared,
             Annotation::ObservedIfCoded if reals.iter().all(|&input| self[input].is_coded) => Annotation::Observed,
             Annotation::InheritedIfCoded if reals.first().is_some_and(|&x| self[x].is_coded) => Annotation::Inherited,
-            Annotation::ObservedIfCoded | Annotation::InheritedIfCoded => Annotation::Skipped,
+            Annotation::SharedIfCoded if reals.first().is_some_and(|&x| self[x].is_coded) => Annotation::Shared,
+            Annotation::ObservedIfCoded | Annotation::InheritedIfCoded | Annotation::SharedIfCoded => {
+                Annotation::Skipped
+            }
             settled => settled,
         };
         self.roles[value.index()].annotation = annotation;

@@ -7,15 +7,14 @@ use super::sharing::Sharing;
 use crate::calibrate::{Calibration, Extent};
 use crate::vendors::quantizer::Annotation;
 
-/// How far each tensor moves a moving average.
-const AVERAGING: f64 = 0.01;
 /// Where no moving average needs each sample: a range that a join has shrunk in the first has recovered in the second.
 const SETTLING_PASSES: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Update<'a> {
     Widen,
-    Average,
+    /// Moves by this share of the way.
+    Average(f64),
     /// Widens, and hands its end to the observers of these tensors.
     Join(&'a [ValueId]),
 }
@@ -41,8 +40,8 @@ impl Ends {
     fn update(&mut self, group: usize, update: Update, seen: f64, sharing: &Sharing) {
         let (place, old) = (self.places[group], self.of(group));
         match update {
-            Update::Average if old.is_finite() => self.cells[place] = old + AVERAGING * (seen - old),
-            Update::Widen | Update::Average => self.cells[place] = old.max(seen),
+            Update::Average(share) if old.is_finite() => self.cells[place] = old + share * (seen - old),
+            Update::Widen | Update::Average(_) => self.cells[place] = old.max(seen),
             Update::Join(operands) => {
                 if seen > old {
                     self.places[group] = self.cells.len();
@@ -61,6 +60,7 @@ pub fn ranges(
     calibration: &Calibration,
     roles: &Roles,
     sharing: &Sharing,
+    averaging: f64,
     kind: impl Fn(ValueId) -> Option<(bool, bool)>,
 ) -> Vec<Extent> {
     let mut calls = Vec::new();
@@ -71,7 +71,7 @@ pub fn ranges(
                 Update::Join(&node.inputs)
             }
             // A fixed encoding moves no average. Its range serves only a reader of another width.
-            Some((true, false)) => Update::Average,
+            Some((true, false)) => Update::Average(averaging),
             Some(_) => Update::Widen,
         };
         calls.extend(sharing.group(first).observed.iter().map(|&tensor| (tensor, first.index(), update)));

@@ -31,6 +31,7 @@ static TOSA_QUANTIZER: Tools = Tools {
     },
     quantizer: Quantizer {
         defaults: |_| (ObserverKind::Histogram, Some(Grouping::Channel)),
+        averaging: Quantizer::TORCH_AVERAGING,
         annotation,
         operand,
         is_whole: |_| false,
@@ -55,6 +56,8 @@ static ARM: Vendor = Vendor {
     flows: &[&TOSA_QUANTIZER],
     arithmetic: Arithmetic {
         runs_whole: |_| false,
+        has_litert_kernels: false,
+        is_cpu: false,
         has_tosa_rescale: true,
         merges_rescales: true,
         compares_finely: true,

@@ -1,9 +1,11 @@
 //! What differs from vendor to vendor. The rest of the crate asks these descriptions, and never whose they are.
 
 pub(crate) mod arm;
+pub(crate) mod litert;
 mod onnxruntime;
 pub(crate) mod qualcomm;
 pub(crate) mod quantizer;
+mod xnnpack;
 
 use std::str::FromStr;
 
@@ -45,12 +47,13 @@ pub(crate) static FLOAT: Backend = Backend {
 
 pub(crate) static FAKE_QUANT: Backend = Backend {
     name: "fakequant",
-    schemes: &["8a8w", "16a8w", "16a16w", "8a4w", "16a4w", "16a4w-block"],
+    schemes: &["8a8w", "16a8w", "16a16w", "8a4w", "16a4w", "16a4w-block", "8da4w"],
     summary: "float operators between quantize and dequantize pairs",
     runner: Runner::FakeQuant,
 };
 
-pub static BACKENDS: [&Backend; 5] = [&FLOAT, &FAKE_QUANT, &arm::TOSA, &qualcomm::HTP, &qualcomm::SIMULATOR];
+pub static BACKENDS: [&Backend; 7] =
+    [&FLOAT, &FAKE_QUANT, &arm::TOSA, &qualcomm::HTP, &qualcomm::SIMULATOR, &litert::LITERT, &xnnpack::XNNPACK];
 
 impl Backend {
     /// The vendor whose accelerator it emulates.
@@ -89,12 +92,13 @@ pub struct FlowName {
 
 pub(crate) const EXECUTORCH: FlowName = FlowName { name: "executorch", reads: Class::Torch };
 pub(crate) const ONNX_RUNTIME: FlowName = FlowName { name: "onnxruntime", reads: Class::Onnx };
+pub(crate) const AI_EDGE: FlowName = FlowName { name: "aiedge", reads: Class::LiteRt };
 
 impl FromStr for FlowName {
     type Err = TargetError;
 
     fn from_str(text: &str) -> Result<Self, TargetError> {
-        let (flows, name) = ([EXECUTORCH, ONNX_RUNTIME], text.to_lowercase().replace(['-', '_', ' '], ""));
+        let (flows, name) = ([EXECUTORCH, ONNX_RUNTIME, AI_EDGE], text.to_lowercase().replace(['-', '_', ' '], ""));
         let found = flows.into_iter().find(|flow| flow.name == name);
         found.ok_or_else(|| unknown("a flow", text, flows.iter().map(|flow| flow.name)))
     }
@@ -137,6 +141,10 @@ pub(crate) struct Rewrites {
 pub(crate) struct Arithmetic {
     /// Whether it has an integer form of an operator that not every accelerator has: a division, a softmax, a norm.
     pub runs_whole: fn(&Op) -> bool,
+    /// Whether LiteRT's reference kernels come before the forms that the other fields describe.
+    pub has_litert_kernels: bool,
+    /// Whether it has int64 and float operators too.
+    pub is_cpu: bool,
     /// Whether rescales have TOSA's multipliers and limits, and clip to the type whatever the encoding says.
     pub has_tosa_rescale: bool,
     /// Whether a rescale to codes that the next one undoes is dropped, and its rounding with it.
@@ -158,6 +166,25 @@ pub(crate) struct Arithmetic {
     pub can_express: fn(&Change) -> bool,
 }
 
+impl Arithmetic {
+    /// With no limit that an accelerator has.
+    const CPU: Self = Self {
+        runs_whole: |_| false,
+        has_litert_kernels: false,
+        is_cpu: true,
+        has_tosa_rescale: false,
+        merges_rescales: false,
+        compares_finely: false,
+        pools_around_zero_point: false,
+        widens_products: false,
+        interpolates_tables: false,
+        has_block_weights: false,
+        truncates_accumulators: false,
+        narrows_matmuls: false,
+        can_express: |_| true,
+    };
+}
+
 pub(crate) struct Chips {
     /// The chip whose rules apply if none is named.
     pub default: Option<Chip>,
@@ -165,4 +192,8 @@ pub(crate) struct Chips {
     pub is_suffix: fn(&str) -> bool,
     /// Whether a chip's name tells its architecture.
     pub are_named_by_architecture: bool,
+}
+
+impl Chips {
+    const NONE: Self = Self { default: None, is_suffix: |_| false, are_named_by_architecture: false };
 }

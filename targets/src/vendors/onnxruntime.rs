@@ -24,6 +24,7 @@ pub(super) static QNN_QDQ: Tools = Tools {
     },
     quantizer: Quantizer {
         defaults: |_| (ObserverKind::MinMax, None),
+        averaging: Quantizer::TORCH_AVERAGING,
         annotation,
         operand,
         // A softmax has steps only where a recipe asks for the masked one.

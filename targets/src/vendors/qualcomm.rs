@@ -41,6 +41,7 @@ static QNN_QUANTIZER: Tools = Tools {
     },
     quantizer: Quantizer {
         defaults,
+        averaging: Quantizer::TORCH_AVERAGING,
         annotation,
         operand,
         is_whole: |origin| name_in(Class::Torch, origin).is_some_and(|name| name == "prelu" || is_among(name, NORMS)),
@@ -65,6 +66,8 @@ static QUALCOMM: Vendor = Vendor {
     flows: &[&QNN_QUANTIZER, &QNN_QDQ],
     arithmetic: Arithmetic {
         runs_whole: |op| !matches!(op, Op::Softmax { kind: SoftmaxKind::Log, .. }),
+        has_litert_kernels: false,
+        is_cpu: false,
         has_tosa_rescale: false,
         merges_rescales: false,
         compares_finely: false,

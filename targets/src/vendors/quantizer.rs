@@ -15,6 +15,8 @@ pub(crate) enum Annotation {
     ObservedIfCoded,
     /// One observer sees the operands and the result.
     Shared,
+    /// The same, if an earlier node has had its first operand quantized.
+    SharedIfCoded,
     /// The result's least and greatest value are written over the operands' ranges, after each sample.
     Joined,
     /// The result has the first operand's encoding, and no say in it.
@@ -60,6 +62,8 @@ pub(crate) struct Edge<'a> {
 pub(crate) struct Quantizer {
     /// The observer, and the grouping of weights if it is the same for all layers.
     pub defaults: fn(&Graph) -> (ObserverKind, Option<Grouping>),
+    /// How far each tensor moves a moving average.
+    pub averaging: f64,
     /// Given a node and its operands.
     pub annotation: fn(&Node, &[&Node]) -> Annotation,
     pub operand: fn(&Edge) -> Operand,
@@ -92,6 +96,10 @@ pub(crate) struct Quantizer {
     pub has_narrow_cache: bool,
     /// Whether a node that a rule makes wider than its operand gets an observer of its own.
     pub parts_by_width: bool,
+}
+
+impl Quantizer {
+    pub const TORCH_AVERAGING: f64 = 0.01;
 }
 
 /// The node's operator, if it is of this class.

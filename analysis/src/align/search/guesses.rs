@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
-use driftscope_graph::{Class, Tensor, ValueId};
+use driftscope_graph::{Tensor, ValueId};
 
 use super::{Choice, ECHO_DB, HELPED_DB, Link, REACH, SETTLED_DB, STRONG_DB, Search, Sight};
 use crate::align::{Feed, Layout, Pair, Scale};
@@ -64,8 +64,8 @@ impl Search<'_> {
     fn is_open(&self, links: &Links, value: ValueId, proof: Proof) -> bool {
         links.get(&value).is_none_or(|link| {
             let has_shape = Some(&link.shape[..]) == self.window.borrow().shape(link.pair.baseline);
-            // TOSA has its channels last whatever the sizes are.
-            let has_shape = has_shape && self.graph()[value].origin.class != Class::Tosa;
+            // Some formats have their channels last whatever the sizes are.
+            let has_shape = has_shape && !self.graph()[value].origin.class.is_channels_last();
             let is_weak = proof == Proof::InStep && link.db < STRONG_DB;
             link.pair.found == Found::Values && (is_weak || (has_shape && link.pair.layout != Layout::Same))
         })

@@ -185,9 +185,14 @@ impl Search<'_> {
         let comparable = reals.dtype().is_float() == truth.dtype().is_float()
             || (truth.dtype().is_float() && tensor.dtype().size() <= 2);
         comparable.then_some(())?;
-        let layouts = layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape()));
+        let among = |layouts| Likeness::among(truth, &reals, self.baseline[option].encoding.as_ref(), layouts);
+        let is_image = matches!(*reals.shape(), [n, h, w, c] if truth.shape() == [n, c, h, w]);
+        let has_usual = layouts.is_none() && is_image && self.graph()[value].origin.class.is_channels_last();
+        let best = among(layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape())));
+        // Between tensors that differ, an unusual order of axes may be a little better by chance.
+        let usual = (has_usual && best.db < STRONG_DB).then(|| among(vec![Layout::Own(vec![0, 3, 1, 2])]));
         let Likeness { db, layout, encoding } =
-            Likeness::among(truth, &reals, self.baseline[option].encoding.as_ref(), layouts);
+            usual.filter(|own| own.db + CLEARLY_BETTER_DB > best.db).unwrap_or(best);
         let (encoding, scale) = encoding.map_or((stored, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
         (encoding.is_some() || reals.dtype().is_float() == truth.dtype().is_float()).then_some(())?;
         let pair = Pair { baseline: option, candidate: value, encoding, scale, layout, found: Found::Values };

@@ -88,8 +88,9 @@ impl Search<'_> {
         self.window.borrow_mut().rewind();
         let others: Vec<ValueId> = graph.results().collect();
         let tensors: Vec<Option<Tensor>> = others.iter().map(|&other| self.own(other)).collect();
-        let is_channels_last = [baseline, graph].iter().any(|graph| has(graph, Class::Tosa))
-            || feed.0.iter().any(|fed| fed.layout != Layout::Same);
+        let is_channels_last =
+            [baseline, graph].iter().any(|graph| has(graph, Class::Tosa) || has(graph, Class::LiteRt))
+                || feed.0.iter().any(|fed| fed.layout != Layout::Same);
         let (mut pairs, mut breaches) = (Vec::new(), Vec::new());
         for (at, ((name, result), place)) in baseline.named_results().zip(self.counterparts(&tensors)).enumerate() {
             let breach = |fault: Fault| Breach::new(name, result, fault);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use driftscope_graph::{Class, DType, Encoding, Tensor};
+use driftscope_graph::{DType, Encoding, Tensor};
 use driftscope_measures::metrics::{MASK_LEVEL, decibels};
 use driftscope_reference::{dequantize, quantize};
 
@@ -168,7 +168,7 @@ impl<'a> Sides<'a> {
             return Vec::new();
         }
         let mut layouts = Layout::options(theirs.value.shape(), right.value.shape());
-        let is_channels_last = self.candidate.origin(other).class == Class::Tosa && !theirs.is_fixed;
+        let is_channels_last = self.candidate.origin(other).class.is_channels_last() && !theirs.is_fixed;
         layouts.truncate(if theirs.value.shape() == right.value.shape() && !is_channels_last {
             1
         } else {

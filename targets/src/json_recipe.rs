@@ -1,0 +1,70 @@
+//! A recipe as ai-edge-quantizer reads it.
+
+use driftscope_graph::{Class, Graph, NodeSet};
+use serde_json::{Value, json};
+
+use crate::change::{Grouping, Settings};
+use crate::recipe::Recipe;
+use crate::settings::SettingsTable;
+use crate::target::Target;
+use crate::vendors::Tools;
+use crate::vendors::litert::{LITERT, is_in_json_recipe};
+use crate::{Result, TargetError};
+
+/// It is matched against the names of an operator's results, each with a semicolon after it.
+fn pattern(name: &str) -> String {
+    let escaped = |own: char| if own.is_ascii_punctuation() { format!("\\{own}") } else { own.to_string() };
+    format!("^{};", String::from_iter(name.chars().map(escaped)))
+}
+
+fn entry(pattern: &str, settings: &Settings, tools: &Tools) -> Value {
+    if settings.float.is_some() {
+        return json!({ "regex": pattern, "operation": "*", "algorithm_key": "no_quantize" });
+    }
+    let (activation, weight) = (settings.activation(tools), settings.weight);
+    let grouping = if settings.grouping == Some(Grouping::Tensor) { "TENSORWISE" } else { "CHANNELWISE" };
+    json!({
+        "regex": pattern,
+        "operation": "*",
+        "algorithm_key": "min_max_uniform_quantize",
+        "op_config": {
+            "activation_tensor_config":
+                { "num_bits": activation.bits, "symmetric": activation.symmetric, "granularity": "TENSORWISE", "dtype": "INT" },
+            "weight_tensor_config": { "num_bits": weight.bits, "symmetric": true, "granularity": grouping, "dtype": "INT" },
+            "compute_precision": "INTEGER",
+        },
+    })
+}
+
+/// An entry for the whole model, and one for each operator that the rules change. A later one overrides.
+pub fn json_recipe(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Value> {
+    let target = target.for_graph(graph);
+    let operators = || graph.nodes().map(|(_, node)| node).filter(|node| node.origin.class == Class::LiteRt);
+    let Some(tools) =
+        target.tools().filter(|_| *target.backend == LITERT && target.scheme.is_some() && operators().next().is_some())
+    else {
+        return Err(TargetError::Unfit(
+            "ai-edge-quantizer's recipe is for a float .tflite, and the target litert:8a8w or litert:16a8w".to_owned(),
+        ));
+    };
+    let is_lost = |rule: &crate::recipe::Rule| rule.selectors.are_for(target) && !is_in_json_recipe(&rule.change);
+    let lost = recipe.rules.iter().position(is_lost).map(|at| format!("rule {}", at + 1));
+    if let Some(lost) = lost.or((!recipe.scales.is_empty()).then(|| "searched scales".to_owned())) {
+        return Err(TargetError::Unfit(format!(
+            "ai-edge-quantizer has no setting for {lost}; it takes `float`, `scheme`, `activation_bits`, `weight_bits` of 4 or 8, and `granularity` by tensor or channel"
+        )));
+    }
+    let (table, mut seen) = (SettingsTable::new(graph, target, recipe), NodeSet::default());
+    let (default, layers) = (Settings::new(graph, target), operators().filter(|node| node.op.has_weights()));
+    let layers = NodeSet::from_iter(layers.map(|node| node.origin.id));
+    let mut entries = vec![entry(".*", &default, tools)];
+    for origin in operators().map(|node| &node.origin).filter(|origin| seen.insert(origin.id)) {
+        let mut own = table.of(origin).clone();
+        // An operator that does not take the weights' settings would be left in float.
+        if !layers.contains(origin.id) || (own.weight.bits < 8 && origin.short_op().starts_with("DEPTHWISE")) {
+            (own.weight, own.grouping) = (default.weight, default.grouping);
+        }
+        entries.extend((own != default).then(|| entry(&pattern(&origin.name), &own, tools)));
+    }
+    Ok(entries.into())
+}

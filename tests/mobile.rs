@@ -1,0 +1,97 @@
+//! `.tflite` files and XNNPACK delegates, against their own runtimes, and the targets that stand for them.
+
+mod common;
+
+use common::{Scratch, assert_all_match, assert_mentions, named_tensors, number, sqnr_db};
+use serde_json::Value;
+
+const SAMPLES: &str = "--inputs mobile/samples";
+
+fn final_db(arguments: &str) -> f64 {
+    let report = Scratch::new().diff(&format!("{arguments} {SAMPLES} --no-diagnose"));
+    number(&report["comparisons"].as_array().unwrap().last().unwrap()["outputs"][0]["sqnr_db"])
+}
+
+#[test]
+fn a_tflite_gives_what_litert_does_with_every_code_equal() {
+    let operators = ["operators-float32", "operators-int8", "operators-uint8", "operators-int16"];
+    for name in operators.into_iter().chain(["float", "int8", "16x8", "dynamic", "blocks"]) {
+        let outputs = Scratch::new().run(&format!("mobile/{name}.tflite --inputs mobile/{name}-tflite-inputs.npz"));
+        assert_all_match(name, &named_tensors(&format!("mobile/{name}-tflite-expected.npz")), &outputs);
+    }
+}
+
+#[test]
+fn reals_for_an_input_of_codes_are_quantized() {
+    let outputs = Scratch::new().run("mobile/int8.tflite --inputs mobile/samples/0.npy");
+    assert_all_match("int8", &named_tensors("mobile/int8-tflite-expected.npz"), &outputs);
+}
+
+#[test]
+fn an_xnnpack_delegate_gives_what_executorch_does() {
+    for name in ["float", "assorted", "channels-last", "int8", "dynamic", "8da4w", "half", "apart"] {
+        let outputs = Scratch::new().run(&format!("mobile/{name}.pte --inputs mobile/samples/0.npy"));
+        let expected = named_tensors(&format!("mobile/{}-pte-expected.npz", name.replace("apart", "float")));
+        assert_eq!(expected.len(), outputs.len());
+        for ((key, expected), got) in expected.iter().zip(&outputs) {
+            assert!(sqnr_db(expected, got) > if name == "half" { 55.0 } else { 80.0 }, "{name}: {key}");
+        }
+    }
+    let scratch = Scratch::new();
+    scratch.write("alone.pte", std::fs::read(common::fixture("mobile/apart.pte")).unwrap());
+    assert_mentions(&scratch.refusal("run @/alone.pte --out @/out"), &[".ptd", "beside"]);
+}
+
+#[test]
+fn both_align_with_their_source_and_with_each_other() {
+    for files in ["float.pt2 mobile/float.tflite", "float.pt2 mobile/float.pte", "float.tflite mobile/float.pte"] {
+        assert!(final_db(&format!("mobile/{files}")) > 100.0, "{files}");
+    }
+    for file in ["int8.tflite", "16x8.tflite", "dynamic.tflite", "blocks.tflite", "int8.pte", "8da4w.pte", "half.pte"] {
+        let report = Scratch::new().diff(&format!("mobile/float.pt2 mobile/{file} {SAMPLES}"));
+        assert!(report["findings"].as_array().unwrap().iter().all(|own| own["severity"] != "error"), "{file}");
+    }
+}
+
+#[test]
+fn a_fault_in_either_is_named_at_its_node() {
+    for (fault, kind, node) in [("leaky", "op-mismatch", "relu"), ("swapped", "weight-mismatch", "conv2d_2")] {
+        for format in ["tflite", "pte"] {
+            let report = Scratch::new().diff(&format!("mobile/float.pt2 mobile/{fault}.{format} {SAMPLES}"));
+            let errors = report["findings"].as_array().unwrap().iter().filter(|own| own["severity"] == "error");
+            let found =
+                Vec::from_iter(errors.map(|own| (own["kind"].as_str().unwrap(), own["node"].as_str().unwrap())));
+            assert_eq!(found, [(kind, node)], "{format}");
+        }
+    }
+}
+
+#[test]
+fn each_target_predicts_the_file_of_its_real_flow() {
+    for (model, target, file) in [
+        ("float.tflite", "litert:8a8w", "int8.tflite"),
+        ("float.tflite", "litert:16a8w", "16x8.tflite"),
+        ("float.pt2", "litert:8a8w", "int8.tflite"),
+        ("float.pt2", "xnnpack:8a8w", "int8.pte"),
+        ("float.pt2", "xnnpack:8da4w", "8da4w.pte"),
+    ] {
+        let predicted = final_db(&format!("mobile/{model} --target {target}"));
+        let real = final_db(&format!("mobile/float.pt2 mobile/{file}"));
+        assert!((predicted - real).abs() < 2.0, "{target}: {predicted} for {real}");
+    }
+}
+
+#[test]
+fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
+    let scratch = Scratch::new();
+    let command = "export mobile/float.tflite --target litert:8a8w --recipe @/r.toml --litert-recipe @/r.json";
+    scratch.write("r.toml", "version = 1\n[[rule]]\nmodule = 'stem'\nop = 'CONV_2D'\nactivation_bits = 16");
+    assert_eq!(scratch.execute(command).status, 0);
+    let entries: Vec<Value> = serde_json::from_slice(&std::fs::read(scratch.path("r.json")).unwrap()).unwrap();
+    let bits =
+        Vec::from_iter(entries.iter().map(|own| number(&own["op_config"]["activation_tensor_config"]["num_bits"])));
+    assert_eq!(bits, [8.0, 16.0]);
+    assert_mentions(entries[1]["regex"].as_str().unwrap(), &["^", r"Conv2d\_stem\;"]);
+    scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'min-max'");
+    assert_mentions(&scratch.refusal(command), &["no setting for rule 1"]);
+}

@@ -22,6 +22,26 @@ fn a_tflite_gives_what_litert_does_with_every_code_equal() {
 }
 
 #[test]
+fn signatures_branches_loops_composites_and_variables_give_what_litert_does() {
+    let scratch = Scratch::new();
+    for (key, expected) in named_tensors("mobile/control-results.npz") {
+        let (method, x) = key.split_once(' ').unwrap();
+        scratch.write("x.raw", x.parse::<f32>().unwrap().to_le_bytes());
+        let outputs = scratch.run(&format!("mobile/control.tflite --method {method} --inputs @/x.raw"));
+        assert_all_match(&key, &[(key.clone(), expected)], &outputs);
+    }
+    assert_mentions(&scratch.refusal("run mobile/control.tflite --out @/out"), &["--method", "step, other"]);
+}
+
+#[test]
+fn every_operator_of_a_tflite_has_its_tensor_written() {
+    let scratch = Scratch::new();
+    scratch.run("mobile/int8.tflite --inputs mobile/samples/0.npy --all");
+    let manifest = std::fs::read_to_string(scratch.path("out/manifest.json")).unwrap();
+    assert_mentions(&manifest, &["Conv2d_stem;2", "Conv2d_depthwise;1", "Conv2d_project;2"]);
+}
+
+#[test]
 fn reals_for_an_input_of_codes_are_quantized() {
     let outputs = Scratch::new().run("mobile/int8.tflite --inputs mobile/samples/0.npy");
     assert_all_match("int8", &named_tensors("mobile/int8-tflite-expected.npz"), &outputs);

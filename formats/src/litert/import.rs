@@ -157,7 +157,9 @@ impl<'m> Importer<'m, '_> {
         for &index in &operator.inputs {
             let held = index.map(|index| self.held(scope, index)).transpose()?;
             operands.push(held.map(|Held { own, real }| match (&self.builder[own].encoding, out) {
-                (Some(written), Some(out)) if keeps_codes && written != out && written.dtype == out.dtype => {
+                (written, Some(out))
+                    if keeps_codes && written.as_ref() != Some(out) && self.builder[own].dtype == out.dtype =>
+                {
                     self.builder.add(Op::Dequantize(out.clone()), &[own])
                 }
                 _ if name == "CAST" => own,

@@ -112,6 +112,10 @@ fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
         Vec::from_iter(entries.iter().map(|own| number(&own["op_config"]["activation_tensor_config"]["num_bits"])));
     assert_eq!(bits, [8.0, 16.0]);
     assert_mentions(entries[1]["regex"].as_str().unwrap(), &["^", r"Conv2d\_stem\;"]);
+    assert!(entries[1]["regex"].as_str().unwrap().ends_with(";$"));
+    scratch.write("r.toml", "version = 1\n[[rule]]\nnode = 'args_0'\nfloat = true");
+    assert_eq!(scratch.execute(command).status, 0);
+    assert_mentions(&std::fs::read_to_string(scratch.path("r.json")).unwrap(), &["INPUT", "no_quantize"]);
     scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'min-max'");
     assert_mentions(&scratch.refusal(command), &["no setting for rule 1"]);
 }

@@ -1,6 +1,6 @@
 //! A recipe as ai-edge-quantizer reads it.
 
-use driftscope_graph::{Class, Graph, NodeSet};
+use driftscope_graph::{Class, Graph, NodeSet, Origin};
 use serde_json::{Value, json};
 
 use crate::change::{Grouping, Settings};
@@ -9,23 +9,25 @@ use crate::settings::SettingsTable;
 use crate::target::Target;
 use crate::vendors::Tools;
 use crate::vendors::litert::{LITERT, is_in_json_recipe};
+use crate::vendors::quantizer::is_among;
 use crate::{Result, TargetError};
 
-/// It is matched against the names of an operator's results, each with a semicolon after it.
-fn pattern(name: &str) -> String {
+/// It is matched against the names of all of an operator's results, each with a semicolon after it.
+fn pattern(origin: &Origin) -> String {
     let escaped = |own: char| if own.is_ascii_punctuation() { format!("\\{own}") } else { own.to_string() };
-    format!("^{};", String::from_iter(name.chars().map(escaped)))
+    let end = if is_among(origin.short_op(), "SPLIT SPLIT_V TOPK_V2 UNPACK") { "" } else { "$" };
+    format!("^{};{end}", String::from_iter(origin.name.chars().map(escaped)))
 }
 
-fn entry(pattern: &str, settings: &Settings, tools: &Tools) -> Value {
+fn entry(pattern: &str, operation: &str, settings: &Settings, tools: &Tools) -> Value {
     if settings.float.is_some() {
-        return json!({ "regex": pattern, "operation": "*", "algorithm_key": "no_quantize" });
+        return json!({ "regex": pattern, "operation": operation, "algorithm_key": "no_quantize" });
     }
     let (activation, weight) = (settings.activation(tools), settings.weight);
     let grouping = if settings.grouping == Some(Grouping::Tensor) { "TENSORWISE" } else { "CHANNELWISE" };
     json!({
         "regex": pattern,
-        "operation": "*",
+        "operation": operation,
         "algorithm_key": "min_max_uniform_quantize",
         "op_config": {
             "activation_tensor_config":
@@ -57,14 +59,24 @@ pub fn json_recipe(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Val
     let (table, mut seen) = (SettingsTable::new(graph, target, recipe), NodeSet::default());
     let (default, layers) = (Settings::new(graph, target), operators().filter(|node| node.op.has_weights()));
     let layers = NodeSet::from_iter(layers.map(|node| node.origin.id));
-    let mut entries = vec![entry(".*", &default, tools)];
+    let mut entries = vec![entry(".*", "*", &default, tools)];
     for origin in operators().map(|node| &node.origin).filter(|origin| seen.insert(origin.id)) {
         let mut own = table.of(origin).clone();
         // An operator that does not take the weights' settings would be left in float.
         if !layers.contains(origin.id) || (own.weight.bits < 8 && origin.short_op().starts_with("DEPTHWISE")) {
             (own.weight, own.grouping) = (default.weight, default.grouping);
         }
-        entries.extend((own != default).then(|| entry(&pattern(&origin.name), &own, tools)));
+        entries.extend((own != default).then(|| entry(&pattern(origin), "*", &own, tools)));
+    }
+    // It quantizes the model's inputs and outputs as two operators of their own.
+    let inputs = Vec::from_iter(graph.inputs.iter().map(|input| input.value));
+    for (operation, values) in [("INPUT", inputs), ("OUTPUT", graph.outputs.iter().map(|own| own.value).collect())] {
+        let of_each = values.iter().map(|&value| table.of(&graph[value].origin));
+        if let Some(finest) = of_each.max_by_key(|own| (own.float.is_some(), own.activation(tools).bits)) {
+            let mut own = finest.clone();
+            (own.weight, own.grouping) = (default.weight, default.grouping);
+            entries.extend((own != default).then(|| entry(".*", operation, &own, tools)));
+        }
     }
     Ok(entries.into())
 }

@@ -102,6 +102,13 @@ fn each_target_predicts_the_file_of_its_real_flow() {
 }
 
 #[test]
+fn a_mask_that_ai_edge_quantizer_may_lose_is_mentioned() {
+    let report = |model: &str| Scratch::new().diff(&format!("{model} --target litert:8a8w --no-diagnose")).to_string();
+    assert!(report("models/llama-outlier.pt2").contains("past 3e38"));
+    assert!(!report("mobile/float.pt2").contains("past 3e38"));
+}
+
+#[test]
 fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
     let scratch = Scratch::new();
     let command = "export mobile/float.tflite --target litert:8a8w --recipe @/r.toml --litert-recipe @/r.json";

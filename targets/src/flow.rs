@@ -15,7 +15,7 @@ use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::{Scheme, Target};
 use crate::transform::transformed;
-use crate::vendors::Tools;
+use crate::vendors::{AI_EDGE, Tools, litert};
 use crate::{Result, TargetError};
 
 /// The graph in float32: half-precision tensors are widened, and activations are no longer quantized.
@@ -201,10 +201,11 @@ impl Flow {
         let caveat =
             " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
         Some(format!(
-            "{} follows {title} (--flow {}).{}",
+            "{} follows {title} (--flow {}).{}{}",
             self.target,
             flow.name,
-            if is_own_format { "" } else { caveat }
+            if is_own_format { "" } else { caveat },
+            if *flow == AI_EDGE { litert::caveat(graph) } else { "" }
         ))
     }
 }

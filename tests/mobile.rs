@@ -109,6 +109,20 @@ fn a_mask_that_ai_edge_quantizer_may_lose_is_mentioned() {
 }
 
 #[test]
+fn tune_searches_no_scales_that_the_flow_cannot_take() {
+    for job in ["float.tflite --target litert:8a8w", "float.pt2 --target xnnpack:8da4w"] {
+        let scratch = Scratch::new();
+        let tuned = scratch
+            .execute(&format!("tune mobile/{job} --calibrate mobile/samples --max-weight-bits 5 --out @/r.toml"));
+        assert!(tuned.stdout.contains("as given") && !tuned.stdout.contains("searched scales"), "{}", tuned.stdout);
+        if job.contains("litert") {
+            let exported = scratch.execute(&format!("export mobile/{job} --recipe @/r.toml --litert-recipe @/r.json"));
+            assert_eq!(exported.status, 0, "{}", exported.stderr);
+        }
+    }
+}
+
+#[test]
 fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
     let scratch = Scratch::new();
     let command = "export mobile/float.tflite --target litert:8a8w --recipe @/r.toml --litert-recipe @/r.json";

@@ -15,7 +15,7 @@ use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::{Scheme, Target};
 use crate::transform::transformed;
-use crate::vendors::{AI_EDGE, Tools, litert};
+use crate::vendors::Tools;
 use crate::{Result, TargetError};
 
 /// The graph in float32: half-precision tensors are widened, and activations are no longer quantized.
@@ -196,16 +196,16 @@ impl Flow {
 
     /// Says whose quantizer is predicted for this graph.
     pub fn note(&self, graph: &Graph) -> Option<String> {
-        let Source::Calibrated { tools: Tools { flow, title, .. }, .. } = &self.source else { return None };
+        let Source::Calibrated { tools: Tools { flow, title, caveat, .. }, .. } = &self.source else { return None };
         let is_own_format = graph.nodes().any(|(_, node)| node.origin.class == flow.reads);
-        let caveat =
+        let stand_in =
             " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
         Some(format!(
             "{} follows {title} (--flow {}).{}{}",
             self.target,
             flow.name,
-            if is_own_format { "" } else { caveat },
-            if *flow == AI_EDGE { litert::caveat(graph) } else { "" }
+            if is_own_format { "" } else { stand_in },
+            caveat(graph)
         ))
     }
 }

@@ -143,6 +143,12 @@ impl Target {
         }
     }
 
+    /// Whether its flow can be given a weight's scales. torchao, which makes the dynamic layers, cannot.
+    pub fn takes_searched_scales(self) -> bool {
+        !matches!(self.scheme, Some(Scheme::Integer { is_dynamic: true, .. }))
+            && self.tools().is_none_or(|tools| tools.takes_searched_scales)
+    }
+
     /// The type that a float target computes in.
     pub fn float_type(self) -> Option<DType> {
         match self.scheme? {

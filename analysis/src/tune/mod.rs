@@ -375,7 +375,7 @@ impl Search<'_> {
         let Some(((coarse, fine), float)) = widths.zip(float) else { return Ok(Vec::new()) };
         let mut layers = layers::with_bits(float.graph(), &lowered, coarse);
         layers::observe_inputs(&mut layers, &float, job.calibration_samples())?;
-        if coarse <= SEARCHED_BITS {
+        if coarse <= SEARCHED_BITS && self.subject.flow.target.takes_searched_scales() {
             draft = self.with_scales(draft, &mut layers, &float, score)?;
         }
         let is_done = self.best.as_ref().is_some_and(|(.., best)| self.goal.is_attained(best.judgement));

@@ -200,11 +200,8 @@ impl Importer<'_> {
 
     /// A tensor with its axes in the order that they have in memory, or back from that.
     fn reordered(&mut self, index: usize, value: ValueId, to_memory: bool) -> ValueId {
-        let Some(order) = self.method.tensor(index).map(|own| &own.order).filter(|order| !order.is_sorted()) else {
-            return value;
-        };
-        let back = (0..order.len()).filter_map(|axis| order.iter().position(|&own| own == axis));
-        self.builder.permute(value, if to_memory { order.clone() } else { back.collect() })
+        let Some(tensor) = self.method.tensor(index).filter(|own| !own.order.is_sorted()) else { return value };
+        self.builder.permute(value, if to_memory { tensor.order.clone() } else { tensor.order_from_memory() })
     }
 
     /// A delegate's arguments are its inputs and then its outputs.

@@ -69,6 +69,11 @@ impl TensorValue {
         self.sizes.iter().map(|&size| (!self.is_dynamic || size <= 1).then_some(size)).collect()
     }
 
+    /// The permutation that undoes `order`.
+    pub fn order_from_memory(&self) -> Vec<usize> {
+        (0..self.sizes.len()).filter_map(|axis| self.order.iter().position(|&own| own == axis)).collect()
+    }
+
     pub fn has_data(&self) -> bool {
         self.buffer > 0 || self.is_external
     }
@@ -333,7 +338,7 @@ impl<'a> Method<'a> {
                 .and_then(|span| self.bytes.part(span.start, span.len()))?,
         };
         let (dtype, rank) = (scalar_type(tensor.element)?, tensor.sizes.len());
-        let back: Vec<usize> = (0..rank).filter_map(|axis| tensor.order.iter().position(|&own| own == axis)).collect();
+        let back = tensor.order_from_memory();
         require!(back.len() == rank && tensor.order.len() == rank, "a tensor's order of axes is damaged");
         let stored = bytes
             .part(0, element_count(&tensor.sizes)? * dtype.size())?

@@ -18,6 +18,8 @@ pub static TOSA: Backend = Backend {
 static TOSA_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's Arm quantizer",
+    caveat: |_| "",
+    takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |kind, _| Some((if kind == ConstantKind::Literal { f32::MAX } else { f32::INFINITY }, 255.0)),
         folds_constants: true,

@@ -27,6 +27,8 @@ pub static LITERT: Backend = Backend {
 static AI_EDGE_QUANTIZER: Tools = Tools {
     flow: AI_EDGE,
     title: "ai-edge-quantizer",
+    caveat,
+    takes_searched_scales: false,
     rewrites: Rewrites {
         replaces: |_, _| None,
         folds_constants: true,
@@ -77,7 +79,7 @@ pub(crate) fn is_in_json_recipe(change: &Change) -> bool {
 }
 
 /// What a report must add for a graph with values that the real calibration passes over.
-pub(crate) fn caveat(graph: &Graph) -> &'static str {
+fn caveat(graph: &Graph) -> &'static str {
     const PASSED_OVER: f32 = 3e38;
     let mut constants = graph.nodes().filter_map(|(_, node)| node.constant()).filter(|own| own.dtype() == DType::F32);
     if constants.any(|own| own.bits::<f32>().iter().any(|value| value.abs() >= PASSED_OVER)) {

@@ -10,6 +10,8 @@ use crate::change::{Format, Grouping, ObserverKind};
 pub(super) static QNN_QDQ: Tools = Tools {
     flow: ONNX_RUNTIME,
     title: "ONNX Runtime's quantizer for QNN",
+    caveat: |_| "",
+    takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, _| None,
         folds_constants: false,

@@ -28,6 +28,8 @@ pub static SIMULATOR: Backend = Backend {
 static QNN_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's Qualcomm quantizer",
+    caveat: |_| "",
+    takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, activation_bits| Some((65504.0, ((1 << activation_bits) - 1) as f32)),
         folds_constants: false,

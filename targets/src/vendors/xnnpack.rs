@@ -23,6 +23,8 @@ pub static XNNPACK: Backend = Backend {
 static XNNPACK_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's XNNPACK quantizer, or torchao for dynamic layers",
+    caveat: |_| "",
+    takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, _| None,
         folds_constants: false,

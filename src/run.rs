@@ -74,7 +74,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         summary.warnings.extend(simulation.notes);
         return Ok(summary);
     }
-    let program = Program::new(match target {
+    let graph = match target {
         None if setup.recipe.is_some() || setup.encodings.is_some() => {
             return Err(Error::of("a recipe needs a target to apply to, and so do encodings: give one with --target"));
         }
@@ -95,7 +95,8 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
             summary.warnings.extend(warnings(&flow, &lowered, &graph, calibration.is_some()));
             graph
         }
-    });
+    };
+    let program = Program::new(if options.all { graph } else { graph.with_fewer_permutes() });
     spare_inputs(program.graph())?;
     progress.start("running", Some(inputs.count()));
     for index in 0..inputs.count() {

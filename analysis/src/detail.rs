@@ -12,20 +12,23 @@ const BINS: usize = 32;
 /// A larger tensor's histogram is drawn from this many of its elements.
 const COUNTED: usize = 4096;
 const WORST: usize = 3;
+/// The worst elements are looked for one by one only in the worst pieces of this length.
+const PIECE: usize = 1024;
 
 /// An error as an integer that orders as it does, with NaN above all. Equal infinities, and masks, have none.
 #[inline(always)]
 fn error_rank(expected: f32, got: f32, floor: f32) -> u32 {
-    if expected == got || expected <= floor { 0 } else { (expected - got).abs().to_bits() }
+    (expected - got).abs().to_bits() * u32::from(!((expected == got) | (expected <= floor)))
 }
 
 fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Element> {
-    let parts = |start: usize| [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + CHUNK)));
+    let parts = |start: usize| [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + PIECE)));
     let peak = |start: usize| {
         let [left, right] = parts(start);
         (simd!(left.iter().zip(&*right).fold(0, |peak, (&a, &b)| peak.max(error_rank(a, b, floor)))), start)
     };
-    let mut chunks: Vec<(u32, usize)> = (0..expected.len()).into_par_iter().step_by(CHUNK).map(peak).collect();
+    let starts = (0..expected.len()).into_par_iter().step_by(PIECE);
+    let mut chunks: Vec<(u32, usize)> = starts.with_min_len(CHUNK / PIECE).map(peak).collect();
     chunks.sort_by_key(|&(rank, _)| std::cmp::Reverse(rank));
     let mut worst: Vec<(u32, usize, [f32; 2])> = Vec::new();
     // No chunk whose peak is below the third highest peak can hold one of the three worst.
@@ -69,13 +72,12 @@ impl Detail {
         } else {
             16
         });
-        let pairs: Vec<(f32, f32)> = starts
-            .flat_map(|start| {
-                let [left, right] =
-                    [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + 16)).into_owned());
-                left.into_iter().zip(right).filter(|(a, _)| a.partial_cmp(&floor).is_none_or(std::cmp::Ordering::is_gt))
-            })
-            .collect();
+        let mut pairs = Vec::with_capacity(COUNTED + 32);
+        for start in starts {
+            let [left, right] = [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + 16)));
+            let all = left.iter().copied().zip(right.iter().copied());
+            pairs.extend(all.filter(|(a, _)| a.partial_cmp(&floor).is_none_or(std::cmp::Ordering::is_gt)));
+        }
         let low = if range[0] <= floor { pairs.iter().fold(range[1], |low, (a, _)| low.min(*a)) } else { range[0] };
         let [low, high] = [low, range[1]].map(f64::from);
         let bin = |value: f32| (((f64::from(value) - low) / (high - low) * BINS as f64) as usize).min(BINS - 1);

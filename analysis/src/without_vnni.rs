@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use driftscope_graph::op::{Conv, Product, Unary};
-use driftscope_graph::{Class, DType, Op, Origin, Tensor, ValueId};
-use driftscope_reference::{BytePairs, Program, Run};
+use driftscope_graph::{Class, DType, Encoding, Granularity, Op, Origin, Tensor, ValueId};
+use driftscope_reference::{BytePairs, Program, Run, quantize};
 
 use crate::Result;
 
@@ -46,12 +46,8 @@ fn fused_layer(program: &Program, result: ValueId, consumers: &[Vec<ValueId>]) -
     let next = readers.find(|&step| !matches!(graph[step].op, Op::Identity | Op::Unary(Unary::Clamp { .. })));
     let is_requantized = next.is_some_and(|next| matches!(graph[next].op, Op::Quantize(_)));
     let is_fused = conv.as_ref().is_none_or(|conv| is_requantized && is_by_byte_pairs(conv, &reals));
-    let outputs = *reals.shape().first().filter(|&&outputs| is_fused && [1, outputs].contains(&stored.scales.len()))?;
-    let group = |index: usize| if stored.is_per_tensor() { 0 } else { index / (reals.len() / outputs) };
-    let code = |(index, real): (usize, &f64)| {
-        (real / stored.scales[group(index)]).round() as i32 + stored.zero_point(group(index))
-    };
-    let codes = Tensor::new(reals.shape(), reals.values::<f64>().iter().enumerate().map(code).collect());
+    reals.shape().first().filter(|&&outputs| is_fused && [1, outputs].contains(&stored.scales.len()))?;
+    let codes = quantize(&reals, &Encoding { granularity: Granularity::Axis(0), ..Encoding::clone(stored) }).ok()?;
     let offset = if coded.dtype == DType::I8 { SIGNED_OFFSET } else { 0 };
     Some(Layer {
         result,
@@ -97,22 +93,18 @@ impl<'a> WithoutVnni<'a> {
         self.layers.iter().for_each(|layer| [layer.codes, layer.result].into_iter().for_each(|value| run.watch(value)));
         for layer in &self.layers {
             let (codes, exact) = (run.take(layer.codes)?, run.evaluate(layer.result)?);
-            let unsigned =
-                Tensor::new(codes.shape(), codes.values::<i32>().iter().map(|code| code + layer.offset).collect());
-            let losses = layer.pairs.losses(&unsigned, layer.zero_point, exact.shape());
+            let losses = layer.pairs.losses(&codes, layer.offset, layer.zero_point, exact.shape());
             let losses = losses.values::<i32>();
             let count = losses.iter().filter(|&&loss| loss != 0).count();
             if count > 0 {
                 saturated(&self.program.graph()[layer.result].origin, count as f64 / losses.len() as f64);
                 let places = if layer.is_conv { exact.shape()[2..].iter().product() } else { 1 };
                 let step = |index: usize| layer.steps[index / places % layer.steps.len()];
-                let sums = exact.values::<f64>();
-                let sums = sums
-                    .iter()
-                    .zip(&*losses)
-                    .enumerate()
-                    .map(|(index, (sum, &loss))| sum + f64::from(loss) * step(index));
-                run.replace(layer.result, Tensor::new(exact.shape(), sums.collect()).cast(exact.dtype()));
+                let mut sums = exact.values::<f64>().into_owned();
+                for (index, &loss) in losses.iter().enumerate().filter(|(_, loss)| **loss != 0) {
+                    sums[index] += f64::from(loss) * step(index);
+                }
+                run.replace(layer.result, Tensor::new(exact.shape(), sums).cast(exact.dtype()));
             }
             run.take(layer.result)?;
         }

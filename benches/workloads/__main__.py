@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
-from benches.workloads import conversion, mobilenetv3, pretrained, resnet18, small_transformers, smollm2, stacks
+from benches.workloads import conversion, mobilenetv2, mobilenetv3, pretrained, resnet18, small_transformers, smollm2, stacks
 
 EXPORTERS = {
+    "mobilenetv2": mobilenetv2.export,
     "mobilenetv3": mobilenetv3.export,
     "resnet18": resnet18.export,
     "smollm2": smollm2.export,

@@ -11,6 +11,7 @@ pub mod maybe_infinite;
 mod minifloat;
 pub mod op;
 mod origin;
+mod permutes;
 mod rewrite;
 mod shorten;
 mod size;

@@ -93,9 +93,14 @@ impl Tensor {
 
     /// A tensor of `dtype` from elements of any type of the same width.
     pub fn from_bits<T: Pod + Send + Sync>(dtype: DType, shape: impl Into<Vec<usize>>, values: Vec<T>) -> Self {
-        let shape = shape.into();
-        assert_eq!((shape.iter().product(), dtype.size()), (values.len(), size_of::<T>()));
-        Self { dtype, shape, storage: Arc::new(values), offset: 0, serial: next_serial() }
+        assert_eq!(dtype.size(), size_of::<T>());
+        Self::over(dtype, shape.into(), Arc::new(values))
+    }
+
+    /// Panics unless `storage` has the very bytes of so many elements. They must be aligned.
+    pub fn over(dtype: DType, shape: Vec<usize>, storage: Arc<dyn Storage>) -> Self {
+        assert_eq!(shape.iter().product::<usize>() * dtype.size(), storage.bytes().len());
+        Self { dtype, shape, storage, offset: 0, serial: next_serial() }
     }
 
     pub fn scalar<T: Element>(value: T) -> Self {
@@ -126,10 +131,12 @@ impl Tensor {
         Ok(copy)
     }
 
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
@@ -138,6 +145,7 @@ impl Tensor {
         self.shape.len()
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -146,6 +154,7 @@ impl Tensor {
         self.len() == 0
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.storage.bytes()[self.offset..][..self.len() * self.dtype.size()]
     }

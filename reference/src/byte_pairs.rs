@@ -3,6 +3,7 @@
 
 use driftscope_graph::op::Conv;
 use driftscope_graph::{Tensor, fill_chunks};
+use rayon::prelude::*;
 
 /// Two weights whose sum is no larger than this cannot saturate, even on the greatest code.
 const SAFE_SUM: i32 = i16::MAX as i32 / u8::MAX as i32;
@@ -16,60 +17,58 @@ pub struct BytePairs {
     conv: Option<Conv>,
 }
 
+fn loss(codes: [i32; 2], weights: [i32; 2]) -> i32 {
+    let sum = codes[0] * weights[0] + codes[1] * weights[1];
+    sum.clamp(i16::MIN.into(), i16::MAX.into()) - sum
+}
+
 impl BytePairs {
     /// `codes` is `[outputs, inputs, kernel..]`. ONNX Runtime lays a kernel out with the channels innermost.
     pub fn new(codes: &Tensor, conv: Option<Conv>) -> Self {
         let shape = codes.shape()[1..].to_vec();
         let (channels, taps) = (shape[0], shape[1..].iter().product::<usize>());
-        let risky = |row: &[i32]| {
-            let weight = |at: usize| row[at % channels * taps + at / channels];
-            let pairs = (0..row.len() / 2).map(|pair| (2 * pair, [weight(2 * pair), weight(2 * pair + 1)]));
-            pairs.filter(|(_, [first, second])| (first + second).abs() > SAFE_SUM).collect()
+        let places = Vec::from_iter((0..channels * taps).map(|at| at % channels * taps + at / channels));
+        let risky = |row: &[i8]| {
+            let pairs = places.as_chunks::<2>().0.iter().map(|pair| pair.map(|at| i32::from(row[at])));
+            (0..).step_by(2).zip(pairs).filter(|(_, [first, second])| (first + second).abs() > SAFE_SUM).collect()
         };
-        Self { risky: codes.values::<i32>().chunks((channels * taps).max(1)).map(risky).collect(), shape, conv }
+        Self { risky: codes.values::<i8>().par_chunks(places.len().max(1)).map(risky).collect(), shape, conv }
     }
 
     pub fn is_safe(&self) -> bool {
         self.risky.iter().all(Vec::is_empty)
     }
 
-    fn loss(&self, channel: usize, row: &[i32]) -> i32 {
-        let lost = |&(at, [first, second]): &(usize, [i32; 2])| {
-            let sum = row[at] * first + row[at + 1] * second;
-            sum.clamp(i16::MIN.into(), i16::MAX.into()) - sum
-        };
-        self.risky[channel].iter().map(lost).fold(0, i32::wrapping_add)
-    }
-
-    /// What saturation adds to each sum of a result of this shape, given the unsigned codes and the one that pads them.
-    pub fn losses(&self, codes: &Tensor, padding: i32, result: &[usize]) -> Tensor {
-        let (values, outputs) = (codes.values::<i32>(), self.risky.len());
-        let mut losses = vec![0; result.iter().product()];
+    /// What saturation adds to each sum of a result of this shape. The codes are unsigned once `offset` is added, and
+    /// then `padding` pads them.
+    pub fn losses(&self, codes: &Tensor, offset: i32, padding: i32, result: &[usize]) -> Tensor {
+        let (values, outputs, channels) = (codes.values::<i16>(), self.risky.len(), self.shape[0]);
+        let (mut losses, code) = (vec![0i32; result.iter().product()], |at: usize| i32::from(values[at]) + offset);
         let Some(conv) = &self.conv else {
             fill_chunks(&mut losses, outputs, |start, sums| {
-                let row = &values[start / outputs * self.shape[0]..];
-                sums.iter_mut().enumerate().for_each(|(channel, sum)| *sum = self.loss(channel, row));
+                let row = start / outputs * channels;
+                for (sum, risky) in sums.iter_mut().zip(&self.risky) {
+                    let each = risky.iter().map(|&(at, weights)| loss([code(row + at), code(row + at + 1)], weights));
+                    *sum = each.fold(0, i32::wrapping_add);
+                }
             });
             return Tensor::new(result, losses);
         };
         let (sizes, places) = (&codes.shape()[2..], result[2..].iter().product::<usize>());
-        let (plane, channels) = (sizes.iter().product::<usize>(), self.shape[0]);
-        fill_chunks(&mut losses, outputs, |start, sums| {
-            let (image, place) = (start / outputs / places, start / outputs % places);
-            let taps = self.taps(conv, sizes, &result[2..], place);
-            for (group, sums) in sums.chunks_mut(outputs / conv.groups).enumerate() {
-                let first = (image * conv.groups + group) * channels * plane;
-                let code =
-                    |tap: Option<usize>, channel: usize| tap.map_or(padding, |at| values[first + channel * plane + at]);
-                let row: Vec<i32> =
-                    taps.iter().flat_map(|&tap| (0..channels).map(move |channel| code(tap, channel))).collect();
-                let offset = group * sums.len();
-                sums.iter_mut().zip(offset..).for_each(|(sum, channel)| *sum = self.loss(channel, &row));
+        let taps = Vec::from_iter((0..places).map(|place| self.taps(conv, sizes, &result[2..], place)));
+        let plane: usize = sizes.iter().product();
+        fill_chunks(&mut losses, places, |start, sums| {
+            let (image, channel) = (start / places / outputs, start / places % outputs);
+            let first = (image * conv.groups + channel / (outputs / conv.groups)) * channels;
+            for &(at, weights) in &self.risky[channel] {
+                let terms = [at, at + 1].map(|at| (at / channels, (first + at % channels) * plane));
+                for (sum, taps) in sums.iter_mut().zip(&taps) {
+                    let codes = terms.map(|(tap, start)| taps[tap].map_or(padding, |at| code(start + at)));
+                    *sum = sum.wrapping_add(loss(codes, weights));
+                }
             }
         });
-        let at =
-            |index: usize| (index / (outputs * places) * places + index % places) * outputs + index / places % outputs;
-        Tensor::new(result, (0..losses.len()).map(|index| losses[at(index)]).collect())
+        Tensor::new(result, losses)
     }
 
     /// Where in an input plane each tap of the kernel lies for one place of the result, unless in the padding.

@@ -7,6 +7,7 @@ mod gemm;
 mod kernels;
 mod program;
 mod run;
+mod scratch;
 mod simd;
 mod store;
 

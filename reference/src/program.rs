@@ -6,7 +6,7 @@ use std::sync::{Mutex, OnceLock};
 use driftscope_graph::{Graph, Node, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
-use crate::kernels::{Overflow, compute, compute_in_place, reads_in_place};
+use crate::kernels::{Overflow, can_follow, compute, compute_in_place, reads_in_place};
 use crate::run::Run;
 use crate::store::{Key, Kind, Store, keys, locked};
 
@@ -28,6 +28,8 @@ pub struct Program {
     pub(crate) in_branch: Vec<bool>,
     /// Layers whose weight is stored in codes or in another order of axes, with operands that have it as it is stored.
     in_place: HashMap<ValueId, Vec<ValueId>>,
+    /// For a float convolution and each step after it, the only reader, if that can be computed along with it.
+    pub(crate) followers: HashMap<ValueId, ValueId>,
     keys: Vec<Key>,
     checkpoints: OnceLock<Vec<bool>>,
     store: Store,
@@ -44,6 +46,27 @@ fn in_branch(graph: &Graph) -> Vec<bool> {
         }
     }
     only_there
+}
+
+pub(crate) fn is_as_declared(node: &Node, tensor: &Tensor) -> bool {
+    let fits = |dims: &Vec<Option<usize>>| {
+        dims.len() == tensor.rank() && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
+    };
+    tensor.dtype() == node.dtype && node.dims.as_ref().is_none_or(fits)
+}
+
+fn followers(graph: &Graph, uses: &[u32], fixed: &[bool], in_branch: &[bool]) -> HashMap<ValueId, ValueId> {
+    let (mut followers, mut is_follower) = (HashMap::new(), vec![false; graph.len()]);
+    for (value, node) in graph.nodes().filter(|(value, _)| !in_branch[value.index()]) {
+        for (position, &input) in node.inputs.iter().enumerate() {
+            let leads = matches!(graph[input].op, Op::Conv(_)) || is_follower[input.index()];
+            if leads && uses[input.index()] == 1 && !fixed[input.index()] && can_follow(graph, node, position) {
+                followers.insert(input, value);
+                is_follower[value.index()] = true;
+            }
+        }
+    }
+    followers
 }
 
 impl Program {
@@ -69,8 +92,10 @@ impl Program {
         graph.results().for_each(|result| uses[result.index()] += 1);
         let mut fixed_readers = graph.consumers();
         fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
+        let in_branch = in_branch(&graph);
         Self {
-            in_branch: in_branch(&graph),
+            followers: followers(&graph, &uses, &fixed, &in_branch),
+            in_branch,
             keys: keys(&graph),
             store: Store::open(&graph),
             graph,
@@ -127,11 +152,13 @@ impl Program {
             if tensor.bytes().len() <= SMALL_BYTES || self.worth_keeping[value.index()] {
                 self.store.put(Kind::Fixed, key, tensor);
             }
-        } else if let Some(inputs) = inputs
-            && self.checkpoints.get_or_init(|| self.narrow_places())[value.index()]
-        {
+        } else if let Some(inputs) = inputs.filter(|_| self.is_checkpoint(value)) {
             self.store.put(Kind::Activation, key ^ inputs, tensor);
         }
+    }
+
+    pub(crate) fn is_checkpoint(&self, value: ValueId) -> bool {
+        self.checkpoints.get_or_init(|| self.narrow_places())[value.index()]
     }
 
     /// For each value, whether it is alive where its stretch of the graph has the fewest that are.
@@ -179,11 +206,7 @@ impl Program {
             false => compute(&node.op, operands),
         };
         let (tensor, overflow) = result.map_err(fail)?;
-        let fits = node.dims.as_ref().is_none_or(|dims| {
-            dims.len() == tensor.rank()
-                && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
-        });
-        if !fits || tensor.dtype() != node.dtype {
+        if !is_as_declared(node, &tensor) {
             let sizes = node.dims.iter().flatten().map(|dim| dim.map_or("?".to_owned(), |size| size.to_string()));
             let declared = format!("{} [{}]", node.dtype, sizes.collect::<Vec<_>>().join(", "));
             return Err(fail(KernelError::Operands(format!("it gives {tensor:?}, but the graph declares {declared}"))));

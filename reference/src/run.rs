@@ -6,7 +6,8 @@ use std::sync::Arc;
 use driftscope_graph::{Graph, Op, Tensor, ValueId};
 
 use crate::error::{KernelError, RunError};
-use crate::program::Program;
+use crate::kernels::compute_with;
+use crate::program::{Program, is_as_declared};
 use crate::store::{Key, key_of_inputs};
 
 /// Computes values on demand, and frees each at its last use. A clone is a snapshot that can be resumed.
@@ -92,6 +93,8 @@ impl<'p> Run<'p> {
                 self.settle(next, tensor);
             } else if let Some(&missing) = operands.iter().find(|input| self.slots[input.index()].tensor.is_none()) {
                 pending.push(missing);
+            } else if let Some(last) = self.step_with_followers(next, value) {
+                while pending.pop_if(|step| *step != last).is_some() {}
             } else {
                 self.step(next, &operands)?;
             }
@@ -110,6 +113,53 @@ impl<'p> Run<'p> {
             .as_ref()
             .map_or(condition, |flag| if is_true(flag) { first } else { second });
         vec![condition, taken, taken].into()
+    }
+
+    /// Computes a convolution together with the steps towards `wanted` that follow it, if nobody looks between them,
+    /// and gives the last. Where that fails, they are left to be computed one by one, so that the error names its node.
+    fn step_with_followers(&mut self, layer: ValueId, wanted: ValueId) -> Option<ValueId> {
+        let (program, graph) = (self.program, self.graph());
+        if !matches!(graph[layer].op, Op::Conv(_)) {
+            return None;
+        }
+        let (mut chain, mut followers) = (vec![layer], Vec::new());
+        while let Some(&last) = chain.last().filter(|&&last| last != wanted && self.is_unseen(last))
+            && let Some(&reader) = program.followers.get(&last)
+            && let Some(others) = self.at_hand(program.operands(reader).iter().filter(|&&own| own != last))
+        {
+            chain.push(reader);
+            followers.push((&graph[reader].op, others));
+        }
+        let operands = self.at_hand(program.operands(layer).iter()).filter(|_| !followers.is_empty())?;
+        let result = compute_with(&graph[layer].op, &operands, &followers).ok()?;
+        if !chain.iter().all(|&value| is_as_declared(&graph[value], &result)) {
+            return None;
+        }
+        let mut sources = chain.iter().flat_map(|&value| program.operands(value));
+        let (is_altered, last) = (sources.any(|source| self.slots[source.index()].altered), chain[chain.len() - 1]);
+        self.slots[last.index()].altered |= is_altered;
+        if !self.slots[last.index()].altered {
+            program.keep(last, self.inputs, &result);
+        }
+        // That ends the claims of the whole chain.
+        self.settle(last, result);
+        Some(last)
+    }
+
+    fn is_unseen(&self, value: ValueId) -> bool {
+        let has_one_reader = |reader: &ValueId| !self.slots[reader.index()].settled && self.slots[value.index()].uses == 1;
+        self.program.followers.get(&value).is_some_and(has_one_reader)
+            && !(self.inputs.is_some() && self.program.is_checkpoint(value))
+    }
+
+    /// The tensors of these values, if none has to be computed or has failed.
+    fn at_hand<'v>(&self, values: impl Iterator<Item = &'v ValueId>) -> Option<Vec<Tensor>> {
+        let tensor = |&value: &ValueId| match &self.slots[value.index()] {
+            Slot { failure: Some(_), .. } => None,
+            Slot { tensor: Some(tensor), .. } => Some(tensor.clone()),
+            _ => self.graph()[self.graph().skip_identities(value)].constant().filter(|_| !self.slots[value.index()].altered).cloned(),
+        };
+        values.map(tensor).collect()
     }
 
     /// Computes a value whose operands are there.
@@ -237,6 +287,32 @@ mod tests {
         let kept = squared(Run::resumed(&first, &inputs));
         assert_eq!(squared(Run::resumed(&second, &inputs)).identity(), kept.identity());
         assert_eq!(squared(Run::resumed(&second, &[Tensor::scalar(4f32)])).bits::<f32>(), [16.0]);
+    }
+
+    #[test]
+    fn steps_that_are_done_with_their_convolution_give_the_same_bits() {
+        use driftscope_graph::op::{Conv, Slide};
+
+        let waves = |shape: &[usize]| {
+            Tensor::new(shape, (0..shape.iter().product()).map(|at: usize| (at as f32 * 0.7).sin() + 1.1).collect())
+        };
+        for (kernel, stride, groups) in [(1, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 32), (5, 2, 32)] {
+            let (mut b, pad, size) = (Builder::default(), kernel as i64 / 2, 14usize.div_ceil(stride));
+            let x = b.input("x", DType::F32, Some([2, 32, 14, 14].map(Some).to_vec()), Vec::new());
+            let skip = b.input("skip", DType::F32, Some([2, 32, size, size].map(Some).to_vec()), Vec::new());
+            let (weight, each) = (b.literal(waves(&[32, 32 / groups, kernel, kernel])), b.literal(waves(&[32])));
+            let slides = vec![Slide { stride, dilation: 1, before: pad, after: pad }; 2];
+            let conv = b.add(Op::Conv(Conv { slides, groups, transposed: false }), &[x, weight, each]);
+            let normed = b.add(Op::BatchNorm { epsilon: 1e-5 }, &[conv, each, each, each, each]);
+            let sum = b.binary(Binary::Add, skip, normed);
+            let result = b.unary(Unary::Silu, sum);
+            b.output("y", result);
+            let (program, inputs) = (Program::new(b.finish()), [waves(&[2, 32, 14, 14]), waves(&[2, 32, size, size])]);
+            assert_eq!(program.followers.len(), 3);
+            let mut watched = Run::new(&program, &inputs);
+            program.graph().nodes().for_each(|(value, _)| watched.watch(value));
+            assert!(program.run(&inputs).unwrap()[0].bytes() == watched.outputs().unwrap()[0].bytes());
+        }
     }
 
     #[test]

@@ -45,6 +45,16 @@ impl Isa {
         *CURRENT
     }
 
+    /// Proof of AVX2, which every wider set includes.
+    #[cfg(target_arch = "x86_64")]
+    pub fn avx2(self) -> Option<fearless_simd::Avx2> {
+        match self {
+            Self::Avx512(simd) => fearless_simd::Simd::level(simd).as_avx2(),
+            Self::Avx2(simd) | Self::EarlyAvx512(EarlyAvx512(simd)) => Some(simd),
+            Self::Portable => None,
+        }
+    }
+
     fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]

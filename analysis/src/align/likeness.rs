@@ -23,6 +23,12 @@ const HUGE_MASK: f64 = 1e3 * MASK_LEVEL as f64;
 /// This share of its energy counts as a tensor's variance, so that a constant one can match.
 const LEAST_SPREAD: f64 = 1e-4;
 
+#[derive(Clone, Copy)]
+pub enum Effort {
+    Glance,
+    Look,
+}
+
 #[derive(Clone, Debug)]
 pub struct Likeness {
     /// The baseline's variance over the mean squared difference.
@@ -32,11 +38,16 @@ pub struct Likeness {
     pub encoding: Option<(Arc<Encoding>, Scale)>,
 }
 
+/// Places that spread evenly over a tensor, and fall in step with none of its axes.
+fn scattered(index: usize, length: usize) -> usize {
+    ((index as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 20) as usize % length
+}
+
 /// Pairs of baseline and candidate values, without masks and values that are not finite.
 fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize) -> Vec<(f64, f64)> {
     let length = baseline.len();
     let positions = (0..count.min(length))
-        .map(|index| if length <= count { index } else { (index.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 20) % length });
+        .map(|index| if length <= count { index } else { scattered(index, length) });
     let (own, other): (Vec<_>, Vec<_>) =
         layout.places(candidate.shape(), baseline.shape(), positions).into_iter().unzip();
     // In one tight loop, the cache misses overlap.
@@ -46,14 +57,20 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
             places.iter().map(|&place| elements[place].as_f64()).collect()
         })
     };
-    let all = at(baseline, &other).into_iter().zip(at(candidate, &own));
-    let tamed = |value: f64| if value <= HUGE_MASK && baseline.dtype().is_float() { f64::NAN } else { value };
+    let (is_float, has_floats) = (baseline.dtype().is_float(), candidate.dtype().is_float());
+    let mut pairs = Vec::from_iter(at(baseline, &other).into_iter().zip(at(candidate, &own)));
+    let is_plain = |value: f64| (value > HUGE_MASK) & (value < f64::INFINITY);
+    if pairs.iter().fold(true, |all, &(a, b)| all & is_plain(a) & is_plain(b)) {
+        return pairs;
+    }
+    let tamed = |value: f64| if value <= HUGE_MASK && is_float { f64::NAN } else { value };
     // Scores before their mask are not the scores after it.
-    let is_unmasked =
-        |a: f64, b: f64| !a.is_nan() && tamed(a).is_nan() && candidate.dtype().is_float() && b > HIDDEN_LEVEL.into();
-    all.map(|(a, b)| (if is_unmasked(a, b) { MASK_LEVEL.into() } else { tamed(a) }, tamed(b)))
-        .filter(|(a, b)| a.is_finite() && b.is_finite())
-        .collect()
+    let is_unmasked = |a: f64, b: f64| !a.is_nan() && tamed(a).is_nan() && has_floats && b > HIDDEN_LEVEL.into();
+    pairs.retain_mut(|(a, b)| {
+        (*a, *b) = (if is_unmasked(*a, *b) { MASK_LEVEL.into() } else { tamed(*a) }, tamed(*b));
+        a.is_finite() && b.is_finite()
+    });
+    pairs
 }
 
 fn score(pairs: &[(f64, f64)], real: impl Fn(f64) -> f64) -> f64 {
@@ -90,6 +107,16 @@ impl Likeness {
     }
 
     pub fn among(baseline: &Tensor, candidate: &Tensor, known: Option<&Arc<Encoding>>, layouts: Vec<Layout>) -> Self {
+        Self::with_effort(baseline, candidate, known, layouts, Effort::Look)
+    }
+
+    pub fn with_effort(
+        baseline: &Tensor,
+        candidate: &Tensor,
+        known: Option<&Arc<Encoding>>,
+        layouts: Vec<Layout>,
+        effort: Effort,
+    ) -> Self {
         let dtype = candidate.dtype();
         let is_codes = baseline.dtype().is_float() && !dtype.is_float() && dtype != DType::Bool;
         let fits = |encoding: &Encoding| {
@@ -123,8 +150,18 @@ impl Likeness {
                 encoding,
             }
         };
-        let glances = layouts.iter().filter(|_| layouts.len() > 1).map(|layout| judge(layout, GLANCE));
-        let best = glances.reduce(|best, next| if next.db > best.db + BETTER_DB { next } else { best });
-        judge(best.as_ref().map_or(layouts.first().unwrap_or(&Layout::Same), |best| &best.layout), LOOK)
+        let mut best: Option<Self> = None;
+        for layout in layouts.iter().filter(|_| layouts.len() > 1) {
+            if best.as_ref().is_some_and(|best| best.db + BETTER_DB >= EXACT_DB) {
+                break;
+            }
+            let next = judge(layout, GLANCE);
+            best = Some(best.filter(|best| next.db <= best.db + BETTER_DB).unwrap_or(next));
+        }
+        let first = layouts.first().unwrap_or(&Layout::Same);
+        match effort {
+            Effort::Glance => best.unwrap_or_else(|| judge(first, GLANCE)),
+            Effort::Look => judge(best.as_ref().map_or(first, |best| &best.layout), LOOK),
+        }
     }
 }

@@ -9,7 +9,7 @@ use driftscope_graph::{CHUNK, DType, Tensor, fill_chunks};
 use rayon::prelude::*;
 
 use super::micro::{self, Block, Quad};
-use super::{Arithmetic, BLOCK_ROWS, Scratch};
+use super::{Arithmetic, BLOCK_ROWS, Packed, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -23,16 +23,15 @@ pub struct Bytes<'a> {
 }
 
 impl<'a> Bytes<'a> {
-    /// As `Integer::new`, if the operands and the CPU allow it and no sum can leave an i32 even with `added` on top.
+    /// As `Integer::new`, if the operands and the CPU allow it and no sum can leave an i32.
     pub fn new(
         isa: Isa,
         (left, left_zero): (&'a Tensor, i32),
         (right, right_zero): (&Tensor, i32),
         depth: usize,
-        added: f64,
     ) -> Option<(Self, Vec<u8>, u8)> {
         let Isa::Avx512(simd) = isa else { return None };
-        let fits = depth > 0 && depth as f64 * 128.0 * 255.0 + added <= i32::MAX.into();
+        let fits = depth > 0 && depth as f64 * 128.0 * 255.0 <= i32::MAX.into();
         (fits && (left.dtype(), left_zero, right.dtype().size()) == (DType::I8, 0, 1)).then_some(())?;
         let sign = if right.dtype() == DType::I8 { 0x80 } else { 0 };
         let (zero, stride, mut elements) = (right_zero as u8 ^ sign, depth.div_ceil(4), vec![0; right.len()]);
@@ -75,11 +74,13 @@ impl Arithmetic for Bytes<'_> {
         panel
     }
 
-    fn multiply(&self, rows: Range<usize>, panel: &Scratch<u32>, width: usize) -> Vec<i32> {
-        let mut sums = Vec::with_capacity(rows.len() * width);
-        self.corrections[rows.clone()].iter().for_each(|&each| sums.extend(std::iter::repeat_n(each, width)));
-        let (left, panel) = (&self.left[rows.start * self.stride..], bytemuck::cast_slice(panel));
-        micro::add_quads(self.simd, &Block { left, stride: self.stride, panel, width }, &mut sums);
-        sums
+    fn multiply(&self, rows: Range<usize>, panels: &[Packed<Scratch<u32>>], sums: &mut [i32]) {
+        let (left, pitch) = (&self.left[rows.start * self.stride..], sums.len() / rows.len());
+        sums.chunks_exact_mut(pitch).zip(&self.corrections[rows.clone()]).for_each(|(sums, &each)| sums.fill(each));
+        for &Packed { ref panel, offset, width } in panels {
+            let panel = bytemuck::cast_slice(panel);
+            let block = Block { left, rows: rows.len(), stride: self.stride, panel, width, pitch, is_first: false };
+            micro::add_quads(self.simd, &block, &mut sums[offset..]);
+        }
     }
 }

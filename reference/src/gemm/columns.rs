@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::Scratch;
+use super::{Scratch, turn};
 use crate::simd;
 
 pub trait Columns<T>: Sync {
+    /// The length of a column.
+    fn depth(&self) -> usize;
     /// These columns as rows of `width` elements. What lies past the last column is arbitrary.
     fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T>;
 }
@@ -19,11 +21,17 @@ pub struct RowMajor<'a, T> {
 }
 
 impl<T: Pod + Sync> Columns<T> for RowMajor<'_, T> {
+    fn depth(&self) -> usize {
+        self.elements.len() / self.count
+    }
+
     fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
-        let mut panel = Scratch::new(self.elements.len() / self.count * width);
-        for (out, row) in panel.chunks_exact_mut(width).zip(self.elements.chunks_exact(self.count)) {
-            out[..columns.len()].copy_from_slice(&row[columns.clone()]);
-        }
+        let mut panel = Scratch::new(self.depth() * width);
+        let rows = panel.chunks_exact_mut(width).zip(self.elements.chunks_exact(self.count));
+        simd!(match columns.len() {
+            PIECE => rows.for_each(|(out, row)| out[..PIECE].copy_from_slice(&row[columns.start..][..PIECE])),
+            length => rows.for_each(|(out, row)| out[..length].copy_from_slice(&row[columns.clone()])),
+        });
         panel
     }
 }
@@ -35,16 +43,14 @@ pub struct Transposed<'a, T> {
 }
 
 impl<T: Pod + Sync> Columns<T> for Transposed<'_, T> {
+    fn depth(&self) -> usize {
+        self.depth
+    }
+
     fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
-        // This many rows of the panel fit the first-level cache.
-        const BAND: usize = 32;
         let mut panel = Scratch::new(self.depth * width);
-        for (band, rows) in panel.chunks_mut(BAND * width).enumerate() {
-            for (at, column) in columns.clone().enumerate() {
-                let source = &self.elements[column * self.depth + band * BAND..];
-                rows.chunks_exact_mut(width).zip(source).for_each(|(row, &value)| row[at] = value);
-            }
-        }
+        let sources = Vec::from_iter(columns.map(|column| &self.elements[column * self.depth..][..self.depth]));
+        turn(&sources, &mut Vec::from_iter(panel.chunks_exact_mut(width)));
         panel
     }
 }
@@ -65,6 +71,10 @@ impl<T> Patches<'_, T> {
 }
 
 impl<T: Pod + Sync> Columns<T> for Patches<'_, T> {
+    fn depth(&self) -> usize {
+        self.taps.len()
+    }
+
     fn pack(&self, columns: Range<usize>, width: usize) -> Scratch<T> {
         let positions = &self.positions[columns];
         let mut pieces: Vec<(usize, usize)> = Vec::new();

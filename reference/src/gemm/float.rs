@@ -7,12 +7,12 @@ use driftscope_graph::Tensor;
 use rayon::prelude::*;
 
 use super::micro::{self, Block};
-use super::{Arithmetic, BLOCK_ROWS, Scratch};
+use super::{Arithmetic, BLOCK_ROWS, Packed, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
 /// This many rows of a panel stay in the second-level cache.
-const BAND: usize = 768;
+const BAND: usize = 384;
 
 /// Elements that are made f32 a few rows at a time, while those are in the cache.
 pub trait Reals: Sync {
@@ -51,25 +51,26 @@ impl Arithmetic for Float<'_> {
         elements
     }
 
-    fn row(&self, row: usize) -> Option<Vec<f32>> {
-        Some(self.left.reals(row * self.depth..(row + 1) * self.depth).into_owned())
+    fn plain_rows(&self, rows: Range<usize>) -> Option<Vec<f32>> {
+        Some(self.left.reals(rows.start * self.depth..rows.end * self.depth).into_owned())
     }
 
-    fn multiply(&self, rows: Range<usize>, panel: &Scratch<f32>, width: usize) -> Vec<f32> {
-        self.multiply_each(rows, &[(panel, width)]).remove(0)
-    }
-
-    fn multiply_each(&self, rows: Range<usize>, panels: &[(&Scratch<f32>, usize)]) -> Vec<Vec<f32>> {
-        let left = self.left.reals(rows.start * self.depth..rows.end * self.depth);
-        let product = |&(panel, width): &(&Scratch<f32>, usize)| {
-            let mut sums = vec![0.0; rows.len() * width];
-            for (band, panel) in panel.chunks(BAND * width).enumerate() {
-                let block = Block { left: &left[band * BAND..], stride: self.depth, panel, width };
-                micro::add_floats(self.isa, &block, &mut sums);
+    fn multiply(&self, rows: Range<usize>, panels: &[Packed<Scratch<f32>>], sums: &mut [f32]) {
+        let (left, pitch) = (self.left.reals(rows.start * self.depth..rows.end * self.depth), sums.len() / rows.len());
+        for start in (0..self.depth).step_by(BAND) {
+            for &Packed { ref panel, offset, width } in panels {
+                let block = Block {
+                    left: &left[start..],
+                    rows: rows.len(),
+                    stride: self.depth,
+                    panel: &panel[start * width..self.depth.min(start + BAND) * width],
+                    width,
+                    pitch,
+                    is_first: start == 0,
+                };
+                micro::add_floats(self.isa, &block, &mut sums[offset..]);
             }
-            sums
-        };
-        panels.iter().map(product).collect()
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use driftscope_graph::{CHUNK, DType, Tensor, fill_chunks};
 
 use super::micro::{self, Block};
-use super::{Arithmetic, Scratch};
+use super::{Arithmetic, Packed, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -57,32 +57,37 @@ pub struct Integer<'a> {
 
 pub struct Panel {
     pairs: Scratch<i32>,
-    /// What the left operand's offset adds to each column.
+    /// What the left operand's offset, if it has one, adds to each column.
     corrections: Vec<i64>,
 }
 
 impl<'a> Integer<'a> {
     /// Takes 8 or 16-bit codes, each with a zero point within its type.
     /// Also gives the right operand's elements to pack, and the element that stands for zero.
-    pub fn new(isa: Isa, left: (&'a Tensor, i32), right: (&Tensor, i32), depth: usize) -> (Self, Vec<i16>, i16) {
+    pub fn new(isa: Isa, left: (&'a Tensor, i32), right: (&Tensor, i32), depth: usize) -> (Self, Scratch<i16>, i16) {
         let centrings = [left, right].map(|(codes, zero_point)| Centring::new(codes.dtype(), zero_point));
-        let mut elements = vec![0; right.0.len()];
+        let mut elements = Scratch::new(right.0.len());
         fill_chunks(&mut elements, CHUNK, |start, chunk| centrings[1].apply(right.0, start, chunk));
         (Self { isa, left: left.0, depth, centrings }, elements, -centrings[1].offset as i16)
     }
 
-    /// This product in i32, if no sum can leave it even with `added` on top.
-    pub fn in_i32(&self, added: f64) -> Option<Short<'_>> {
+    /// This product in i32, if no sum can leave it.
+    pub fn in_i32(&self) -> Option<Short<'_>> {
         let [left, right] = self.centrings;
-        let largest = self.depth as f64 * (left.bound * right.bound) as f64 + added;
+        let largest = self.depth as f64 * (left.bound * right.bound) as f64;
         (left.offset == 0 && right.offset == 0 && largest <= i32::MAX.into()).then_some(Short(self))
     }
 
     /// Centred rows of the left operand. What is left in the last half of an odd row meets a zero in the panel.
     fn pairs(&self, rows: Range<usize>) -> Scratch<i32> {
         let mut pairs = Scratch::<i32>::new(rows.len() * self.stride());
-        for (row, pairs) in rows.zip(pairs.chunks_exact_mut(self.stride())) {
-            self.centrings[0].apply(self.left, row * self.depth, &mut bytemuck::cast_slice_mut(pairs)[..self.depth]);
+        let elements = bytemuck::cast_slice_mut(&mut pairs);
+        if self.depth.is_multiple_of(2) {
+            self.centrings[0].apply(self.left, rows.start * self.depth, elements);
+            return pairs;
+        }
+        for (row, elements) in rows.zip(elements.chunks_exact_mut(self.depth + 1)) {
+            self.centrings[0].apply(self.left, row * self.depth, &mut elements[..self.depth]);
         }
         pairs
     }
@@ -92,24 +97,38 @@ impl<'a> Integer<'a> {
     }
 
     /// The product of `left` and a panel, in blocks of at most `depth` pairs.
-    fn blocks<'b>(&self, left: &'b [i32], panel: &'b Panel, depth: usize) -> impl Iterator<Item = Block<'b, i32>> {
-        let (width, band, stride) = (panel.corrections.len(), depth.min(BAND), self.stride());
-        let bands = panel.pairs.chunks(band * width).enumerate();
-        bands.map(move |(index, pairs)| Block { left: &left[index * band..], stride, panel: pairs, width })
+    fn blocks<'b>(
+        &self,
+        left: &'b [i32],
+        &Packed { ref panel, width, .. }: &'b Packed<Panel>,
+        depth: usize,
+    ) -> impl Iterator<Item = Block<'b, i32>> {
+        let (band, stride) = (depth.min(BAND), self.stride());
+        panel.pairs.chunks(band * width).enumerate().map(move |(index, panel)| Block {
+            left: &left[index * band..],
+            rows: left.len() / stride,
+            stride,
+            panel,
+            width,
+            pitch: width,
+            is_first: true,
+        })
     }
 
     /// Adds the product of `left`, whose magnitudes are within `bound`, shifted left by `shift` bits.
-    fn accumulate(&self, left: &[i32], bound: i64, shift: u32, panel: &Panel, totals: &mut [i64]) {
+    fn accumulate(&self, left: &[i32], bound: i64, shift: u32, panels: &[Packed<Panel>], totals: &mut [i64]) {
         let safe = (i64::from(i32::MAX) / (2 * bound * self.centrings[1].bound)) as usize;
-        let mut sums = vec![0i32; totals.len()];
-        for block in self.blocks(left, panel, safe) {
-            micro::add_pairs(self.isa, &block, &mut sums);
-            simd!(
-                totals
-                    .iter_mut()
-                    .zip(&mut sums)
-                    .for_each(|(total, sum)| *total += i64::from(std::mem::take(sum)) << shift)
-            );
+        let rows = left.len() / self.stride();
+        for packed in panels {
+            let mut sums = Scratch::new(rows * packed.width);
+            for block in self.blocks(left, packed, safe) {
+                micro::add_pairs(self.isa, &block, &mut sums);
+                let lines = totals.chunks_exact_mut(totals.len() / rows).zip(sums.chunks_exact(packed.width));
+                simd!(for (totals, sums) in lines {
+                    let pairs = totals[packed.offset..].iter_mut().zip(sums);
+                    pairs.for_each(|(total, &sum)| *total += i64::from(sum) << shift);
+                });
+            }
         }
     }
 }
@@ -125,16 +144,16 @@ impl Arithmetic for Integer<'_> {
 
     fn panel(&self, elements: Scratch<i16>, width: usize) -> Panel {
         let [left, right] = self.centrings;
-        let mut corrections = vec![0; width];
+        let mut corrections = vec![0; if left.offset == 0 { 0 } else { width }];
         if left.offset != 0 {
             for row in elements.chunks_exact(width) {
                 let terms = row.iter().map(|&element| left.offset * (i64::from(element) + right.offset));
                 corrections.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
             }
         }
-        let (mut pairs, zeros) = (Scratch::new(self.depth.div_ceil(2) * width), vec![0; width]);
+        let (mut pairs, zeros) = (Scratch::new(self.depth.div_ceil(2) * width), [0; 64]);
         simd!(for (out, rows) in pairs.chunks_exact_mut(width).zip(elements.chunks(2 * width)) {
-            let odd = if rows.len() > width { &rows[width..] } else { &zeros };
+            let odd = if rows.len() > width { &rows[width..] } else { &zeros[..width] };
             for ((out, &even), &odd) in out.iter_mut().zip(rows).zip(odd) {
                 *out = i32::from(odd) << 16 | i32::from(even as u16);
             }
@@ -142,26 +161,27 @@ impl Arithmetic for Integer<'_> {
         Panel { pairs, corrections }
     }
 
-    fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i64> {
+    fn multiply(&self, rows: Range<usize>, panels: &[Packed<Panel>], totals: &mut [i64]) {
         let [left, right] = self.centrings;
-        let (mut totals, mut pairs) = (Vec::with_capacity(rows.len() * width), self.pairs(rows));
-        for pairs in pairs.chunks_exact(self.stride()) {
+        let (pitch, mut pairs) = (totals.len() / rows.len(), self.pairs(rows));
+        for (totals, pairs) in totals.chunks_exact_mut(pitch).zip(pairs.chunks_exact(self.stride())) {
             let elements = &bytemuck::cast_slice::<i32, i16>(pairs)[..self.depth];
             let sum =
                 if right.offset == 0 { 0 } else { simd!(elements.iter().map(|&element| i64::from(element)).sum()) };
-            totals.extend(panel.corrections.iter().map(|correction| correction + sum * right.offset));
+            totals.fill(sum * right.offset);
+            let corrections = panels.iter().flat_map(|packed| &packed.panel.corrections);
+            totals.iter_mut().zip(corrections).for_each(|(total, correction)| *total += correction);
         }
         if left.bound.min(right.bound) <= 255 {
-            self.accumulate(&pairs, left.bound, 0, panel, &mut totals);
+            self.accumulate(&pairs, left.bound, 0, panels, totals);
         } else {
             // Two 16-bit codes overflow an i32 at once, so the left is multiplied a byte at a time.
             let mut low = pairs.to_vec();
             low.iter_mut().for_each(|pair| *pair &= 0x00FF_00FF);
             bytemuck::cast_slice_mut::<i32, i16>(&mut pairs).iter_mut().for_each(|element| *element >>= 8);
-            self.accumulate(&low, 255, 0, panel, &mut totals);
-            self.accumulate(&pairs, 128, 8, panel, &mut totals);
+            self.accumulate(&low, 255, 0, panels, totals);
+            self.accumulate(&pairs, 128, 8, panels, totals);
         }
-        totals
     }
 }
 
@@ -181,14 +201,18 @@ impl Arithmetic for Short<'_> {
         self.0.panel(elements, width)
     }
 
-    fn row(&self, row: usize) -> Option<Vec<i32>> {
+    fn plain_rows(&self, rows: Range<usize>) -> Option<Vec<i32>> {
         let Integer { left, depth, centrings: [centring, _], .. } = *self.0;
-        Some(left.part::<i32>(row * depth..(row + 1) * depth).iter().map(|code| code - centring.centre).collect())
+        Some(left.part::<i32>(rows.start * depth..rows.end * depth).iter().map(|code| code - centring.centre).collect())
     }
 
-    fn multiply(&self, rows: Range<usize>, panel: &Panel, width: usize) -> Vec<i32> {
-        let (mut sums, pairs) = (vec![0; rows.len() * width], self.0.pairs(rows));
-        self.0.blocks(&pairs, panel, BAND).for_each(|block| micro::add_pairs(self.0.isa, &block, &mut sums));
-        sums
+    fn multiply(&self, rows: Range<usize>, panels: &[Packed<Panel>], sums: &mut [i32]) {
+        let (pitch, pairs) = (sums.len() / rows.len(), self.0.pairs(rows));
+        for packed in panels {
+            for (index, block) in self.0.blocks(&pairs, packed, BAND).enumerate() {
+                let block = Block { pitch, is_first: index == 0, ..block };
+                micro::add_pairs(self.0.isa, &block, &mut sums[packed.offset..]);
+            }
+        }
     }
 }

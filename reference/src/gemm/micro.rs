@@ -8,12 +8,18 @@ use crate::simd::Isa;
 pub type Quad = [u8; 4];
 
 /// Some rows of the left operand, against as many rows of a panel as they are long.
+#[derive(Clone, Copy)]
 pub struct Block<'a, T> {
     pub left: &'a [T],
+    pub rows: usize,
     /// From one row of `left` to the next.
     pub stride: usize,
     pub panel: &'a [T],
     pub width: usize,
+    /// From one row of sums to the next.
+    pub pitch: usize,
+    /// Whether the sums start from zero, whatever is in their place.
+    pub is_first: bool,
 }
 
 /// The lanes of a vector, and the most vectors for which six rows of sums stay in registers.
@@ -27,43 +33,76 @@ pub fn panel_shape(isa: Isa) -> (usize, usize) {
     }
 }
 
-/// Adds the product of `R` rows and a panel of `V` vectors to `sums`. With fewer rows, the last is computed again.
+/// Adds the block's product to `sums`, `R` rows at a time, for a panel of `V` vectors. With fewer rows, the last is
+/// computed again.
 macro_rules! tile {
     ($block:ident, $sums:ident, $T:ty, $lanes:literal, $splat:expr, $multiply_add:expr, $hint:expr) => {{
+        let Block { left, rows: count, stride, pitch, is_first, .. } = *$block;
         let (panel, _) = $block.panel.as_chunks::<$lanes>().0.as_chunks::<V>();
-        let (sums, _) = $sums.as_chunks_mut::<$lanes>().0.as_chunks_mut::<V>();
-        let mut rows: [&[$T]; R] = [&[]; R];
-        let mut held = [[$splat(<$T>::default()); V]; R];
-        for r in 0..R {
-            let row = r.min(sums.len() - 1);
-            rows[r] = &$block.left[row * $block.stride..][..panel.len()];
-            held[r] = bytemuck::cast(sums[row]);
-        }
-        let ahead = $block.left.as_ptr().wrapping_add(R * $block.stride);
-        for (k, vectors) in panel.iter().enumerate() {
-            // The next rows are weights that no cache holds yet.
-            $hint(ahead.wrapping_add(k % 8 * $block.stride + k / 8 * 8));
+        let (groups, rest) = panel.as_chunks::<UNROLLED>();
+        for first in (0..count).step_by(R) {
+            let mut rows: [&[[$T; UNROLLED]]; R] = [&[]; R];
+            let mut held = [[$splat(<$T>::default()); V]; R];
             for r in 0..R {
-                let left = $splat(rows[r][k]);
-                for v in 0..V {
-                    held[r][v] = $multiply_add(left, bytemuck::cast(vectors[v]), held[r][v]);
+                let row = (first + r).min(count - 1);
+                rows[r] = &left[row * stride..].as_chunks().0[..groups.len()];
+                if !is_first {
+                    held[r] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&$sums[row * pitch..][..$lanes * V]));
                 }
             }
-        }
-        for r in 0..R {
-            if let Some(row) = sums.get_mut(r) {
-                *row = bytemuck::cast(held[r]);
+            let ahead = left.as_ptr().wrapping_add((first + R) * stride);
+            for (at, group) in groups.iter().enumerate() {
+                // The next rows are weights that no cache holds yet.
+                let line = ahead.wrapping_add(at % 4 * 2 * stride + at / 4 * 16);
+                $hint(line);
+                $hint(line.wrapping_add(stride));
+                for k in 0..UNROLLED {
+                    for r in 0..R {
+                        let left = $splat(rows[r][at][k]);
+                        for v in 0..V {
+                            held[r][v] = $multiply_add(left, bytemuck::cast(group[k][v]), held[r][v]);
+                        }
+                    }
+                }
+            }
+            for (k, vectors) in (groups.len() * UNROLLED..).zip(rest) {
+                for r in 0..R {
+                    let left = $splat(left[(first + r).min(count - 1) * stride + k]);
+                    for v in 0..V {
+                        held[r][v] = $multiply_add(left, bytemuck::cast(vectors[v]), held[r][v]);
+                    }
+                }
+            }
+            for r in 0..R {
+                if first + r < count {
+                    let row = held[r];
+                    $sums[(first + r) * pitch..][..$lanes * V].copy_from_slice(bytemuck::cast_slice(&row));
+                }
             }
         }
     }};
 }
 
+/// Steps of a tile's loop that share its bookkeeping.
+const UNROLLED: usize = 4;
+
+impl<T: Copy> Block<'_, T> {
+    /// The rows that fill tiles of six, and the rest, each with the place of its sums.
+    fn parts(&self) -> impl Iterator<Item = (Self, usize)> {
+        let whole = self.rows / 6 * 6;
+        let parts = [0..whole, whole..self.rows].into_iter().filter(|rows| !rows.is_empty());
+        parts.map(|rows| {
+            (Self { left: &self.left[rows.start * self.stride..], rows: rows.len(), ..*self }, rows.start * self.pitch)
+        })
+    }
+}
+
 /// Covers a block with the tiles of `$tile`.
 macro_rules! cover {
     ($tile:ident($($token:ident)?), $block:ident, $sums:ident, $lanes:literal, [$($vectors:literal),*]) => {
-        for (index, sums) in $sums.chunks_mut(6 * $block.width).enumerate() {
-            let block = &Block { left: &$block.left[index * 6 * $block.stride..], ..*$block };
-            cover!(@choose $tile, ($($token,)? block, sums), (sums.len() / block.width, block.width / $lanes), $($vectors),*);
+        for (block, start) in $block.parts() {
+            let (block, sums) = (&block, &mut $sums[start..]);
+            cover!(@choose $tile, ($($token,)? block, sums), (block.rows, block.width / $lanes), $($vectors),*);
         }
     };
     (@choose $tile:ident, $arguments:tt, $shape:expr, $($vectors:literal),*) => {
@@ -82,7 +121,7 @@ mod x86 {
 
     use fearless_simd::kernel;
 
-    use super::{Block, Quad};
+    use super::{Block, Quad, UNROLLED};
     use crate::simd::EarlyAvx512;
 
     macro_rules! prefetch {

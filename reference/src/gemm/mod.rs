@@ -10,112 +10,132 @@ mod depthwise;
 mod float;
 mod integer;
 mod micro;
-mod scratch;
+mod turn;
 mod winograd;
 
 use std::ops::{Add, Mul, Range};
 
+use bytemuck::Pod;
 #[cfg(target_arch = "x86_64")]
 pub use bytes::Bytes;
 pub use columns::{Columns, Patches, RowMajor, Transposed};
-pub use depthwise::filtered;
+pub use depthwise::{LANES as FILTERED_LANES, filtered};
 pub use float::{Float, Reals, dot_rows};
 pub use integer::Integer;
 use rayon::prelude::*;
-use scratch::Scratch;
+use turn::turn;
 pub use winograd::Geometry;
+
+use crate::scratch::Scratch;
 
 /// Rows of the left operand in one unit of parallel work.
 const BLOCK_ROWS: usize = 48;
-const WIDE_SPAN: usize = 64;
+/// Columns that are packed together: the fewest, and the most.
+const SPANS: [usize; 2] = [64, 256];
+/// The elements of a span's panels that stay in the second-level cache beside the rows.
+const SPAN_ELEMENTS: usize = 1 << 15;
 
-/// How a product is computed, given a packed panel of the right operand.
+/// Some columns of the right operand, packed.
+pub struct Packed<P> {
+    panel: P,
+    /// Where its sums lie in a row of the span's, and how many there are, in whole vectors.
+    offset: usize,
+    width: usize,
+}
+
+/// How a product is computed, given packed panels of the right operand.
 pub trait Arithmetic: Sync {
     /// An element of the right operand.
-    type Element: bytemuck::Pod + Send + Sync;
-    type Panel: Sync;
-    type Sum: Copy + Default + Send + Sync + From<Self::Element> + Add<Output = Self::Sum> + Mul<Output = Self::Sum>;
+    type Element: Pod + Send + Sync;
+    type Panel: Send + Sync;
+    type Sum: Pod + Default + Send + Sync + From<Self::Element> + Add<Output = Self::Sum> + Mul<Output = Self::Sum>;
 
     /// The columns in one vector, and the most vectors in a panel.
     fn panel_shape(&self) -> (usize, usize);
     /// Takes `depth` rows of `width` elements.
     fn panel(&self, elements: Scratch<Self::Element>, width: usize) -> Self::Panel;
-    /// The product of some rows of the left operand with a panel, `width` sums a row.
-    fn multiply(&self, rows: Range<usize>, panel: &Self::Panel, width: usize) -> Vec<Self::Sum>;
-    /// The same for several panels, each with its width.
-    fn multiply_each(&self, rows: Range<usize>, panels: &[(&Self::Panel, usize)]) -> Vec<Vec<Self::Sum>> {
-        panels.iter().map(|&(panel, width)| self.multiply(rows.clone(), panel, width)).collect()
-    }
-    /// A row of the left operand, if its plain products with the elements add up to the sums.
-    fn row(&self, _: usize) -> Option<Vec<Self::Sum>> {
+    /// Fills `sums` with a line for each of these rows of the left operand.
+    fn multiply(&self, rows: Range<usize>, panels: &[Packed<Self::Panel>], sums: &mut [Self::Sum]);
+    /// Rows of the left operand, if their plain products with the elements add up to the sums.
+    fn plain_rows(&self, _: Range<usize>) -> Option<Vec<Self::Sum>> {
         None
     }
 }
 
-/// Writes the product of `rows` of the left operand and `columns` to `out`, row-major or else transposed.
+/// Changes some sums of a row, from some column on, while they are in the cache.
+pub type Finish<'a, S> = &'a (dyn Fn(usize, usize, &mut [S]) + Sync);
+
+pub enum Order<'a, S> {
+    ByRow(Finish<'a, S>),
+    ByColumn,
+}
+
+/// Writes the product of `rows` of the left operand and `columns` to `out`.
 pub fn gemm<A: Arithmetic>(
     arithmetic: &A,
     rows: Range<usize>,
     columns: &dyn Columns<A::Element>,
     out: &mut [A::Sum],
-    transposed: bool,
+    order: Order<A::Sum>,
 ) {
-    if out.is_empty() {
-        return;
+    if out.is_empty() || columns.depth() == 0 {
+        return without_terms(rows, out, order);
     }
     let (lanes, vectors) = arithmetic.panel_shape();
     let (full_width, count) = (lanes * vectors, out.len() / rows.len());
-    // Narrow panels are handed out several at a time where there are many, since dividing `out` is serial work.
-    let span = if count >= 8 * WIDE_SPAN || transposed { WIDE_SPAN.max(full_width) } else { full_width };
-    // Each tile gets its own pieces of `out`, so that tiles are written in parallel.
-    let (line_length, piece_length, lines) =
-        if transposed { (rows.len(), BLOCK_ROWS, span) } else { (count, span, BLOCK_ROWS) };
-    let mut spans: Vec<Vec<Vec<&mut [A::Sum]>>> = Vec::new();
-    spans.resize_with(count.div_ceil(span), || {
-        (0..rows.len().div_ceil(BLOCK_ROWS)).map(|_| Vec::with_capacity(lines.min(out.len() / line_length))).collect()
+    let widest = (SPAN_ELEMENTS / columns.depth()).clamp(SPANS[0], SPANS[1]);
+    let span = count.div_ceil(count.div_ceil(widest)).next_multiple_of(full_width);
+    let spans = tiles(out, [rows.len(), count], span, matches!(order, Order::ByColumn));
+    // With many spans there is enough to share out, and a span's panels stay with the core that packed them.
+    let together = if spans.len() < 8 { 1 } else { 16 };
+    spans.into_par_iter().enumerate().for_each(|(index, tiles)| {
+        let (start, length) = (index * span, span.min(count - index * span));
+        let pack = |offset: usize| {
+            let own = start + offset..start + length.min(offset + full_width);
+            let width = own.len().next_multiple_of(lanes);
+            Packed { panel: arithmetic.panel(columns.pack(own, width), width), offset, width }
+        };
+        let offsets = (0..length).into_par_iter().step_by(full_width);
+        let panels: Vec<_> = offsets.with_min_len((SPAN_ELEMENTS / full_width / columns.depth()).max(1)).map(pack).collect();
+        let pitch = length.next_multiple_of(lanes);
+        tiles.into_par_iter().enumerate().with_min_len(together).for_each(|(block, mut pieces)| {
+            let first = rows.start + block * BLOCK_ROWS;
+            let own = first..rows.end.min(first + BLOCK_ROWS);
+            let mut sums = Scratch::new(own.len() * pitch);
+            arithmetic.multiply(own.clone(), &panels, &mut sums);
+            match order {
+                Order::ByColumn => turn(&Vec::from_iter(sums.chunks_exact(pitch)), &mut pieces),
+                Order::ByRow(finish) => {
+                    for ((row, piece), sums) in own.zip(pieces).zip(sums.chunks_exact_mut(pitch)) {
+                        finish(row, start, &mut sums[..length]);
+                        piece.copy_from_slice(&sums[..length]);
+                    }
+                }
+            }
+        });
     });
+}
+
+fn without_terms<S: Pod + Default>(rows: Range<usize>, out: &mut [S], order: Order<S>) {
+    out.fill(S::default());
+    if let (Order::ByRow(finish), false) = (order, out.is_empty()) {
+        out.chunks_mut(out.len() / rows.len()).zip(rows).for_each(|(sums, row)| finish(row, 0, sums));
+    }
+}
+
+/// For each span and each block of rows, its pieces of `out`, so that they can be written in parallel.
+fn tiles<S>(out: &mut [S], [rows, columns]: [usize; 2], span: usize, by_column: bool) -> Vec<Vec<Vec<&mut [S]>>> {
+    let (line_length, piece_length, lines) =
+        if by_column { (rows, BLOCK_ROWS, span.min(columns)) } else { (columns, span, BLOCK_ROWS.min(rows)) };
+    let blocks = || Vec::from_iter((0..rows.div_ceil(BLOCK_ROWS)).map(|_| Vec::with_capacity(lines)));
+    let mut spans = Vec::from_iter((0..columns.div_ceil(span)).map(|_| blocks()));
     for (line, pieces) in out.chunks_mut(line_length).enumerate() {
         for (at, piece) in pieces.chunks_mut(piece_length).enumerate() {
-            let (index, block) = if transposed { (line / span, at) } else { (at, line / BLOCK_ROWS) };
+            let (index, block) = if by_column { (line / span, at) } else { (at, line / BLOCK_ROWS) };
             spans[index][block].push(piece);
         }
     }
-    // A linear layer's weights are larger than any cache, so each block of them meets all of a span's panels in turn.
-    let together = if transposed { span } else { full_width };
-    spans.into_par_iter().enumerate().for_each(|(index, mut tiles)| {
-        let end = count.min((index + 1) * span);
-        for group in (index * span..end).step_by(together) {
-            let pack = |start: usize| {
-                let length = full_width.min(count - start);
-                let width = length.next_multiple_of(lanes);
-                (
-                    start - index * span,
-                    length,
-                    width,
-                    arithmetic.panel(columns.pack(start..start + length, width), width),
-                )
-            };
-            let panels: Vec<_> = (group..end.min(group + together)).step_by(full_width).map(pack).collect();
-            let packed: Vec<_> = panels.iter().map(|(.., width, panel)| (panel, *width)).collect();
-            tiles.par_iter_mut().enumerate().with_min_len(if span > together { 4 } else { 1 }).for_each(
-                |(block, pieces)| {
-                    let first = rows.start + block * BLOCK_ROWS;
-                    let products = arithmetic.multiply_each(first..rows.end.min(first + BLOCK_ROWS), &packed);
-                    for (&(offset, length, width, _), sums) in panels.iter().zip(products) {
-                        if transposed {
-                            for (line, piece) in pieces[offset..offset + length].iter_mut().enumerate() {
-                                piece.iter_mut().zip(sums.chunks_exact(width)).for_each(|(out, row)| *out = row[line]);
-                            }
-                        } else {
-                            for (line, piece) in pieces.iter_mut().enumerate() {
-                                piece[offset..offset + length].copy_from_slice(&sums[line * width..][..length]);
-                            }
-                        }
-                    }
-                },
-            );
-        }
-    });
+    spans
 }
 
 #[cfg(test)]
@@ -157,11 +177,11 @@ mod tests {
             for isa in Isa::available() {
                 let (arithmetic, right, _) = Integer::new(isa, (&a, zero[0] as i32), (&b, zero[1] as i32), k);
                 let mut out = vec![0; m * n];
-                gemm(&arithmetic, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
+                gemm(&arithmetic, 0..m, &RowMajor { elements: &right, count: n }, &mut out, Order::ByRow(&|_, _, _| ()));
                 prop_assert!(out == expected, "{isa:?}");
-                if let Some(short) = arithmetic.in_i32(0.0) {
+                if let Some(short) = arithmetic.in_i32() {
                     let mut out = vec![0; m * n];
-                    gemm(&short, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
+                    gemm(&short, 0..m, &RowMajor { elements: &right, count: n }, &mut out, Order::ByRow(&|_, _, _| ()));
                     prop_assert!(out.into_iter().map(i64::from).eq(expected.iter().copied()), "{isa:?} in i32");
                 }
             }
@@ -178,12 +198,12 @@ mod tests {
             let (b, zero) = (Tensor::vector(codes(dtype, k * n, seeds[1])).cast(dtype), codes(dtype, 1, seeds[2])[0] as i32);
             let (pairs, right, _) = Integer::new(Isa::Portable, (&a, 0), (&b, zero), k);
             let (mut expected, mut out) = (vec![0; m * n], vec![0; m * n]);
-            gemm(&pairs, 0..m, &RowMajor { elements: &right, count: n }, &mut expected, false);
+            gemm(&pairs, 0..m, &RowMajor { elements: &right, count: n }, &mut expected, Order::ByRow(&|_, _, _| ()));
             let isa = Isa::available()[0];
-            let bytes = Bytes::new(isa, (&a, 0), (&b, zero), k, 0.0);
+            let bytes = Bytes::new(isa, (&a, 0), (&b, zero), k);
             prop_assert_eq!(bytes.is_some(), matches!(isa, Isa::Avx512(_)));
             if let Some((bytes, right, _)) = bytes {
-                gemm(&bytes, 0..m, &RowMajor { elements: &right, count: n }, &mut out, false);
+                gemm(&bytes, 0..m, &RowMajor { elements: &right, count: n }, &mut out, Order::ByRow(&|_, _, _| ()));
                 prop_assert!(out.into_iter().map(i64::from).eq(expected));
             }
         }
@@ -195,7 +215,7 @@ mod tests {
             let left = Tensor::vector(a.clone());
             for isa in Isa::available() {
                 let mut out = vec![0.0; m * n];
-                gemm(&Float::new(isa, &left, k), 0..m, &Transposed { elements: &b, depth: k }, &mut out, true);
+                gemm(&Float::new(isa, &left, k), 0..m, &Transposed { elements: &b, depth: k }, &mut out, Order::ByColumn);
                 for (at, &got) in out.iter().enumerate() {
                     let expected: f64 = (0..k).map(|i| f64::from(a[at % m * k + i]) * f64::from(b[at / m * k + i])).sum();
                     prop_assert!((f64::from(got) - expected).abs() < 1e-5 * k as f64, "{isa:?}");

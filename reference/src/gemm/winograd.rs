@@ -6,7 +6,7 @@
 use rayon::prelude::*;
 
 use super::micro::{self, Block};
-use super::{BLOCK_ROWS, Scratch};
+use super::{BLOCK_ROWS, Finish, Reals, Scratch};
 use crate::simd;
 use crate::simd::Isa;
 
@@ -100,10 +100,11 @@ impl Geometry {
     }
 
     /// `[filters, 16, channels]`, with a little room after each filter so that the rows of a product share no cache set.
-    fn weights(&self, weight: &[f32]) -> Scratch<f32> {
+    fn weights(&self, weight: &dyn Reals) -> Scratch<f32> {
         let mut all = Scratch::new(self.filters * self.weight_stride());
-        all.par_chunks_mut(self.weight_stride()).zip(weight.par_chunks(9 * self.channels)).with_min_len(8).for_each(
-            |(out, filter)| {
+        all.par_chunks_mut(self.weight_stride()).enumerate().with_min_len(8).for_each(
+            |(index, out)| {
+                let filter = weight.reals(index * 9 * self.channels..(index + 1) * 9 * self.channels);
                 simd!(for (group, taps) in filter.as_chunks::<{ 9 * LANES }>().0.iter().enumerate() {
                     let column = inlined(
                         #[inline(always)]
@@ -169,15 +170,17 @@ impl Geometry {
     fn multiply(&self, isa: Isa, weights: &[f32], panels: &[f32], width: usize, results: &mut [f32]) {
         let (size, mut scratch) = (results.len() / 4, Scratch::new(4 * results.len() + 16 * 16));
         let sums: &mut [f32] = &mut scratch;
-        sums.fill(0.0);
         for (at, (sums, panel)) in
             sums.chunks_exact_mut(size + 16).zip(panels.chunks_exact((self.channels + 1) * width)).enumerate()
         {
             let block = Block {
                 left: &weights[at * self.channels..],
+                rows: size / width,
                 stride: self.weight_stride(),
                 panel: &panel[..self.channels * width],
                 width,
+                pitch: width,
+                is_first: true,
             };
             micro::add_floats(isa, &block, &mut sums[..size]);
         }
@@ -206,22 +209,22 @@ impl Geometry {
     }
 
     /// Writes `[images, filters, rows, columns]`. Says whether every result is finite: an infinity spreads through a
-    /// whole tile, so such results must be computed directly.
-    pub fn convolve(&self, isa: Isa, x: &[f32], weight: &[f32], out: &mut [f32]) -> bool {
+    /// whole tile, so such results must be computed directly. `finish` counts the planes of all images as its rows.
+    pub fn convolve(&self, isa: Isa, x: &[f32], weight: &dyn Reals, out: &mut [f32], finish: Finish<f32>) -> bool {
         let ((lanes, vectors), weights, [rows, columns]) = (micro::panel_shape(isa), self.weights(weight), self.output);
         let images = x.chunks_exact(self.channels * self.input[0] * self.input[1]);
-        images.zip(out.chunks_exact_mut(self.filters * rows * columns)).all(|(image, out)| {
+        images.zip(out.chunks_exact_mut(self.filters * rows * columns)).enumerate().all(|(index, (image, out))| {
             let planes = self.split(image);
             let of_tiles = |first: usize| {
                 let width = (lanes * vectors).min(self.tiles() - first);
-                let (panels, mut results) = (self.panels(&planes, first, width), vec![0.0; self.filters * 4 * width]);
+                let (panels, mut results) = (self.panels(&planes, first, width), Scratch::new(self.filters * 4 * width));
                 let blocks = results
                     .par_chunks_mut(BLOCK_ROWS * 4 * width)
                     .zip(weights.par_chunks(BLOCK_ROWS * self.weight_stride()));
                 blocks.for_each(|(results, weights)| self.multiply(isa, weights, &panels, width, results));
                 results
             };
-            let parts: Vec<Vec<f32>> =
+            let parts: Vec<Scratch<f32>> =
                 (0..self.tiles()).into_par_iter().step_by(lanes * vectors).map(of_tiles).collect();
             let interleave = |(filter, out): (usize, &mut [f32])| {
                 let (tiles, mut whole, mut first) = (self.tiles(), Scratch::<f32>::new(4 * self.tiles()), 0);
@@ -231,7 +234,7 @@ impl Geometry {
                     runs.for_each(|(whole, run)| whole[first..first + width].copy_from_slice(run));
                     first += width;
                 }
-                simd!({
+                let is_finite = simd!({
                     for (row, out) in out.chunks_exact_mut(columns).enumerate() {
                         let [even, odd] =
                             [0, 1].map(|parity| &whole[(row % 2 * 2 + parity) * tiles + row / 2 * self.pitch()..]);
@@ -243,7 +246,9 @@ impl Geometry {
                         last.fill(even[columns / 2]);
                     }
                     out.iter().fold(true, |all, value| all & value.is_finite())
-                })
+                });
+                finish(index * self.filters + filter, 0, out);
+                is_finite
             };
             out.par_chunks_mut(rows * columns).enumerate().with_min_len(8).all(interleave)
         })
@@ -277,7 +282,7 @@ mod tests {
             let expected: Vec<f32> = (0..2 * filters * output[0] * output[1]).map(direct).collect();
             for isa in Isa::available() {
                 let mut out = vec![0.0; expected.len()];
-                prop_assert!(geometry.convolve(isa, &x, &weight, &mut out) && out == expected, "{isa:?}");
+                prop_assert!(geometry.convolve(isa, &x, &driftscope_graph::Tensor::vector(weight.clone()), &mut out, &|_, _, _| ()) && out == expected, "{isa:?}");
             }
         }
     }

@@ -4,6 +4,7 @@ use driftscope_graph::op::{Binary, Compare};
 use driftscope_graph::{Bool, CHUNK, DType, Element, Tensor, Walk, broadcast_shape, fill_chunks, with_width};
 
 use crate::error::Result;
+use crate::scratch::Scratch;
 use crate::simd;
 
 /// A type that arithmetic is done in.
@@ -94,7 +95,7 @@ pub fn zip<T: Element, U: Element>(a: &Tensor, b: &Tensor, function: impl Fn(T, 
     let shape = broadcast_shape(&[a.shape(), b.shape()])?;
     let walk = Walk::broadcast(&shape, [a.shape(), b.shape()]);
     let (a, b, steps) = (a.values::<T>(), b.values::<T>(), walk.inner_strides());
-    let mut out = vec![U::default(); shape.iter().product()];
+    let mut out = Scratch::new(shape.iter().product());
     fill_chunks(&mut out, CHUNK, |start, chunk| {
         simd!(walk.runs(
             start,
@@ -111,7 +112,7 @@ pub fn zip<T: Element, U: Element>(a: &Tensor, b: &Tensor, function: impl Fn(T, 
             }
         ));
     });
-    Ok(Tensor::new(shape, out))
+    Ok(out.into_tensor(shape))
 }
 
 fn arithmetic<T: Number>(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {

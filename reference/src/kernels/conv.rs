@@ -1,40 +1,21 @@
 //! Convolutions of any rank as matrix products over patches of a padded input.
 
+use std::ops::{Add, Mul};
+
+use bytemuck::Pod;
 use driftscope_graph::op::Conv;
-use driftscope_graph::{Tensor, contiguous_strides, element_count};
+use driftscope_graph::{CHUNK, Tensor, element_count};
 use rayon::prelude::*;
 
 use super::axes::fill_rows;
 use super::layout::flip;
+use super::padding::{Axis, Plane, copy_line, sums_of};
 use super::product::Sums;
 use crate::error::Result;
-use crate::gemm::{Arithmetic, Geometry, Patches, filtered, gemm};
+use crate::gemm::{Arithmetic, FILTERED_LANES, Finish, Geometry, Order, Patches, RowMajor, filtered, gemm};
+use crate::scratch::Scratch;
+use crate::simd;
 use crate::simd::Isa;
-
-/// One spatial axis.
-struct Axis {
-    input: usize,
-    /// Where the first input element lies in the padded axis, and how far apart they lie.
-    before: i64,
-    spacing: usize,
-    padded: usize,
-    kernel: usize,
-    dilation: usize,
-    stride: usize,
-    output: usize,
-}
-
-impl Axis {
-    /// The last axis is stored one remainder of its stride after another, so that a tap's positions are contiguous.
-    fn phase_length(&self) -> usize {
-        self.padded.div_ceil(self.stride)
-    }
-
-    /// Where an index of the padded last axis is stored.
-    fn stored(&self, index: usize) -> usize {
-        index % self.stride * self.phase_length() + index / self.stride
-    }
-}
 
 /// A plain convolution. A transposed one is that of a spread-out input with the mirrored kernel.
 pub struct Convolution {
@@ -45,17 +26,6 @@ pub struct Convolution {
     batch: usize,
     groups: usize,
     axes: Vec<Axis>,
-}
-
-/// Each outer offset plus each inner one.
-fn sums_of(outer: &[usize], inner: &[usize]) -> Vec<usize> {
-    outer.iter().flat_map(|base| inner.iter().map(move |offset| base + offset)).collect()
-}
-
-/// `Σ index[axis] * step[axis]` for every index within the counts, in row-major order.
-fn offsets(counts_and_steps: impl Iterator<Item = (usize, usize)>) -> Vec<usize> {
-    counts_and_steps
-        .fold(vec![0], |outer, (count, step)| sums_of(&outer, &Vec::from_iter((0..count).map(|at| at * step))))
 }
 
 impl Convolution {
@@ -118,8 +88,12 @@ impl Convolution {
         self.weight.shape()[1..].iter().product()
     }
 
+    pub fn shape(&self) -> Vec<usize> {
+        [self.batch, self.weight.shape()[0]].into_iter().chain(self.axes.iter().map(|axis| axis.output)).collect()
+    }
+
     /// The float sums by Winograd's method, where that is faster and gives the same.
-    pub fn winograd(&self, x: &Tensor) -> Option<Sums<f32>> {
+    pub fn winograd(&self, x: &Tensor, finish: Finish<f32>) -> Option<Sums<f32>> {
         let is_plain = |axis: &&Axis| {
             let after = axis.padded as i64 - axis.input as i64 - axis.before;
             (axis.kernel, axis.stride, axis.dilation, axis.spacing) == (3, 1, 1, 1) && axis.before >= 0 && after >= 0
@@ -133,81 +107,106 @@ impl Convolution {
             padding_before: axes.map(|axis| axis.before as usize),
             output: axes.map(|axis| axis.output),
         };
-        let shape = vec![self.batch, geometry.filters, rows.output, columns.output];
+        let shape = self.shape();
         element_count(&[geometry.channels, rows.padded, columns.padded])
             .ok()
             .filter(|_| self.groups == 1 && geometry.is_worth_it())?;
-        let mut out = vec![0.0; element_count(&shape).ok()?];
-        geometry.convolve(Isa::current(), &x.values(), &self.weight.values(), &mut out).then_some((out, shape))
+        let mut out = Scratch::new(element_count(&shape).ok()?);
+        geometry.convolve(Isa::current(), &x.values(), &self.weight, &mut out, finish).then_some((out, shape))
     }
 
-    /// `left` multiplies by [`Self::weight`], and `zero` is what the padding holds.
-    pub fn sums<A: Arithmetic>(&self, left: &A, x: &[A::Element], zero: A::Element) -> Result<Sums<A::Sum>> {
-        let (filters, group_channels) = (self.weight.shape()[0], self.weight.shape()[1]);
-        let shape: Vec<usize> =
-            [self.batch, filters].into_iter().chain(self.axes.iter().map(|axis| axis.output)).collect();
-        let mut out = vec![A::Sum::default(); element_count(&shape)?];
-        let planes = self.batch * self.groups * group_channels;
-        let (outer, last) = (&self.axes[..self.axes.len() - 1], &self.axes[self.axes.len() - 1]);
-        let line = last.phase_length() * last.stride.min(last.padded);
-        let padded_shape: Vec<usize> =
-            [planes].into_iter().chain(outer.iter().map(|axis| axis.padded)).chain([line]).collect();
-        let mut padded = vec![zero; element_count(&padded_shape)? + Patches::<A::Element>::SLACK];
-        let strides: Vec<usize> = contiguous_strides(&padded_shape).iter().map(|&stride| stride as usize).collect();
-        self.place(x, &mut padded[..planes * strides[0]], &strides);
-
-        let spatial = || outer.iter().zip(&strides[1..]);
-        let lines = offsets(spatial().map(|(axis, stride)| (axis.kernel, axis.dilation * stride)));
-        let kernel = sums_of(&lines, &Vec::from_iter((0..last.kernel).map(|tap| last.stored(tap * last.dilation))));
-        let channels = offsets([(group_channels, strides[0])].into_iter());
-        let taps = if self.channels_last { sums_of(&kernel, &channels) } else { sums_of(&channels, &kernel) };
-        let positions =
-            offsets(spatial().map(|(axis, stride)| (axis.output, axis.stride * stride)).chain([(last.output, 1)]));
-        let rows = filters / self.groups;
-        out.par_chunks_mut(rows * positions.len()).enumerate().for_each(|(index, out)| {
-            let patches = Patches {
-                elements: &padded[index * group_channels * strides[0]..],
-                taps: &taps,
-                positions: &positions,
-            };
-            let first = index % self.groups * rows;
-            match self.is_depthwise().then(|| left.row(first)).flatten() {
-                Some(filter) => filtered(&filter, &patches, last.output, out),
-                None => gemm(left, first..first + rows, &patches, out, false),
+    /// `left` multiplies by [`Self::weight`], and `zero` is what the padding holds. `finish` counts the planes of all
+    /// images as its rows.
+    pub fn sums<A: Arithmetic>(
+        &self,
+        left: &A,
+        (x, zero): (&[A::Element], A::Element),
+        finish: Finish<A::Sum>,
+    ) -> Result<Sums<A::Sum>> {
+        let (shape, filters, channels) = (self.shape(), self.weight.shape()[0], self.weight.shape()[1]);
+        let (mut out, plane) = (Scratch::new(element_count(&shape)?), Plane::new(&self.axes)?);
+        if channels == 1
+            && self.groups == filters
+            && let Some(weights) = left.plain_rows(0..filters)
+        {
+            self.by_channel(&plane, &weights, (x, zero), &mut out, finish);
+            return Ok((out, shape));
+        }
+        let (count, rows) = (shape[2..].iter().product::<usize>(), filters / self.groups);
+        let is_pointwise = |axis: &Axis| {
+            (axis.kernel, axis.stride, axis.spacing, axis.before, axis.padded) == (1, 1, 1, 0, axis.input)
+        };
+        let padded = match self.axes.iter().all(is_pointwise) {
+            true => None,
+            false => Some((self.padded(&plane, x, zero)?, self.taps(&plane), self.positions(&plane))),
+        };
+        out.par_chunks_mut(rows * count).enumerate().for_each(|(index, out)| {
+            let (first, image) = (index % self.groups * rows, index / self.groups);
+            let finish = |row: usize, column: usize, sums: &mut [A::Sum]| finish(image * filters + row, column, sums);
+            let (rows, order) = (first..first + rows, Order::ByRow(&finish));
+            match &padded {
+                Some((padded, taps, positions)) => {
+                    let elements = &padded[index * channels * plane.length..];
+                    gemm(left, rows, &Patches { elements, taps, positions }, out, order)
+                }
+                None => {
+                    let elements = &x[index * channels * count..][..channels * count];
+                    gemm(left, rows, &RowMajor { elements, count }, out, order)
+                }
             }
         });
         Ok((out, shape))
     }
 
-    /// Copies the input into its padded planes.
-    fn place<T: Copy + Send + Sync>(&self, x: &[T], padded: &mut [T], strides: &[usize]) {
-        let places = |axis: &Axis| -> Vec<(usize, usize)> {
-            let all = (0..axis.input).map(|index| (index, (index * axis.spacing) as i64 + axis.before));
-            all.filter(|(_, to)| (0..axis.padded as i64).contains(to)).map(|(from, to)| (from, to as usize)).collect()
-        };
-        let Some((last, outer)) = self.axes.split_last() else { return };
-        let lines = outer.iter().zip(&strides[1..]).fold(vec![(0, 0)], |lines, (axis, stride)| {
-            let places = places(axis);
-            lines
-                .iter()
-                .flat_map(|&(line, base)| {
-                    places.iter().map(move |(from, to)| (line * axis.input + from, base + to * stride))
-                })
-                .collect()
+    fn input_length(&self) -> usize {
+        self.axes.iter().map(|axis| axis.input).product()
+    }
+
+    fn line_length(&self) -> usize {
+        self.axes[self.axes.len() - 1].output
+    }
+
+    fn taps(&self, plane: &Plane) -> Vec<usize> {
+        let channels = Vec::from_iter((0..self.weight.shape()[1]).map(|channel| channel * plane.length));
+        if self.channels_last { sums_of(&plane.taps, &channels) } else { sums_of(&channels, &plane.taps) }
+    }
+
+    fn positions(&self, plane: &Plane) -> Vec<usize> {
+        sums_of(&plane.lines, &Vec::from_iter(0..self.line_length()))
+    }
+
+    fn padded<T: Pod + Send + Sync>(&self, plane: &Plane, x: &[T], zero: T) -> Result<Scratch<T>> {
+        let (input, length) = (self.input_length(), element_count(&[x.len() / self.input_length(), plane.length])?);
+        let mut padded = Scratch::new(length + Patches::<T>::SLACK);
+        fill_rows(&mut padded[..length], plane.length, |start, chunk| {
+            chunk.fill(zero);
+            let channels = x[start / plane.length * input..].chunks_exact(input);
+            channels.zip(chunk.chunks_exact_mut(plane.length)).for_each(|(channel, out)| plane.place(channel, out));
         });
-        let within: Vec<_> = places(last).into_iter().map(|(from, to)| (from, last.stored(to))).collect();
-        let plane: usize = self.axes.iter().map(|axis| axis.input).product();
-        let Some(&(first_from, first_to)) = within.first() else { return };
-        fill_rows(padded, strides[0], |start, chunk| {
-            for (index, out) in (start / strides[0]..).zip(chunk.chunks_exact_mut(strides[0])) {
-                for &(line, base) in &lines {
-                    let (source, out) = (&x[index * plane + line * last.input..], &mut out[base..]);
-                    if last.spacing == 1 && last.stride == 1 {
-                        out[first_to..][..within.len()].copy_from_slice(&source[first_from..][..within.len()]);
-                    } else {
-                        within.iter().for_each(|&(from, to)| out[to] = source[from]);
-                    }
-                }
+        Ok(padded)
+    }
+
+    /// Where each filter has one channel to itself, that is padded, filtered and finished while it is in the cache.
+    fn by_channel<T, S>(&self, plane: &Plane, weights: &[S], (x, zero): (&[T], T), out: &mut [S], finish: Finish<S>)
+    where
+        T: Pod + Send + Sync,
+        S: Pod + Default + Send + Sync + From<T> + Add<Output = S> + Mul<Output = S>,
+    {
+        let (input, line, depth) = (self.input_length(), self.line_length(), self.depth());
+        let count = plane.lines.len() * line;
+        let together = (CHUNK / 4).div_ceil(count).max(4);
+        out.par_chunks_mut(together * count).enumerate().for_each(|(part, out)| {
+            let mut padded = Scratch::new(plane.length + FILTERED_LANES);
+            let mut sums = Scratch::new((plane.lines[plane.lines.len() - 1] + line).next_multiple_of(FILTERED_LANES));
+            let (padded, sums): (&mut [T], &mut [S]) = (&mut padded, &mut sums);
+            padded.fill(zero);
+            for (index, out) in (part * together..).zip(out.chunks_exact_mut(count)) {
+                plane.place(&x[index * input..][..input], padded);
+                filtered(&weights[index % self.groups * depth..][..depth], padded, &plane.taps, sums);
+                simd!(for (out, &first) in out.chunks_exact_mut(line).zip(&plane.lines) {
+                    copy_line(&sums[first..][..line], out);
+                });
+                finish(index, 0, out);
             }
         });
     }

@@ -6,6 +6,7 @@ use driftscope_graph::{CHUNK, DType, Element, Tensor, fill_chunks, with_element,
 use super::axes::{Around, fill_rows};
 use super::normalize::norm_length;
 use crate::error::Result;
+use crate::scratch::Scratch;
 use crate::simd;
 
 /// What a row of codes is multiplied by: one factor, or one for each code.
@@ -48,6 +49,12 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
         let scaled = (i64::from(centred) * i64::from(multiplier) + half(centred < 0, shift)) >> shift;
         (scaled as i32 + output_zero_point).max(low).min(high)
     };
+    // With a shift of 32 or more, all that counts is the product's upper half, which is shifted in 32-bit lanes.
+    let upper = move |code: T, multiplier: i32, shift: i64| {
+        let centred = (code.into() as i32 & kept_bits as i32).wrapping_sub(input_zero_point);
+        let scaled = (i64::from(centred) * i64::from(multiplier) + half(centred < 0, shift)) >> 32;
+        ((scaled as i32 >> (shift - 32)) + output_zero_point).max(low).min(high)
+    };
     let long = move |code: T, multiplier: i32, shift: i64| {
         finish((centred(code) * i64::from(multiplier) + half(centred(code) < 0, shift)) >> shift)
     };
@@ -61,6 +68,8 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
     };
     let has_room = output_zero_point.unsigned_abs() < 1 << 29 && min <= i32::MAX.into() && max >= i32::MIN.into();
     let short_limit = has_room.then(|| limit(&|shift| 1 << (30 + shift).min(62)).min(i32::MAX as u64));
+    let takes_upper = has_room && T::DTYPE == DType::I32 && input_zero_point == 0;
+    let takes_upper = takes_upper && rescale.factors.iter().all(|&(multiplier, shift)| multiplier >= 0 && shift >= 32);
     let long_limit = limit(&|_| 1 << 62);
 
     // With channels on the last axis a row has every factor once; otherwise it has one.
@@ -69,13 +78,15 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
     let fill = |start: usize, chunk: &mut [i32]| {
         let codes = codes.part::<T>(start..start + chunk.len());
         simd!({
-            let magnitude = codes.iter().fold(0, |bits, &code| bits | centred(code).unsigned_abs());
+            let magnitude =
+                if takes_upper { 0 } else { codes.iter().fold(0, |bits, &code| bits | centred(code).unsigned_abs()) };
             for (index, (out, codes)) in (start / row..).zip(chunk.chunks_mut(row).zip(codes.chunks(row))) {
                 let factors = match across {
                     true => Factors::Each(&multipliers, &shifts),
                     false => Factors::Same(multipliers[index % shifts.len()], shifts[index % shifts.len()]),
                 };
                 match magnitude {
+                    _ if takes_upper => factors.apply(codes, out, upper),
                     _ if Some(magnitude) <= short_limit => factors.apply(codes, out, short),
                     _ if magnitude <= long_limit => factors.apply(codes, out, long),
                     _ => factors.apply(codes, out, longest),
@@ -90,18 +101,18 @@ fn rescale_as<T: Element + Into<i64>>(rescale: &Rescale, codes: &Tensor, inner: 
 fn filled_as(dtype: DType, shape: &[usize], row: usize, fill: &(dyn Fn(usize, &mut [i32]) + Sync)) -> Tensor {
     let count = shape.iter().product();
     if dtype == DType::I32 {
-        let mut out = vec![0; count];
+        let mut out = Scratch::new(count);
         fill_rows(&mut out, row, fill);
-        return Tensor::new(shape, out);
+        return out.into_tensor(shape);
     }
     with_element!(dtype, T => {
-        let mut out = vec![T::default(); count];
+        let mut out = Scratch::<T>::new(count);
         fill_rows(&mut out, row, |start, chunk| {
-            let mut wide = vec![0; chunk.len()];
+            let mut wide = Scratch::new(chunk.len());
             fill(start, &mut wide);
-            simd!(chunk.iter_mut().zip(wide).for_each(|(out, code)| *out = code.convert()));
+            simd!(chunk.iter_mut().zip(wide.iter()).for_each(|(out, code)| *out = code.convert()));
         });
-        Tensor::new(shape, out)
+        out.into_tensor(shape)
     })
 }
 
@@ -195,7 +206,7 @@ mod tests {
             (codes, bits) in (any::<[i64; 9]>(), 1u32..50),
             factors in prop::collection::vec((0..i32::MAX, 0u32..31, 0u8..63), 3),
             (channels, axis_from_end) in (prop::sample::select(vec![1, 3]), 0usize..2),
-            [input_zero_point, output_zero_point] in [-40_000..40_000, -100..100],
+            (input_zero_point, output_zero_point) in (prop_oneof![Just(0), -40_000..40_000], -100..100),
             dtype in prop::sample::select(vec![DType::I8, DType::U16, DType::I32]),
             (rounds_twice, truncated_bits) in (any::<bool>(), prop::sample::select(vec![0, 8])),
         ) {

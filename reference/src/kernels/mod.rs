@@ -8,6 +8,7 @@ mod binary;
 mod conv;
 mod detection;
 pub mod fixed;
+mod followers;
 mod gated;
 mod half_sums;
 mod indexing;
@@ -16,6 +17,7 @@ mod layout;
 mod matrix;
 mod normalize;
 mod overflow;
+mod padding;
 mod pool;
 mod product;
 pub mod quantize;
@@ -30,6 +32,7 @@ pub mod unary;
 use driftscope_graph::op::{IntProduct, Product};
 use driftscope_graph::{DType, Graph, Node, Op, Tensor};
 
+pub use self::followers::{Follower, can_follow};
 pub use self::overflow::Overflow;
 use crate::error::Result;
 
@@ -73,6 +76,12 @@ pub fn compute_in_place(op: &Op, skipped: &Op, operands: &[Tensor]) -> Result<(T
     }
 }
 
+/// A float convolution and the steps that [`can_follow`] it, at once.
+pub fn compute_with(layer: &Op, operands: &[Tensor], followers: &[Follower]) -> Result<Tensor> {
+    let (Op::Conv(conv), [x, weight, bias @ ..]) = (layer, operands) else { refuse!("it is not a convolution") };
+    product::conv(conv, x, weight, bias.first(), followers)
+}
+
 fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
     match (op, operands) {
         (Op::Constant(tensor, _) | Op::State(tensor), []) | (Op::Identity, [tensor]) => Ok(tensor.clone()),
@@ -89,7 +98,7 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
 
         (Op::Linear, [x, weight, bias @ ..]) => product::linear(x, weight, weight, bias.first()),
         (Op::MatMul, [a, b]) => product::matmul(a, b),
-        (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, weight, bias.first()),
+        (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, weight, bias.first(), &[]),
         (Op::Attention { scale }, [query, key, value, mask @ ..]) => {
             sequence::attention(*scale, query, key, value, mask.first())
         }

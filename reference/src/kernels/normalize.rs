@@ -8,25 +8,42 @@ use super::binary::binary;
 use super::reduce::fold;
 use super::unary::apply_in_place;
 use crate::error::Result;
+use crate::scratch::Scratch;
 use crate::simd;
 
-/// Takes the mean, variance, weight and bias.
+/// A batch norm's mean, factor and bias for each channel.
+pub struct ChannelNorm(Vec<[f32; 3]>);
+
+impl ChannelNorm {
+    /// Takes the mean, variance, weight and bias.
+    pub fn new(epsilon: f64, channels: usize, parameters: [&Tensor; 4]) -> Result<Self> {
+        require!(
+            parameters.iter().all(|each| [1, channels].contains(&each.len())),
+            "its statistics are not for {channels} channels"
+        );
+        let parameters = parameters.map(Tensor::values::<f32>);
+        let of_channel = |channel: usize| {
+            let [mean, variance, weight, bias] = parameters.each_ref().map(|each| each[channel.min(each.len() - 1)]);
+            [mean, weight / (variance + epsilon as f32).sqrt(), bias]
+        };
+        Ok(Self((0..channels).map(of_channel).collect()))
+    }
+
+    /// For values of one plane, counted over all images.
+    pub fn apply(&self, plane: usize, values: &mut [f32], then: impl Fn(f32) -> f32) {
+        let [mean, factor, bias] = self.0[plane % self.0.len()];
+        simd!(values.iter_mut().for_each(|value| *value = then((*value - mean) * factor + bias)));
+    }
+}
+
 pub fn batch_norm(epsilon: f64, x: &Tensor, parameters: [&Tensor; 4]) -> Result<Tensor> {
     let Around { size: channels, inner, .. } = Around::new(x.shape(), 1)?;
-    require!(
-        parameters.iter().all(|each| [1, channels].contains(&each.len())),
-        "its statistics are not for {channels} channels"
-    );
-    let (values, parameters) = (x.values::<f32>(), parameters.map(Tensor::values::<f32>));
-    let mut out = vec![0f32; x.len()];
+    let (norm, mut out) = (ChannelNorm::new(epsilon, channels, parameters)?, Scratch::<f32>::new(x.len()));
     fill_rows(&mut out, inner, |start, chunk| {
-        simd!(for (plane, out) in (start / inner..).zip(chunk.chunks_exact_mut(inner)) {
-            let [mean, variance, weight, bias] = parameters.each_ref().map(|each| each[plane % each.len()]);
-            let factor = weight / (variance + epsilon as f32).sqrt();
-            out.iter_mut().zip(&values[plane * inner..]).for_each(|(out, value)| *out = (value - mean) * factor + bias);
-        });
+        x.convert_into(start, chunk);
+        (start / inner..).zip(chunk.chunks_exact_mut(inner)).for_each(|(plane, out)| norm.apply(plane, out, |value| value));
     });
-    Ok(Tensor::new(x.shape(), out).cast(x.dtype()))
+    Ok(out.into_tensor(x.shape()).cast(x.dtype()))
 }
 
 /// The number of elements that are normalised together.
@@ -38,7 +55,7 @@ pub fn norm_length(norm: Norm, x: &Tensor) -> Result<usize> {
 /// `affine` is the weight and then the bias, or fewer.
 pub fn norm(norm: Norm, x: &Tensor, affine: &[Tensor]) -> Result<Tensor> {
     let (length, values) = (norm_length(norm, x)?, x.values::<f32>());
-    let mut out = vec![0f32; x.len()];
+    let mut out = Scratch::<f32>::new(x.len());
     fill_rows(&mut out, length, |start, chunk| {
         simd!(for (out, row) in chunk.chunks_exact_mut(length).zip(values[start..].chunks_exact(length)) {
             let mean = if norm.centred { fold(row, Binary::Add, 0.0, f64::from) / length as f64 } else { 0.0 };
@@ -47,7 +64,7 @@ pub fn norm(norm: Norm, x: &Tensor, affine: &[Tensor]) -> Result<Tensor> {
             out.iter_mut().zip(row).for_each(|(out, &value)| *out = ((f64::from(value) - mean) * factor) as f32);
         });
     });
-    let mut result = Tensor::new(x.shape(), out);
+    let mut result = out.into_tensor(x.shape());
     for (op, operand) in [Binary::Mul, Binary::Add].into_iter().zip(affine) {
         result = binary(op, &result, &operand.cast(DType::F32))?;
     }
@@ -57,7 +74,7 @@ pub fn norm(norm: Norm, x: &Tensor, affine: &[Tensor]) -> Result<Tensor> {
 pub fn softmax(kind: SoftmaxKind, x: &Tensor, axis: usize) -> Result<Tensor> {
     let (moved, back) = moved_last(x, &[axis])?;
     let (length, values) = (x.shape()[axis], moved.values::<f32>());
-    let mut out = vec![0f32; x.len()];
+    let mut out = Scratch::<f32>::new(x.len());
     fill_rows(&mut out, length, |start, chunk| {
         let rows = values[start..].chunks_exact(length);
         let mut peaks = Vec::with_capacity(chunk.len() / length);
@@ -79,5 +96,5 @@ pub fn softmax(kind: SoftmaxKind, x: &Tensor, axis: usize) -> Result<Tensor> {
             }
         });
     });
-    Ok(Tensor::new(moved.shape(), out).permuted(&back)?.cast(x.dtype()))
+    Ok(out.into_tensor(moved.shape()).permuted(&back)?.cast(x.dtype()))
 }

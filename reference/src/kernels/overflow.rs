@@ -27,7 +27,7 @@ impl Overflow {
 
     fn beyond(values: impl Iterator<Item = (f64, u32)>) -> Option<Self> {
         let is_outside = |&(value, bits): &(f64, u32)| {
-            let limit = 2f64.powi(bits as i32 - 1);
+            let limit = (1u64 << bits) as f64 / 2.0;
             value.is_finite() && !(-limit..limit).contains(&value)
         };
         values

@@ -1,21 +1,22 @@
 //! Linear, matmul and convolution, on floats and on codes.
 
-use std::ops::AddAssign;
-
-use driftscope_graph::op::{Conv, IntProduct, Product};
-use driftscope_graph::{CHUNK, DType, Element, Tensor, broadcast_shape, element_count, fill_chunks};
+use driftscope_graph::op::{Binary, Conv, IntProduct, Product};
+use driftscope_graph::{CHUNK, DType, Tensor, broadcast_shape, element_count, fill_chunks};
 use rayon::prelude::*;
 
 use super::axes::{Around, fill_rows};
+use super::binary::Number;
 use super::conv::Convolution;
+use super::followers::{Follower, Steps};
 use super::overflow::{self, Overflow};
 use crate::error::Result;
-use crate::gemm::{Arithmetic, Float, Integer, Reals, RowMajor, Transposed, dot_rows, gemm};
+use crate::gemm::{Arithmetic, Finish, Float, Integer, Order, Reals, RowMajor, Transposed, dot_rows, gemm};
+use crate::scratch::Scratch;
 use crate::simd;
 use crate::simd::Isa;
 
 /// Sums, and their shape.
-pub type Sums<T> = (Vec<T>, Vec<usize>);
+pub type Sums<T> = (Scratch<T>, Vec<usize>);
 
 /// The depth of `x [.., k]` times `weight [n, k]`, and the result's shape.
 fn linear_shape(x: &Tensor, weight: &Tensor) -> Result<(usize, Vec<usize>)> {
@@ -28,8 +29,8 @@ fn linear_shape(x: &Tensor, weight: &Tensor) -> Result<(usize, Vec<usize>)> {
 }
 
 fn linear_sums<A: Arithmetic>(weight: &A, x: &[A::Element], depth: usize, shape: Vec<usize>) -> Result<Sums<A::Sum>> {
-    let mut out = vec![A::Sum::default(); element_count(&shape)?];
-    gemm(weight, 0..shape[shape.len() - 1], &Transposed { elements: x, depth }, &mut out, true);
+    let mut out = Scratch::new(element_count(&shape)?);
+    gemm(weight, 0..shape[shape.len() - 1], &Transposed { elements: x, depth }, &mut out, Order::ByColumn);
     Ok((out, shape))
 }
 
@@ -65,56 +66,75 @@ impl Stacks {
 
     fn sums<A: Arithmetic>(&self, left: &A, right: &[A::Element]) -> Sums<A::Sum> {
         let [m, depth, n] = self.sizes;
-        let mut out = vec![A::Sum::default(); self.shape.iter().product()];
+        let mut out = Scratch::new(self.shape.iter().product());
         out.par_chunks_mut((m * n).max(1)).zip(&self.pairs).for_each(|(out, &(a, b))| {
             let (rows, elements) = (a * m..(a + 1) * m, &right[b * depth * n..][..depth * n]);
             if self.transposed {
-                gemm(left, rows, &Transposed { elements, depth }, out, false);
+                gemm(left, rows, &Transposed { elements, depth }, out, Order::ByRow(&|_, _, _| ()));
             } else {
-                gemm(left, rows, &RowMajor { elements, count: n }, out, false);
+                gemm(left, rows, &RowMajor { elements, count: n }, out, Order::ByRow(&|_, _, _| ()));
             }
         });
         (out, self.shape.clone())
     }
 }
 
-fn add_bias<T: Element + AddAssign>((sums, shape): &mut Sums<T>, bias: Option<&Tensor>, axis: usize) -> Result<()> {
-    let Some(bias) = bias else { return Ok(()) };
-    let Around { size, inner, .. } = Around::new(shape, axis)?;
+/// A bias with one element for each of `size` channels.
+fn for_channels(bias: &Tensor, size: usize) -> Result<Tensor> {
     require!(bias.len() == size || bias.len() == 1, "its bias is not for {size} channels");
-    let bias = bias.reshaped([bias.len()])?.expanded(&[size])?;
-    let (bias, row) = (bias.values::<T>(), if inner == 1 { size } else { inner });
-    fill_rows(sums, row, |start, chunk| {
-        simd!(for (index, out) in (start / row..).zip(chunk.chunks_exact_mut(row)) {
-            if inner == 1 {
-                out.iter_mut().zip(&*bias).for_each(|(out, &bias)| *out += bias);
-            } else {
-                let bias = bias[index % size];
-                out.iter_mut().for_each(|out| *out += bias);
-            }
+    Ok(bias.reshaped([bias.len()])?.expanded(&[size])?)
+}
+
+/// For channels on the last axis.
+fn add_bias<T: Number>((sums, shape): &mut Sums<T>, bias: Option<&Tensor>) -> Result<()> {
+    let Some(bias) = bias else { return Ok(()) };
+    let bias = for_channels(bias, shape[shape.len() - 1])?;
+    let bias = bias.values::<T>();
+    fill_rows(sums, bias.len(), |_, chunk| {
+        simd!(for out in chunk.chunks_exact_mut(bias.len()) {
+            out.iter_mut().zip(&*bias).for_each(|(out, &bias)| *out = T::apply(Binary::Add, *out, bias));
         });
     });
     Ok(())
 }
 
-fn finish(mut sums: Sums<f32>, bias: Option<&Tensor>, axis: usize, dtype: DType) -> Result<Tensor> {
+/// Runs `work` with a step that adds a convolution's bias, and does `then`.
+fn with_bias<T: Number>(
+    convolution: &Convolution,
+    bias: Option<&Tensor>,
+    then: Finish<T>,
+    work: impl FnOnce(Finish<T>) -> Result<Sums<T>>,
+) -> Result<Sums<T>> {
+    let Some(bias) = bias else { return work(then) };
+    let bias = for_channels(bias, convolution.weight.shape()[0])?;
+    let bias = bias.values::<T>();
+    work(&|plane, start, sums| {
+        let bias = bias[plane % bias.len()];
+        simd!(sums.iter_mut().for_each(|sum| *sum = T::apply(Binary::Add, *sum, bias)));
+        then(plane, start, sums);
+    })
+}
+
+fn floats((sums, shape): Sums<f32>, dtype: DType) -> Result<Tensor> {
     require!(dtype.is_float(), "it needs floats");
-    add_bias(&mut sums, bias, axis)?;
-    Ok(Tensor::new(sums.1, sums.0).cast(dtype))
+    Ok(sums.into_tensor(shape).cast(dtype))
 }
 
 /// `reals` are the weight's own elements, or what its codes stand for.
 pub fn linear(x: &Tensor, weight: &Tensor, reals: &dyn Reals, bias: Option<&Tensor>) -> Result<Tensor> {
     const FEW_ROWS: usize = 4;
     let ((depth, shape), values) = (linear_shape(x, weight)?, x.values::<f32>());
-    let sums = if !x.is_empty() && x.len() <= FEW_ROWS * depth {
+    let mut sums = if !x.is_empty() && x.len() <= FEW_ROWS * depth {
         let rows = weight.shape()[0];
         let by_weight_row = Tensor::new([rows, x.len() / depth], dot_rows(reals, rows, &values, depth));
-        (by_weight_row.permuted(&[1, 0])?.bits().to_vec(), shape)
+        let mut sums = Scratch::new(by_weight_row.len());
+        sums.copy_from_slice(by_weight_row.permuted(&[1, 0])?.bits());
+        (sums, shape)
     } else {
         linear_sums(&Float::new(Isa::current(), reals, depth), &values, depth, shape)?
     };
-    finish(sums, bias, x.rank() - 1, x.dtype())
+    add_bias(&mut sums, bias)?;
+    floats(sums, x.dtype())
 }
 
 /// `a` times `b`, or times `b` with its last two axes swapped, in f32.
@@ -122,7 +142,7 @@ pub fn float_matmul(a: &Tensor, b: &Tensor, transposed: bool) -> Result<Tensor> 
     let stacks = Stacks::new(a, b, transposed)?;
     let left = Float::new(Isa::current(), a, stacks.sizes[1]);
     let (sums, shape) = stacks.sums(&left, &b.values());
-    Ok(Tensor::new(shape, sums))
+    Ok(sums.into_tensor(shape))
 }
 
 pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -140,11 +160,15 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     Ok(Tensor::new(&shape[..], (0..pairs.len() * m * n).map(sum).collect()).cast(a.dtype()))
 }
 
-pub fn conv(conv: &Conv, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+/// The result goes through `followers`.
+pub fn conv(conv: &Conv, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, followers: &[Follower]) -> Result<Tensor> {
     let convolution = Convolution::new(conv, x.shape(), weight)?;
-    let left = Float::new(Isa::current(), &convolution.weight, convolution.depth());
-    let sums = convolution.winograd(x).map_or_else(|| convolution.sums(&left, &x.values(), 0.0), Ok)?;
-    finish(sums, bias, 1, x.dtype())
+    let (reals, steps) = (&convolution.weight, Steps::new(followers, &convolution.shape())?);
+    let left = Float::new(Isa::current(), reals, convolution.depth());
+    let sums = with_bias(&convolution, bias, &|plane, start, sums| steps.apply(plane, start, sums), |finish| {
+        convolution.winograd(x, finish).map_or_else(|| convolution.sums(&left, (&x.values(), 0.0), finish), Ok)
+    })?;
+    floats(sums, x.dtype())
 }
 
 /// Codes in the narrowest type that the integer product takes. PyTorch carries 16-bit codes as int32.
@@ -170,23 +194,43 @@ enum Pairing {
 }
 
 impl Pairing {
-    fn sums<A>(
-        &self,
-        left: &A,
-        (right, zero): (&[A::Element], A::Element),
-        bias: Option<&Tensor>,
-    ) -> Result<Sums<A::Sum>>
+    /// The bias is added with wrapping.
+    fn sums<A>(&self, left: &A, right: (&[A::Element], A::Element), bias: Option<&Tensor>) -> Result<Sums<A::Sum>>
     where
-        A: Arithmetic<Sum: Element + AddAssign>,
+        A: Arithmetic<Sum: Number>,
     {
         let mut sums = match self {
-            Self::Linear { depth, shape } => linear_sums(left, right, *depth, shape.clone())?,
-            Self::Stacks(stacks) => stacks.sums(left, right),
-            Self::Patches(convolution) => convolution.sums(left, right, zero)?,
+            Self::Linear { depth, shape } => linear_sums(left, right.0, *depth, shape.clone())?,
+            Self::Stacks(stacks) => stacks.sums(left, right.0),
+            Self::Patches(conv) => return with_bias(conv, bias, &|_, _, _| (), |finish| conv.sums(left, right, finish)),
         };
-        let channel_axis = if matches!(self, Self::Patches(_)) { 1 } else { sums.1.len() - 1 };
-        add_bias(&mut sums, bias, channel_axis)?;
+        add_bias(&mut sums, bias)?;
         Ok(sums)
+    }
+
+    /// For sums that fit an i32 until their bias is added, where each product is within `bound`.
+    fn narrow_sums<A: Arithmetic<Sum = i32>>(
+        &self,
+        left: &A,
+        right: (&[A::Element], A::Element),
+        bias: Option<&Tensor>,
+        bound: f64,
+    ) -> Result<(Tensor, Option<Overflow>)> {
+        let (sums, shape) = self.sums(left, right, bias)?;
+        let Some(bias) = bias else { return Ok((sums.into_tensor(shape), None)) };
+        let channel_axis = if matches!(self, Self::Patches(_)) { 1 } else { shape.len() - 1 };
+        let Around { outer, size, inner } = Around::new(&shape, channel_axis)?;
+        let bias = for_channels(bias, size)?;
+        let bias = bias.values::<i64>();
+        // Only a channel with a huge bias can have wrapped, and taking the bias off again shows whether it has.
+        let at_risk = (0..size).filter(|&channel| (bias[channel] as f64).abs() + bound > i32::MAX.into());
+        let unwrapped = at_risk.flat_map(|channel| {
+            let (bias, sums) = (bias[channel], &sums);
+            let own = (0..outer).flat_map(move |at| &sums[(at * size + channel) * inner..][..inner]);
+            own.map(move |sum| f64::from(sum.wrapping_sub(bias as i32)) + bias as f64)
+        });
+        let overflow = Overflow::among(unwrapped, 32);
+        Ok((sums.into_tensor(shape), overflow))
     }
 }
 
@@ -211,18 +255,18 @@ pub fn integer(
         Pairing::Patches(conv) => ((&conv.weight, b_zero), (a, a_zero), conv.depth()),
     };
     // Only a 32-bit accumulator's sums are given as i32.
-    let added = if op.accumulator_bits == 32 { bias.map_or(0.0, overflow::bound) } else { f64::INFINITY };
+    let is_narrow = op.accumulator_bits == 32 && bias.is_none_or(|bias| bias.dtype().size() <= 4);
+    let bound = depth as f64 * overflow::bound(a) * overflow::bound(b);
     #[cfg(target_arch = "x86_64")]
-    if !matches!(&pairing, Pairing::Patches(conv) if conv.is_depthwise())
-        && let Some((bytes, right, zero)) = crate::gemm::Bytes::new(isa, left, right, depth, added)
+    if is_narrow
+        && !matches!(&pairing, Pairing::Patches(conv) if conv.is_depthwise())
+        && let Some((bytes, right, zero)) = crate::gemm::Bytes::new(isa, left, right, depth)
     {
-        let (sums, shape) = pairing.sums(&bytes, (&right, zero), bias)?;
-        return Ok((Tensor::new(shape, sums), None));
+        return pairing.narrow_sums(&bytes, (&right, zero), bias, bound);
     }
     let (left, right, zero) = Integer::new(isa, left, right, depth);
-    if let Some(short) = left.in_i32(added) {
-        let (sums, shape) = pairing.sums(&short, (&right, zero), bias)?;
-        return Ok((Tensor::new(shape, sums), None));
+    if let Some(short) = left.in_i32().filter(|_| is_narrow) {
+        return pairing.narrow_sums(&short, (&right, zero), bias, bound);
     }
     let ((mut sums, shape), spare) = (pairing.sums(&left, (&right, zero), bias)?, 64 - op.accumulator_bits);
     let wrapped = |sum: i64| sum << spare >> spare;
@@ -235,7 +279,7 @@ pub fn integer(
         sums.iter_mut().for_each(|sum| *sum = wrapped(*sum));
     }
     if op.accumulator_bits > 32 {
-        return Ok((Tensor::new(shape, sums), overflow));
+        return Ok((sums.into_tensor(shape), overflow));
     }
     let mut narrow = vec![0; sums.len()];
     fill_chunks(&mut narrow, CHUNK, |start, chunk| {

@@ -8,6 +8,7 @@ use driftscope_graph::{CHUNK, DType, Element, Encoding, Granularity, Tensor, fil
 use super::Overflow;
 use crate::error::Result;
 use crate::gemm::Reals;
+use crate::scratch::Scratch;
 use crate::simd;
 
 /// Which group of a granularity each element of a tensor belongs to.
@@ -76,7 +77,7 @@ fn by_group<T: Element, P: Copy, U: Element>(
     parameters: impl Fn(usize) -> P + Sync,
     map: impl Fn(T, P) -> U + Sync,
 ) -> Tensor {
-    let mut out = vec![U::default(); x.len()];
+    let mut out = Scratch::new(x.len());
     fill_chunks(&mut out, CHUNK, |start, chunk| {
         let values = x.part::<T>(start..start + chunk.len());
         simd!(groups.runs(
@@ -88,7 +89,7 @@ fn by_group<T: Element, P: Copy, U: Element>(
             }
         ));
     });
-    Tensor::new(x.shape(), out)
+    out.into_tensor(x.shape())
 }
 
 /// `clamp(round(x / scale) + zero_point)` in f32. NaN becomes the least code.

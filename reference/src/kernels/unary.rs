@@ -8,6 +8,7 @@ use half::slice::HalfFloatSliceExt;
 use rten_simd::SimdUnaryOp;
 
 use crate::error::Result;
+use crate::scratch::Scratch;
 use crate::simd;
 
 /// The function in f64: the definition that the faster loops and the integer tables follow.
@@ -69,7 +70,7 @@ pub fn apply(op: Unary, x: f64) -> f64 {
 
 /// Keeps NaN, and gives `max` if the bounds cross.
 #[inline(always)]
-fn clamp<T: PartialOrd>(x: T, min: T, max: T) -> T {
+pub fn clamp<T: PartialOrd>(x: T, min: T, max: T) -> T {
     let raised = if x < min { min } else { x };
     if raised > max { max } else { raised }
 }
@@ -104,12 +105,12 @@ pub fn apply_in_place(op: Unary, values: &mut [f32]) {
 
 /// `x` as `T`, changed a chunk at a time, in its own type again.
 fn mapped<T: Element>(x: &Tensor, change: impl Fn(&mut [T]) + Sync) -> Tensor {
-    let mut out = vec![T::default(); x.len()];
+    let mut out = Scratch::new(x.len());
     fill_chunks(&mut out, CHUNK, |start, chunk| {
         x.convert_into(start, chunk);
         change(chunk);
     });
-    Tensor::new(x.shape(), out).cast(x.dtype())
+    out.into_tensor(x.shape()).cast(x.dtype())
 }
 
 fn each<T: Element>(x: &Tensor, function: impl Fn(T) -> T + Sync) -> Tensor {
@@ -126,6 +127,9 @@ pub fn unary(op: Unary, x: &Tensor) -> Result<Tensor> {
         (_, Unary::Neg) => each(x, i64::wrapping_neg),
         (_, Unary::Sign) => each(x, i64::signum),
         (DType::I64, Unary::Clamp { min, max }) => each(x, |value| clamp(value, min as i64, max as i64)),
+        (DType::I8, Unary::Clamp { min, max }) if min <= 127.0 && max >= -128.0 => {
+            each(x, |value| clamp(value, min as i8, max as i8))
+        }
         (_, Unary::Clamp { min, max }) => each(x, |value| clamp(value, min as i32, max as i32)),
         (_, Unary::Pow(exponent)) if exponent >= 0.0 => each(x, |value: i64| value.wrapping_pow(exponent as u32)),
         (_, Unary::Ceil | Unary::Floor | Unary::Round | Unary::Trunc) => x.clone(),

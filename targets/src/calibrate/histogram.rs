@@ -60,7 +60,11 @@ impl Histogram {
                     let place = ((f64::from(value) - min) * inverse).floor() + 4_503_599_627_370_496.0;
                     *bin = if value.is_finite() { (place.to_bits() as u16).min(BINS as u16 - 1) } else { BINS as u16 };
                 }));
-                bins[..values.len()].iter().enumerate().for_each(|(at, &bin)| counts[usize::from(bin)][at % 4] += 1);
+                let (fours, rest) = bins[..values.len()].as_chunks::<4>();
+                for four in fours {
+                    (0..4).for_each(|set| counts[usize::from(four[set])][set] += 1);
+                }
+                rest.iter().for_each(|&bin| counts[usize::from(bin)][0] += 1);
             }
             counts
         };

@@ -107,6 +107,15 @@ fn moved_as_codes(rw: &mut Rewriter, old: ValueId, op: &Op, operands: &[ValueId]
         let (encoding, moved) = (codes.encoding.permuted(order)?, rw.copy_with(old, &[codes.value]));
         return Some(rw.add(Op::Dequantize(Arc::new(encoding)), &[moved]));
     }
+    if let (Op::Pad(_), Some(codes)) = (op, Codes::per_tensor(rw, operands[0]))
+        && rw[operands[2]].scalar() == Some(0.0)
+        && (codes.encoding.min..=codes.encoding.max).contains(&codes.encoding.zero_point(0))
+    {
+        let dtype = rw[codes.value].dtype;
+        let zero = rw.scalar(dtype, codes.encoding.zero_point(0).into());
+        let moved = rw.copy_with(old, &[codes.value, operands[1], zero]);
+        return Some(rw.add(Op::Dequantize(codes.encoding), &[moved]));
+    }
     let (mut shared, mut inputs) = (None::<Arc<Encoding>>, operands.to_vec());
     for input in inputs.iter_mut().filter(|input| rw[**input].dtype.is_float()) {
         let codes = Codes::per_tensor(rw, *input)?;

@@ -20,6 +20,7 @@ use driftscope_reference::Program;
 
 use self::topology::Sight;
 use self::window::Window;
+use super::likeness::Effort;
 use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side};
 use crate::{AnalysisError, Result};
@@ -178,6 +179,35 @@ impl Search<'_> {
         computes: bool,
         layouts: Option<Vec<Layout>>,
     ) -> Option<Link> {
+        self.link_with(Effort::Look, (value, tensor), option, computes, layouts)
+    }
+
+    /// A link to each option. Once one matches closely, those that are hopeless at a glance get no closer look.
+    fn links_to(&self, own: (ValueId, &Tensor), options: &[Choice], computes: bool) -> Vec<Option<Link>> {
+        let link = |effort, option| self.link_with(effort, own, option, computes, None);
+        let glances = Vec::from_iter(options.iter().map(|&(option, _)| link(Effort::Glance, option)));
+        let is_hopeless = |glance: &Option<Link>| glance.as_ref().is_some_and(|own| own.db.is_finite() && own.db < WEAK_DB);
+        let closer = |(glance, &(option, _)): (&Option<Link>, &Choice)| match is_hopeless(glance) {
+            true => glance.clone(),
+            false => link(Effort::Look, option),
+        };
+        let mut links = Vec::from_iter(glances.iter().zip(options).map(closer));
+        if !links.iter().flatten().any(|link| link.db >= ECHO_DB) {
+            for at in (0..options.len()).filter(|&at| is_hopeless(&glances[at])) {
+                links[at] = link(Effort::Look, options[at].0);
+            }
+        }
+        links
+    }
+
+    fn link_with(
+        &self,
+        effort: Effort,
+        (value, tensor): (ValueId, &Tensor),
+        option: ValueId,
+        computes: bool,
+        layouts: Option<Vec<Layout>>,
+    ) -> Option<Link> {
         self.length(option).filter(|&length| length == tensor.len() && length > 0)?;
         let (truth, stored) = (&self.truth(option)?, self.graph()[value].encoding.clone());
         let reals = real(self.graph(), value, tensor.clone());
@@ -185,7 +215,8 @@ impl Search<'_> {
         let comparable = reals.dtype().is_float() == truth.dtype().is_float()
             || (truth.dtype().is_float() && tensor.dtype().size() <= 2);
         comparable.then_some(())?;
-        let among = |layouts| Likeness::among(truth, &reals, self.baseline[option].encoding.as_ref(), layouts);
+        let known = self.baseline[option].encoding.as_ref();
+        let among = |layouts| Likeness::with_effort(truth, &reals, known, layouts, effort);
         let is_image = matches!(*reals.shape(), [n, h, w, c] if truth.shape() == [n, c, h, w]);
         let has_usual = layouts.is_none() && is_image && self.graph()[value].origin.class.is_channels_last();
         let best = among(layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape())));
@@ -286,11 +317,9 @@ impl Search<'_> {
             });
             passable.reduce(|best, next| if search.merit(&next) > search.merit(&best) { next } else { best })
         };
-        let links: Vec<Link> = options
-            .into_iter()
-            .filter_map(|(option, is_near)| {
+        let links: Vec<Link> = (options.iter().zip(self.links_to((value, &tensor), &options, is_computed)))
+            .filter_map(|(&(option, is_near), link)| {
                 let is_namesake = self.namesakes[0].get(&value) == Some(&option);
-                let link = self.link(value, &tensor, option, is_computed, None);
                 link.filter(|link| is_near || is_namesake || link.db >= FAR_DB)
             })
             .collect();
@@ -462,6 +491,7 @@ pub fn by_value(
     search.start(&feed, sample);
     search.scan(None, usize::MAX);
     search.get_back_in_step();
+    search.window.borrow_mut().check()?;
     if let Some((&value, _)) = search.dictated.iter().find(|(value, _)| search.pair_of(**value).is_none()) {
         return Err(AnalysisError::Mismatch(format!(
             "the mapping pairs `{}` with a tensor of another size or kind",
@@ -474,6 +504,7 @@ pub fn by_value(
         return Err(AnalysisError::Mismatch("nothing aligns: no tensor of the candidate has the values of one of the baseline's. Check that they are the same model with the same weights, or pair nodes with --mapping".to_owned()));
     }
     let (outputs, breaches) = search.output_pairs(&feed);
+    search.window.borrow_mut().check()?;
     let mut pairs: Vec<Pair> =
         search.links.values().filter(|link| !link.is_echo).map(|link| link.pair.clone()).collect();
     pairs.extend(search.constant_pairs(baseline)?);

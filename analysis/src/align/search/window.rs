@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use driftscope_graph::{Tensor, ValueId};
-use driftscope_reference::{Program, Run};
+use driftscope_reference::{Program, Run, RunError};
 
 use crate::Result;
 use crate::align::real;
@@ -23,19 +23,31 @@ pub struct Window<'a> {
     held: HashMap<ValueId, (Tensor, usize)>,
     time: usize,
     room: usize,
+    failure: Option<RunError>,
 }
 
 impl<'a> Window<'a> {
     pub fn new(program: &'a Program, sample: &'a [Tensor], wanted: impl Iterator<Item = ValueId>) -> Result<Self> {
-        let (shapes, run) = (wanted.map(|value| (value, Vec::new())).collect(), Run::new(program, sample));
+        let declared = wanted.map(|value| (value, program.graph()[value].shape()));
+        let declared: BTreeMap<ValueId, Option<Vec<usize>>> = declared.collect();
+        let is_static = declared.values().all(Option::is_some);
+        let shapes = declared.into_iter().map(|(value, shape)| (value, shape.unwrap_or_default())).collect();
+        let (run, held) = (Run::new(program, sample), HashMap::new());
         let mut window =
-            Self { program, sample, shapes, run, reached: None, held: HashMap::new(), time: 0, room: FIRST_ROOM };
+            Self { program, sample, shapes, run, reached: None, held, time: 0, room: FIRST_ROOM, failure: None };
         window.rewind();
-        for (&value, shape) in &mut window.shapes {
-            *shape = window.run.take(value)?.shape().to_vec();
+        if !is_static {
+            for (&value, shape) in &mut window.shapes {
+                *shape = window.run.take(value)?.shape().to_vec();
+            }
+            window.rewind();
         }
-        window.rewind();
         Ok(window)
+    }
+
+    /// Whether the baseline has run as far as it was asked to.
+    pub fn check(&mut self) -> Result<()> {
+        self.failure.take().map_or(Ok(()), |failure| Err(failure.into()))
     }
 
     /// Starts a pass in the graph's order.
@@ -49,7 +61,7 @@ impl<'a> Window<'a> {
     }
 
     pub fn reals(&mut self, value: ValueId) -> Option<Tensor> {
-        self.shape(value)?;
+        self.shape(value).filter(|_| self.failure.is_none())?;
         if !self.held.contains_key(&value) && self.reached >= Some(value) {
             self.room *= 2;
             self.rewind();
@@ -61,7 +73,8 @@ impl<'a> Window<'a> {
                 self.held.retain(|_, (_, used)| *used + self.room / 2 > self.time);
             }
             (self.reached, self.time) = (Some(next), self.time + 1);
-            self.held.insert(next, (real(self.program.graph(), next, self.run.take(next).ok()?), self.time));
+            let tensor = self.run.take(next).map_err(|failure| self.failure = Some(failure)).ok()?;
+            self.held.insert(next, (real(self.program.graph(), next, tensor), self.time));
         }
         let (tensor, used) = self.held.get_mut(&value)?;
         *used = self.time;

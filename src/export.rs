@@ -11,12 +11,13 @@ use driftscope_formats::{
 use driftscope_graph::Tensor;
 use driftscope_reference::Program;
 use driftscope_targets::{
-    Flow, Recipe, Target, has_own_encodings, json_recipe, settings_by_node, with_rounded_matmul_inputs,
+    Flow, OBSERVER_KEY, Recipe, Target, has_own_encodings, json_recipe, settings_by_node, with_rounded_matmul_inputs,
 };
 
 use crate::Error;
 use crate::setup::{Setup, failure, file_name};
 
+const OWN_CALIBRATION: &str = "The recipe calibrates by min-max, and `Quantizer.calibrate` always takes a moving average. Call `driftscope.litert.calibrate(model, recipe, data)` in its place.";
 const CHECKED_SAMPLES: usize = 8;
 /// A smaller loss is within what the order of a runtime's sums changes.
 const NOTICEABLE_DB: f64 = 0.5;
@@ -154,6 +155,9 @@ pub fn export(options: &ExportOptions, progress: &dyn Progress) -> Result<Vec<St
     if let Some(file) = &options.litert_recipe {
         let entries = json_recipe(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;
         write_atomically(file, |out| Ok(serde_json::to_writer_pretty(out, &entries)?)).map_err(Error::of)?;
+        if entries[0].get(OBSERVER_KEY).is_some() {
+            notes.push(OWN_CALIBRATION.to_owned());
+        }
     }
     if let Some(file) = &options.settings {
         let settings = settings_by_node(&artifact.graph, target, &recipe).map_err(|error| failure(path, error))?;

@@ -87,6 +87,9 @@ pub fn tune(options: &TuneOptions, progress: &dyn Progress) -> Result<Report, Er
     let keep = |draft: &Draft| store(draft).map_err(passed_on);
     let mut report = driftscope_analysis::tune(&job, target, &samples, inputs.is_some(), options.goal, &keep)
         .map_err(|error| failure(path, error))?;
+    if let Some(tuning) = &mut report.tune {
+        tuning.recipe = std::fs::read_to_string(out).ok();
+    }
     report.notes.extend(inputs.iter().chain([&samples]).flat_map(Source::notes));
     report.notes.dedup();
     Ok(report)

@@ -102,10 +102,12 @@ fn each_target_predicts_the_file_of_its_real_flow() {
 }
 
 #[test]
-fn a_mask_that_ai_edge_quantizer_may_lose_is_mentioned() {
-    let report = |model: &str| Scratch::new().diff(&format!("{model} --target litert:8a8w --no-diagnose")).to_string();
-    assert!(report("models/llama-outlier.pt2").contains("past 3e38"));
-    assert!(!report("mobile/float.pt2").contains("past 3e38"));
+fn masked_scores_are_left_out_of_litert_s_ranges() {
+    let report = Scratch::new().diff("models/llama-outlier.pt2 --target litert:8a8w --no-diagnose");
+    let rows = report["comparisons"].as_array().unwrap().last().unwrap()["tensors"].as_array().unwrap();
+    let is_masked = |row: &&Value| row["stored"].is_null() && number(&row["baseline"]["min"]) < -3e38;
+    let scales = Vec::from_iter(rows.iter().filter(is_masked).map(|row| number(&row["encoding"]["scale"])));
+    assert!(!scales.is_empty() && scales.iter().all(|&scale| scale < 1.0), "{scales:?}");
 }
 
 #[test]
@@ -138,5 +140,9 @@ fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
     assert_eq!(scratch.execute(command).status, 0);
     assert_mentions(&std::fs::read_to_string(scratch.path("r.json")).unwrap(), &["INPUT", "no_quantize"]);
     scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'min-max'");
+    assert_mentions(&scratch.execute(command).stderr, &["driftscope.litert.calibrate"]);
+    scratch.write("r.toml", "version = 1\n[[rule]]\nop = 'CONV_2D'\nobserver = 'min-max'");
+    assert_mentions(&scratch.refusal(command), &["one observer for the whole model"]);
+    scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'percentile'");
     assert_mentions(&scratch.refusal(command), &["no setting for rule 1"]);
 }

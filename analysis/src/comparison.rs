@@ -7,7 +7,7 @@ use driftscope_measures::metrics::Spread;
 
 use crate::baseline::Baseline;
 use crate::lockstep::{Measurement, Row};
-use crate::report::{Channel, Comparison, Detail, EncodingSummary, Output, Role, Scale, TensorRow, Values};
+use crate::report::{Channel, Comparison, Detail, EncodingSummary, Glimpse, Output, Role, Scale, TensorRow, Values};
 use crate::{Number, SampleSource};
 
 fn values(spread: &Spread) -> Values {
@@ -65,6 +65,7 @@ pub fn tensor_row(baseline: &Baseline, row: &Row) -> TensorRow {
             Detail {
                 channels,
                 channel_sqnr_db: profile.iter().map(|db| db.clamp(-99.0, 199.0).round() as i32).collect(),
+                nonfinite_channels: stats.nonfinite_runs(32),
                 ..detail
             }
         }),
@@ -105,6 +106,20 @@ impl Measurement {
         outputs
     }
 
+    /// Of the worst few among these outputs.
+    pub fn glimpses(&self, outputs: &[Output], samples: &dyn SampleSource) -> Vec<Glimpse> {
+        const MOST: usize = 6;
+        let margin = |at: usize| outputs[at].margin_db.unwrap_or(outputs[at].sqnr_db).0;
+        let mut views = Vec::from_iter(&self.worst_views);
+        views.sort_by(|a, b| margin(*a.0).total_cmp(&margin(*b.0)));
+        let named = |(&at, (sample, _, view)): (&usize, &(usize, f64, Glimpse))| Glimpse {
+            output: outputs[at].name.clone(),
+            sample: samples.name(*sample),
+            ..view.clone()
+        };
+        views.into_iter().take(MOST).map(named).collect()
+    }
+
     pub fn comparison(
         &self,
         baseline: &Baseline,
@@ -134,6 +149,7 @@ impl Measurement {
             flow: None,
             previous: None,
             outputs: self.reported_outputs(baseline, samples),
+            glimpses: Vec::new(),
             task: self.scores.task.clone(),
             worst_samples: Vec::new(),
             tensors: self.rows.iter().map(with_steps).collect(),

@@ -21,7 +21,7 @@ fn error_rank(expected: f32, got: f32, floor: f32) -> u32 {
     (expected - got).abs().to_bits() * u32::from(!((expected == got) | (expected <= floor)))
 }
 
-fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Element> {
+pub fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Element> {
     let parts = |start: usize| [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + PIECE)));
     let peak = |start: usize| {
         let [left, right] = parts(start);
@@ -94,6 +94,7 @@ impl Detail {
             baseline,
             candidate,
             channel_sqnr_db: Vec::new(),
+            nonfinite_channels: Vec::new(),
             channels: 0,
             worst,
         })

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use crate::align::{Alignment, Pair, misplaced, real};
 use crate::baseline::Baseline;
 use crate::breach::Breach;
-use crate::report::{Detail, Found, Side, Unaligned};
+use crate::report::{Detail, Found, Glimpse, Side, Unaligned};
 use crate::scores::Scores;
 use crate::{Progress, Result, SampleSource};
 
@@ -99,6 +99,8 @@ pub struct Measurement {
     pub samples: Vec<f64>,
     pub unaligned: Vec<Unaligned>,
     pub scores: Scores,
+    /// For each output: its worst sample so far, that one's figure, and a view of it.
+    pub worst_views: BTreeMap<usize, (usize, f64, Glimpse)>,
 }
 
 impl Measurement {
@@ -117,9 +119,14 @@ impl Measurement {
     fn merge(&mut self, sample: Self, outputs: &[(Expected, Tensor)], before: &[(Expected, Tensor)]) {
         let rows = self.rows.iter_mut().chain(&mut self.steps);
         rows.zip(sample.rows.into_iter().chain(sample.steps)).for_each(|(total, row)| total.merge(row));
-        let mut worst = f64::INFINITY;
+        let (mut worst, is_final) = (f64::INFINITY, self.rows.iter().all(|row| row.is_final));
         for (at, (output, (expected, got))) in self.outputs.iter_mut().zip(outputs).enumerate() {
-            worst = worst.min(output.add(expected, got));
+            let figure = output.add(expected, got);
+            worst = worst.min(figure);
+            if is_final && self.worst_views.get(&at).is_none_or(|(_, least, _)| figure < *least) {
+                let view = Glimpse::of(output.kind(), output.channel_axis, &expected.tensor, got);
+                self.worst_views.extend(view.map(|view| (at, (self.samples.len(), figure, view))));
+            }
             before.get(at).into_iter().for_each(|(_, before)| output.add_previous(before, got));
         }
         if self.samples.is_empty() && self.rows.iter().any(|row| row.pair.found != Found::Lowering) {
@@ -323,6 +330,7 @@ pub fn measure(
             samples: Vec::new(),
             unaligned: alignment.unaligned.clone(),
             scores: Scores::default(),
+            worst_views: BTreeMap::new(),
         }
     };
     let mut all: Vec<Measurement> = stages.iter().map(begin).collect();

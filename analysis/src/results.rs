@@ -5,6 +5,7 @@ use crate::diagnose::{Diagnosis, Ranked};
 use crate::job::{Job, Purpose};
 use crate::lab::Measured;
 use crate::report::{Bisection, Comparison, JointFix, Report, SCHEMA};
+use crate::surroundings::add_surroundings;
 use crate::{AnalysisError, Result, gate};
 
 #[derive(Default)]
@@ -57,7 +58,7 @@ impl Results {
         job: &Job,
         mut comparison: Comparison,
         measured: Measured,
-        diagnosis: Diagnosis,
+        mut diagnosis: Diagnosis,
     ) -> Result<()> {
         let is_labelled = comparison.task.as_ref().is_some_and(|task| task.metric == "top1");
         if !is_labelled
@@ -67,6 +68,8 @@ impl Results {
             return Err(AnalysisError::no_classes());
         }
         comparison.worst_samples = measured.measurement.scores.worst_samples(job.inputs);
+        comparison.glimpses = measured.measurement.glimpses(&comparison.outputs, job.inputs);
+        add_surroundings(measured, diagnosis.findings.iter_mut().map(|own| &mut own.finding));
         match job.purpose {
             Purpose::Diff => {}
             Purpose::Gate => gate::take_fingerprints(&mut comparison, measured),

@@ -1,5 +1,7 @@
 //! Statistics of two tensors, which merge over chunks and samples.
 
+use std::collections::BTreeSet;
+
 use driftscope_graph::{CHUNK, Encoding, Tensor};
 use driftscope_reference::simd;
 use driftscope_targets::Extent;
@@ -105,6 +107,8 @@ pub struct Stats {
     clip_noise: f64,
     /// Signal and noise.
     channels: Vec<[f64; 2]>,
+    /// Those in which the candidate has an infinity or a NaN that is no mask.
+    nonfinite_channels: BTreeSet<usize>,
 }
 
 /// What is known of a tensor beyond its values.
@@ -131,7 +135,15 @@ impl Stats {
             if !(stats.noise + stats.baseline.energy).is_finite()
                 || (context.feeds_softmax && stats.baseline.min <= MASK_LEVEL)
             {
+                let is_mask = |a: f32, b: f32| context.feeds_softmax && a <= MASK_LEVEL && b <= HIDDEN_LEVEL;
+                let mut is_nonfinite = vec![false; channels];
+                for (at, (&a, &b)) in (start..).zip(left.iter().zip(&*right)) {
+                    if channels > 0 && !b.is_finite() && !is_mask(a, b) {
+                        is_nonfinite[at / run % channels] = true;
+                    }
+                }
                 stats = Self::without_specials(left.to_mut(), right.to_mut(), context.feeds_softmax);
+                stats.nonfinite_channels = (0..channels).filter(|&channel| is_nonfinite[channel]).collect();
             }
             if let Some(encoding) = context.encoding.filter(|encoding| encoding.is_per_tensor()) {
                 stats.count_clipped(&left, encoding);
@@ -213,6 +225,7 @@ impl Stats {
         (self.count, self.spoiled, self.zeroed) =
             (self.count + other.count, self.spoiled + other.spoiled, self.zeroed + other.zeroed);
         (self.masked, self.clipped) = (self.masked + other.masked, self.clipped + other.clipped);
+        self.nonfinite_channels.extend(&other.nonfinite_channels);
         self.channels.resize(self.channels.len().max(other.channels.len()), [0.0; 2]);
         self.channels
             .iter_mut()
@@ -251,8 +264,17 @@ impl Stats {
         (self.channels.len(), runs.map(|run| run.iter().map(db).fold(f64::INFINITY, f64::min)).collect())
     }
 
-    /// The index and SQNR of the worst channel among those that carry any signal.
+    /// Those of the same runs in which the candidate has an infinity or a NaN.
+    pub fn nonfinite_runs(&self, runs: usize) -> Vec<usize> {
+        let length = self.channels.len().div_ceil(runs).max(1);
+        BTreeSet::from_iter(self.nonfinite_channels.iter().map(|channel| channel / length)).into_iter().collect()
+    }
+
+    /// The index and SQNR of the first channel that is spoiled, or else of the worst that carries any signal.
     pub fn worst_channel(&self) -> Option<(usize, f64)> {
+        if let Some(&channel) = self.nonfinite_channels.first().filter(|_| self.spoiled > 0) {
+            return Some((channel, f64::NEG_INFINITY));
+        }
         let live = self.channels.iter().enumerate().filter(|(_, [signal, _])| *signal > 0.0);
         live.map(|(index, &[signal, noise])| (index, decibels(signal, noise))).min_by(|a, b| a.1.total_cmp(&b.1))
     }

@@ -57,7 +57,8 @@ pub struct OutputRow {
     matches: Matches,
     near_ties: u64,
     samples: usize,
-    channel_axis: Option<usize>,
+    /// Where the last sample has its classes, if it has any.
+    pub channel_axis: Option<usize>,
     /// The first sample in which the two sides' shapes differ, and those.
     misshapen: Option<(usize, [Vec<usize>; 2])>,
     scatter: Scatter,

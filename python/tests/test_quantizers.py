@@ -221,3 +221,18 @@ def test_a_recipe_reaches_both_of_xnnpacks_flows(rule, tmp_path):
     quantize_(model, driftscope.xnnpack.torchao_config(recipe, program), filter_fn=None)
     real = 10 * torch.log10(expected.square().sum() / (expected - model(x).detach()).square().sum())
     assert report.comparisons[-1].outputs[0].sqnr_db == pytest.approx(float(real), abs=0.5)
+
+
+@pytest.mark.parametrize("observer", ["min-max", "moving-average"])
+def test_ai_edge_quantizer_calibrates_by_the_recipes_observer(observer, tmp_path):
+    import driftscope.litert
+    import numpy as np
+    from driftscope._command import run
+
+    model, recipe, entries = Path(__file__).parents[2] / "fixtures/mobile/float.tflite", tmp_path / "r", tmp_path / "j"
+    recipe.write_text(f'version = 1\n[[rule]]\nobserver = "{observer}"\n')
+    run("export", model, "--target=litert:8a8w", f"--recipe={recipe}", f"--litert-recipe={entries}")
+    x = np.load(next((model.parent / "samples").iterdir()))
+    ranges = driftscope.litert.calibrate(model, entries, {"serving_default": [{"args_0": x}, {"args_0": 3 * x}]})
+    share = ranges["serving_default_args_0"]["max"].item() / x.max()
+    assert share == pytest.approx(3 if observer == "min-max" else 1.1)

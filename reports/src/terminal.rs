@@ -87,16 +87,21 @@ fn change_of_agreement([before, after]: [Number; 2]) -> String {
     format!("{} to {} agreement", percent(before.0), percent(after.0))
 }
 
+fn change_of_part(slice: [Number; 2]) -> String {
+    format!("the worst part from {}", change(slice, None))
+}
+
 pub(crate) fn trial(fix: &Fix) -> String {
     let effect = match (fix.sqnr_db_before, fix.sqnr_db_after) {
         _ if let Some(agreement) = fix.agreement => change_of_agreement(agreement),
-        _ if let Some(slice) = fix.slice_sqnr_db => format!("the worst part from {}", change(slice, None)),
+        _ if let Some(slice) = fix.slice_sqnr_db => change_of_part(slice),
         (Some(before), Some(after)) if fix.verified => change([before, after], fix.kl_before.zip(fix.kl_after)),
         _ => return "not verified".to_owned(),
     };
     let effect = effect + &fix.cost.as_ref().map(cost).unwrap_or_default();
     let Some(alone) = &fix.alone else { return format!("tried: {effect}") };
-    let own = alone.agreement.map_or_else(|| change(alone.sqnr_db, alone.kl.map(Into::into)), change_of_agreement);
+    let own = alone.agreement.map(change_of_agreement).or(alone.slice_sqnr_db.map(change_of_part));
+    let own = own.unwrap_or_else(|| change(alone.sqnr_db, alone.kl.map(Into::into)));
     format!("tried alone: {own}; with the other errors mended: {effect}")
 }
 
@@ -118,14 +123,10 @@ fn cost(cost: &Cost) -> String {
 
 pub(crate) fn joint_fix(fix: &JointFix) -> String {
     let shortfall = if fix.is_enough { "" } else { ", which is still damaged" };
-    format!(
-        "The rules for {} together: {}{shortfall}.",
-        fix.target,
-        fix.agreement.map_or_else(
-            || change([fix.sqnr_db_before, fix.sqnr_db_after], fix.kl_before.zip(fix.kl_after)),
-            change_of_agreement
-        )
-    )
+    let effect = fix.agreement.map(change_of_agreement).or(fix.slice_sqnr_db.map(change_of_part));
+    let effect =
+        effect.unwrap_or_else(|| change([fix.sqnr_db_before, fix.sqnr_db_after], fix.kl_before.zip(fix.kl_after)));
+    format!("The rules for {} together: {effect}{shortfall}.", fix.target)
 }
 
 fn checks(gate: &Gate, all: bool) -> String {

@@ -196,16 +196,15 @@ impl Flow {
 
     /// Says whose quantizer is predicted for this graph.
     pub fn note(&self, graph: &Graph) -> Option<String> {
-        let Source::Calibrated { tools: Tools { flow, title, caveat, .. }, .. } = &self.source else { return None };
+        let Source::Calibrated { tools: Tools { flow, title, .. }, .. } = &self.source else { return None };
         let is_own_format = graph.nodes().any(|(_, node)| node.origin.class == flow.reads);
         let stand_in =
             " That flow reads another format, so this model stands in for its own export, whose operators may differ.";
         Some(format!(
-            "{} follows {title} (--flow {}).{}{}",
+            "{} follows {title} (--flow {}).{}",
             self.target,
             flow.name,
-            if is_own_format { "" } else { stand_in },
-            caveat(graph)
+            if is_own_format { "" } else { stand_in }
         ))
     }
 }

@@ -3,7 +3,7 @@
 use driftscope_graph::{Class, Graph, NodeSet, Origin};
 use serde_json::{Value, json};
 
-use crate::change::{Grouping, Settings};
+use crate::change::{Grouping, ObserverKind, Settings};
 use crate::recipe::Recipe;
 use crate::settings::SettingsTable;
 use crate::target::Target;
@@ -11,6 +11,9 @@ use crate::vendors::Tools;
 use crate::vendors::litert::{LITERT, is_in_json_recipe};
 use crate::vendors::quantizer::is_among;
 use crate::{Result, TargetError};
+
+/// In the first entry, if the observer is min-max. The quantizer passes over it, and `driftscope.litert` reads it.
+pub const OBSERVER_KEY: &str = "driftscope_observer";
 
 /// It is matched against the names of all of an operator's results, each with a semicolon after it.
 fn pattern(origin: &Origin) -> String {
@@ -53,13 +56,24 @@ pub fn json_recipe(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Val
     let lost = recipe.rules.iter().position(is_lost).map(|at| format!("rule {}", at + 1));
     if let Some(lost) = lost.or((!recipe.scales.is_empty()).then(|| "searched scales".to_owned())) {
         return Err(TargetError::Unfit(format!(
-            "ai-edge-quantizer has no setting for {lost}; it takes `float`, `scheme`, `activation_bits`, `weight_bits` of 4 or 8, and `granularity` by tensor or channel"
+            "ai-edge-quantizer has no setting for {lost}; it takes `float`, `scheme`, `activation_bits`, `weight_bits` of 4 or 8, `granularity` by tensor or channel, and one `observer` for the whole model, min-max or a moving average"
         )));
     }
     let (table, mut seen) = (SettingsTable::new(graph, target, recipe), NodeSet::default());
-    let (default, layers) = (Settings::new(graph, target), operators().filter(|node| node.op.has_weights()));
+    let (mut default, layers) = (Settings::new(graph, target), operators().filter(|node| node.op.has_weights()));
     let layers = NodeSet::from_iter(layers.map(|node| node.origin.id));
+    let observer = operators().next().map_or(default.observer, |node| table.of(&node.origin).observer);
+    if let Some(other) = operators().find(|node| table.of(&node.origin).observer != observer) {
+        return Err(TargetError::Unfit(format!(
+            "ai-edge-quantizer has one observer for the whole model, and node `{}` has another than the first; set `observer` in a rule with no selectors",
+            other.origin.name
+        )));
+    }
+    default.observer = observer;
     let mut entries = vec![entry(".*", "*", &default, tools)];
+    if observer == ObserverKind::MinMax {
+        entries[0][OBSERVER_KEY] = json!("min-max");
+    }
     for origin in operators().map(|node| &node.origin).filter(|origin| seen.insert(origin.id)) {
         let mut own = table.of(origin).clone();
         // An operator that does not take the weights' settings would be left in float.

@@ -28,7 +28,7 @@ pub use change::{Change, Grouping, ObserverKind};
 pub use chips::{Chip, ChipRule, Consequence, Refusal, Sdk};
 pub use edit::{Cure, Edit};
 pub use flow::{Flow, float_baseline};
-pub use json_recipe::json_recipe;
+pub use json_recipe::{OBSERVER_KEY, json_recipe};
 pub use lowered::Lowered;
 pub use prepare::Replacement;
 pub use quantize::pairs::{has_own_encodings, named_by_producer};

@@ -138,7 +138,11 @@ impl Target {
     /// Whether it has the operators for what an edit asks.
     pub fn can_express(self, edit: &Edit) -> bool {
         match (edit, self.backend.vendor()) {
-            (Edit::Rule { change, .. }, Some(vendor)) => (vendor.arithmetic.can_express)(change),
+            (Edit::Rule { change, scope }, Some(vendor)) => {
+                let has_one_observer = vendor.flows.iter().all(|tools| tools.quantizer.has_one_observer);
+                (vendor.arithmetic.can_express)(change)
+                    && !(has_one_observer && scope.is_some() && change.observer.is_some())
+            }
             _ => true,
         }
     }

@@ -1,48 +1,17 @@
-"""The HTML report in a headless Chromium. DRIFTSCOPE names the binary, by default the debug build."""
+"""What the page shows."""
 
 import json
-import os
-import shutil
-import subprocess
+import re
 import zipfile
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[2]
-BINARY = os.environ.get("DRIFTSCOPE", ROOT / "target/debug/driftscope")
 FP16 = "diff models/llama-outlier.pt2 --target float:fp16 --target tosa:8a8w"
 HOSTILE = "</script><img src=x onerror=window.hacked=1>"
-
-
-def driftscope(line):
-    done = subprocess.run([BINARY, *line.split()], cwd=ROOT / "fixtures", capture_output=True, text=True)
-    assert done.returncode in (0, 1), done.stderr
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a command's page, which must log no error and ask for nothing."""
-    problems = []
-
-    def opened(line, fragment="", **options):
-        file, page = tmp_path / "report.html", browser.new_page(**options)
-        driftscope(f"{line} --html {file}")
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("pageerror", problems.append)
-        page.on("request", lambda request: request.url.startswith(file.as_uri()) or problems.append(request.url))
-        page.goto(file.as_uri() + fragment)
-        return page
-
-    yield opened
-    assert problems == []
+SAMPLES = "--inputs verdicts/samples"
 
 
 def column(page, index):
@@ -90,12 +59,6 @@ def test_searching_filtering_and_sorting_by_keyboard(visit):
     assert "linear" not in column(page, 3)
 
 
-def test_clicking_the_depth_chart_chooses_a_node(visit):
-    page = visit(FP16)
-    page.locator(".depth svg").first.click()
-    assert "#node=" in page.url
-
-
 def test_a_hostile_name_stays_text(visit, tmp_path):
     with zipfile.ZipFile(ROOT / "fixtures/models/normalise.pt2") as source:
         with zipfile.ZipFile(tmp_path / "named.pt2", "w") as copy:
@@ -108,7 +71,7 @@ def test_a_hostile_name_stays_text(visit, tmp_path):
     assert (page.locator("img").count(), page.evaluate("window.hacked")) == (0, None)
 
 
-def test_a_stored_report_gives_the_same_page(visit, tmp_path):
+def test_a_stored_report_gives_the_same_page(visit, driftscope, tmp_path):
     driftscope(f"{FP16} --json {tmp_path}/report.json --html {tmp_path}/first.html")
     visit(f"report {tmp_path}/report.json")
     assert (tmp_path / "first.html").read_bytes() == (tmp_path / "report.html").read_bytes()
@@ -121,7 +84,7 @@ def test_decode_marks_the_difference_and_maps_the_caches(visit):
     assert (page.locator("#decode mark").count(), page.locator("#decode svg").count()) == (1, 3)
 
 
-def test_the_gate_and_bisect_have_their_sections(visit, tmp_path):
+def test_the_gate_and_bisect_have_their_sections(visit, driftscope, tmp_path):
     gate = f"gate models/cnn.pt2 --target tosa:8a8w --baseline {tmp_path}/good.json"
     (tmp_path / "recipe.toml").write_text("version = 1\n[[rule]]\nweight_bits = 4\n")
     driftscope(f"{gate} --update")
@@ -129,3 +92,82 @@ def test_the_gate_and_bisect_have_their_sections(visit, tmp_path):
     assert "The gate fails" in page.inner_text("h1")
     assert "worse" in page.inner_text("#gate")
     assert visit("bisect models/gated.pt2 models/gated-twice-wrong.pt2").locator("#bisection li").count() == 2
+
+
+def test_a_tuned_recipe_can_be_copied_and_saved(visit, tmp_path):
+    recipe = tmp_path / "tuned.toml"
+    page = visit(f"tune models/cnn.pt2 --target tosa:8a8w --calibrate models/cnn-samples --min-sqnr 40 --out {recipe}")
+    assert "[[rule]]" in recipe.read_text()
+    assert page.text_content("#tuned") == recipe.read_text()
+    expect(page.locator("#tuning button")).to_have_text("Copy")
+    with page.expect_download() as saved:
+        page.get_by_role("link", name="Save it").click()
+    assert saved.value.path().read_text() == recipe.read_text()
+
+
+def test_the_headline_of_a_bisection_names_its_nodes(visit):
+    page = visit("bisect models/gated.pt2 models/gated-twice-wrong.pt2")
+    assert page.locator("h1 a").all_inner_texts() == page.locator("#bisection li a").all_inner_texts()
+    assert "2 nodes together" in page.inner_text("header")
+
+
+def test_the_shares_of_noise_are_not_zero(visit):
+    page = visit("diff models/cnn.pt2 --target tosa:16a8w --inputs models/cnn-samples --min-sqnr 70")
+    card = page.locator(".finding:has-text('Many small errors')").first
+    shares = [int(share) for share in re.findall(r"(\d+)%", card.locator(".bars").first.text_content())]
+    assert min(shares) > 0
+    assert 50 < sum(shares) <= 103
+    assert "(0%)" not in card.text_content()
+
+
+def test_channels_with_infinities_are_marked(visit):
+    page = visit("diff models/llama-outlier.pt2 --target float:fp16", "#node=mul_12")
+    assert 0 < page.locator("#node .nonfinite").count() < 4
+    assert "marks an infinity" in page.inner_text("#node")
+
+
+def test_the_figures_are_the_terminals(visit, driftscope):
+    line = "diff models/llama-outlier.pt2 --target tosa:8a8w --no-diagnose"
+    table = driftscope(f"{line} --all").split("\ntosa:8a8w against")[1]
+    printed = {row.split()[0]: row.split() for row in table.splitlines() if row[:1].strip()}
+    page = visit(line, "#rows=1000")
+    rows = page.eval_on_selector_all("#rows tbody tr", "rows => rows.map(row => [...row.cells].map(c => c.innerText))")
+    assert len(rows) > 100
+    for row in rows:
+        remaining = iter(printed[row[1]])
+        assert all(figure in remaining for figure in row[4:9]), row
+
+
+def test_the_fix_of_a_ruined_slice_shows_that_slice(visit):
+    page = visit(f"diff verdicts/heads.pt2 verdicts/one-score.pt2 {SAMPLES}")
+    effect = page.locator("#finding-1 figure:has-text('worst part')")
+    before, after = effect.locator("b").all_inner_texts()
+    assert f"the worst part from {before} to {after}" in page.inner_text("#finding-1")
+    assert float(before.split()[0]) < 40
+
+
+def test_both_graphs_are_drawn_with_the_difference_and_the_way_to_the_output(visit):
+    page = visit("diff models/gated.pt2 models/gated-twice-wrong.pt2")
+    sides = page.locator("#finding-1 .sides > div")
+    assert [side.locator(".fault mark").count() for side in sides.all()] == [1, 1]
+    assert len(set(sides.locator("mark").all_inner_texts())) == 2
+    left, right = (side.bounding_box() for side in sides.all())
+    assert (left["y"], left["x"] + left["width"] <= right["x"]) == (right["y"], True)
+    way = page.locator("#finding-1 .path a").all_inner_texts()
+    assert [way[0], way[-1]] == [page.inner_text("h1 a"), page.inner_text(".output code")]
+
+
+def test_a_fix_has_its_cost(visit):
+    page = visit("diff models/llama-outlier.pt2 --target float:fp16")
+    assert "6 nodes off the chip" in page.inner_text("#finding-1 .cost")
+
+
+@pytest.mark.parametrize(
+    ("line", "drawing"),
+    [
+        ("diff models/llama-outlier.pt2 --target float:fp16", "table.classes"),
+        (f"diff verdicts/heads.pt2 verdicts/next-id.pt2 {SAMPLES}", "table mark"),
+    ],
+)
+def test_an_output_is_shown_in_its_own_kind(visit, line, drawing):
+    assert visit(line).locator(".output:has-text('damaged')").locator(drawing).count() > 0

@@ -39,7 +39,8 @@ impl Call<'_> {
     }
 
     /// The logits of the real tokens, each as a vector with its position. Some graphs give only the last one's.
-    pub fn logits(&self, output: &Tensor) -> Vec<(usize, Tensor)> {
+    pub fn logits(&self, outputs: &[Tensor]) -> Vec<(usize, Tensor)> {
+        let Some(output) = self.phase.ports.logits.map(|at| &outputs[at]) else { return Vec::new() };
         let classes = output.shape().last().copied().unwrap_or(1).max(1);
         let row = |at: usize| output.strided(&[classes], &[1], at * classes).ok().map(|row| row.cast(DType::F32));
         match output.len() / classes {
@@ -65,6 +66,11 @@ pub struct Driver<'a> {
 pub type Execute<'e, 'a> = &'e mut dyn FnMut(&mut Call<'a>) -> Result<Vec<Tensor>>;
 
 impl<'a> Driver<'a> {
+    /// Which of the decode graph's outputs they are. `decode` refuses a graph with none.
+    pub fn logits(&self) -> usize {
+        self.decode.ports.logits.unwrap_or_default()
+    }
+
     /// For each of a phase's caches, the decode graph's that it is: by name, or else by order.
     fn places(&self, phase: &Phase) -> Vec<Option<usize>> {
         let name = |phase: &'_ Phase, cache: &Cache| {
@@ -102,7 +108,6 @@ impl<'a> Driver<'a> {
         execute: Execute<'_, 'a>,
     ) -> Result<()> {
         let phase = if is_prompt { self.prefill } else { self.decode };
-        let (places, chunk) = (self.places(phase), if is_prompt { phase.capacity().1 } else { 1 });
         if positions.end > phase.context() {
             return Err(AnalysisError::Mismatch(format!(
                 "{} takes {} tokens at most, and there are {}",
@@ -111,6 +116,12 @@ impl<'a> Driver<'a> {
                 positions.end
             )));
         }
+        // A runner gets the prompt's last logits from the decode graph, if the prefill has none.
+        if is_prompt && phase.ports.logits.is_none() && self.decode.ports.logits.is_some() && !positions.is_empty() {
+            let last = positions.end - 1;
+            self.fill(phase, tokens, positions.start..last, is_prompt, memory, execute)?;
+            return self.fill(self.decode, tokens, last..positions.end, is_prompt, memory, execute);
+        }
         // Padding would pass through a recurrent state, so what does not fill a prefill goes a token at a time.
         let spare = positions.len() % phase.capacity().0;
         if is_prompt && spare > 0 && !self.decode.mixers.is_empty() && self.decode.capacity().0 == 1 {
@@ -118,6 +129,20 @@ impl<'a> Driver<'a> {
             self.feed(tokens, positions.start..whole, true, memory, execute)?;
             return Self { prefill: self.decode, ..*self }.feed(tokens, whole..positions.end, true, memory, execute);
         }
+        self.fill(phase, tokens, positions, is_prompt, memory, execute)
+    }
+
+    /// The same through one graph.
+    fn fill(
+        &self,
+        phase: &'a Phase,
+        tokens: &[i64],
+        positions: Range<usize>,
+        is_prompt: bool,
+        memory: &mut Memory,
+        execute: Execute<'_, 'a>,
+    ) -> Result<()> {
+        let (places, chunk) = (self.places(phase), if is_prompt { phase.capacity().1 } else { 1 });
         memory.caches.resize(self.decode.ports.caches.len(), None);
         for start in positions.clone().step_by(chunk) {
             let mut call = phase.call(

@@ -54,10 +54,10 @@ fn saved(folder: &BTreeMap<String, DumpedTensor>, call: &Call, outputs: &[Tensor
     };
     let inputs = graph.inputs.iter().enumerate().filter(|(_, input)| !is_buffer(&input.name));
     let output = |(at, output): (usize, &driftscope_graph::Output)| {
-        let names = [&*output.name, &format!("output_{at}"), if at == logits { "logits" } else { &output.name }];
+        let names = [&*output.name, &format!("output_{at}"), if Some(at) == logits { "logits" } else { &output.name }];
         Some((
             at,
-            read(folder, &names, &outputs[at]).filter(|tensor| at != logits || tensor.len() == outputs[at].len())?,
+            read(folder, &names, &outputs[at]).filter(|tensor| Some(at) != logits || tensor.len() == outputs[at].len())?,
         ))
     };
     Saved {
@@ -120,7 +120,7 @@ impl Session<'_> {
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
             recording.adjust(call);
             let mut outputs = call.run()?;
-            for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
+            for (position, own) in call.logits(&outputs) {
                 let Some((got, right)) = dumped.get(&position).zip(self.truth.logits.get(&position)) else { continue };
                 let [to_truth, to_graphs] = [right, &own].map(|other| compare_output(other, got).sqnr_db());
                 let is_like = to_graphs > to_truth + LIKE_GRAPHS_DB;
@@ -140,7 +140,7 @@ impl Session<'_> {
         let (run, pass) = session.measure(&recording, Role::Artifact, results)?;
         let (judgement, mut dumped) = (session.judgement(&pass.logits), pass.logits.clone());
         let has_logits = |position: usize| {
-            recording.saved.get(&position).is_some_and(|own| own.outputs.contains_key(&self.driver.decode.ports.logits))
+            recording.saved.get(&position).is_some_and(|own| own.outputs.contains_key(&self.driver.logits()))
         };
         dumped.retain(|&position, _| position >= self.prompt_len && has_logits(position));
         if dumped.len() < self.tokens.len() - self.prompt_len {

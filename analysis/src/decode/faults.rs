@@ -131,7 +131,7 @@ impl Session<'_> {
                 }
             }
             let mut outputs = run.outputs()?;
-            logits.extend(call.logits(&outputs[call.phase.ports.logits]));
+            logits.extend(call.logits(&outputs));
             recording.adjust_outputs(call, &mut outputs);
             before = Some((call.clone(), outputs.clone()));
             self.job.progress.advance();

@@ -29,7 +29,7 @@ pub struct CachePair {
 impl Session<'_> {
     /// An output of logits, with no position yet.
     pub(super) fn logits_row(&self, name: &str) -> OutputRow {
-        let value = self.driver.decode.graph().outputs[self.driver.decode.ports.logits].value;
+        let value = self.driver.decode.graph().outputs[self.driver.logits()].value;
         OutputRow::new(name, value, Meaning::of_kind(OutputKind::Logits), self.limits)
     }
 
@@ -190,6 +190,7 @@ impl Session<'_> {
             role,
             flow: None,
             previous: None,
+            glimpses: Vec::new(),
             outputs: self.outputs(logits).iter().map(|output| output.report(&|_| "the steps".to_owned())).collect(),
             task: None,
             worst_samples: Vec::new(),

@@ -54,7 +54,7 @@ pub fn by_driver(driver: Driver, prompt: &[i64], steps: usize, vocabulary: &dyn 
             &mut memory,
             &mut |call: &mut Call| {
                 let outputs = call.phase.program.run(&call.inputs)?;
-                last = call.logits(&outputs[call.phase.ports.logits]).pop();
+                last = call.logits(&outputs).pop();
                 Ok(outputs)
             },
         )?;

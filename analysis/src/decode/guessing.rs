@@ -60,7 +60,7 @@ impl Subject<Option<Twist>> for Twisting<'_> {
                 let twisted = twist.as_ref().and_then(|twist| twist.outputs(self.session, call));
                 has_applied |= twisted.is_some();
                 let outputs = twisted.map_or_else(|| call.run(), Ok)?;
-                logits.extend(call.logits(&outputs[call.phase.ports.logits]));
+                logits.extend(call.logits(&outputs));
                 Ok(outputs)
             };
             let (end, (start, memory)) = (self.positions.last().map_or(0, |last| last + 1), self.start);
@@ -208,7 +208,7 @@ impl Session<'_> {
         let mut steps = Vec::new();
         self.driver.drive(self.tokens, self.prompt_len, &mut |call| {
             let outputs = call.run()?;
-            for (position, own) in call.logits(&outputs[call.phase.ports.logits]) {
+            for (position, own) in call.logits(&outputs) {
                 steps.extend(dumped.get(&position).map(|got| (position, compare_output(got, &own).sqnr_db())));
             }
             Ok(outputs)

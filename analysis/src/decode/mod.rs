@@ -173,7 +173,7 @@ impl<'a> Session<'a> {
             recording.adjust(call);
             let mut outputs = call.run()?;
             recording.adjust_outputs(call, &mut outputs);
-            logits.extend(call.logits(&outputs[call.phase.ports.logits]));
+            logits.extend(call.logits(&outputs));
             last = Some(call.clone());
             self.job.progress.advance();
             Ok(outputs)
@@ -183,11 +183,11 @@ impl<'a> Session<'a> {
 
     /// Damage that nothing was found for.
     fn unexplained(&self, label: &str, judgement: Judgement, reason: &str) -> Ranked {
-        let (graph, phase) = (self.driver.decode.graph(), self.driver.decode);
+        let graph = self.driver.decode.graph();
         let summary =
             format!("The logits have only {:.1} dB, and no fault of a cache was found. {reason}", judgement.sqnr_db);
         let kind = if self.float_type.is_some() { Kind::OpMismatch } else { Kind::Noise };
-        let suspect = Suspect::new(kind, vec![graph[graph.outputs[phase.ports.logits].value].origin.clone()], summary)
+        let suspect = Suspect::new(kind, vec![graph[graph.outputs[self.driver.logits()].value].origin.clone()], summary)
             .ranked_at(judgement.margin);
         let advice = Remedy::advice("Compare a single step with `diff`, which looks at every node.");
         suspect.remedy(advice).judged(Verdict::Guilty).into_finding(label)
@@ -304,6 +304,11 @@ pub fn decode(given: &DecodeJob) -> Result<Report> {
     // The truth is run as it should be, whatever habits the user's runner has.
     let whole = given.reference.or(given.prefill).unwrap_or(Model { label: job.name, graph: job.graph });
     let whole = Phase::new(whole.label, whole.graph, &io.roles_only(), &sources)?;
+    for (phase, advice) in [(&decode, "give the decode graph as --decode"), (&whole, "give a --reference that has")] {
+        if phase.ports.logits.is_none() {
+            return Err(AnalysisError::Mismatch(format!("{} has no logits; {advice}", phase.label)));
+        }
+    }
     if whole.capacity().1 == 1 {
         if job.targets.is_empty() && given.dump.is_none() {
             return Err(AnalysisError::Mismatch(format!(

@@ -1,7 +1,7 @@
 //! Infers what each input and output of a language model's graph is for.
 
 use driftscope_graph::op::Unary;
-use driftscope_graph::{Class, DType, Graph, Op, ValueId};
+use driftscope_graph::{Class, DType, Graph, Op, Output, ValueId};
 use driftscope_measures::{Roles, is_logits};
 
 use super::io::{Io, Role, Update, template};
@@ -35,7 +35,8 @@ pub struct Ports {
     pub roles: Vec<Role>,
     /// The input with the tokens or their embeddings.
     pub tokens: usize,
-    pub logits: usize,
+    /// A prefill graph may have none, and only fill the caches.
+    pub logits: Option<usize>,
     pub caches: Vec<Cache>,
     /// The outputs that no token changes, such as the keys and values of a cross-attention.
     pub steady: Vec<usize>,
@@ -291,13 +292,14 @@ impl Ports {
         };
         let logits = named(&|name| io.logits.as_deref() == Some(name))
             .or(named(&|name| has_word(name, &["logit"])))
-            .or_else(from_layer)
-            .unwrap_or(0);
-        let vocabulary = graph.outputs.get(logits).and_then(|output| *graph[output.value].dims.as_ref()?.last()?);
+            .or_else(from_layer);
+        let is_cache = |output: &Output| graph.inputs.iter().any(|input| stem(&input.name) == stem(&output.name));
+        let logits = logits.or((!graph.outputs.iter().all(is_cache)).then_some(0));
+        let vocabulary = logits.and_then(|at| graph.outputs.get(at)).and_then(|output| *graph[output.value].dims.as_ref()?.last()?);
         let roles: Vec<Option<Role>> = (0..graph.inputs.len()).map(|index| clues.role(index, vocabulary)).collect();
         let having = |role: Role| (0..roles.len()).filter(|&index| roles[index] == Some(role)).collect::<Vec<_>>();
         let (inputs, outputs): (_, Vec<usize>) =
-            (having(Role::Cache), (0..graph.outputs.len()).filter(|&output| output != logits).collect());
+            (having(Role::Cache), (0..graph.outputs.len()).filter(|&output| Some(output) != logits).collect());
         let tokens = [having(Role::Tokens), having(Role::Embeddings)].concat();
         let follows = tokens.first().map(|&input| following(graph, graph.inputs[input].value));
         let is_steady = |output: &usize| follows.as_ref().is_some_and(|all| !all[graph.outputs[*output].value.index()]);
@@ -384,6 +386,7 @@ impl Ports {
             let more = if inputs.len() > 1 { format!(" and {} more", inputs.len() - 1) } else { String::new() };
             parts.extend(inputs.first().map(|&first| format!("`{}`{more} {words}", graph.inputs[first].name)));
         }
-        format!("{label}: {}; logits `{}`.", parts.join("; "), graph.outputs[self.logits].name)
+        parts.push(self.logits.map_or("no logits".to_owned(), |at| format!("logits `{}`", graph.outputs[at].name)));
+        format!("{label}: {}.", parts.join("; "))
     }
 }

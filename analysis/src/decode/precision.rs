@@ -91,7 +91,7 @@ impl Session<'_> {
         // The decode graph's refusals come first, and the prefill graph's only if they are of another kind.
         let mut findings = refused.swap_remove(0);
         if judgement.is_damaged() && !in_float.is_damaged() {
-            let (graph, mut inner) = (decode.graph().with_only_output(decode.ports.logits), Results::default());
+            let (graph, mut inner) = (decode.graph().with_only_output(self.driver.logits()), Results::default());
             let samples: Samples =
                 steps[1].iter().rev().step_by(steps[1].len().div_ceil(DIAGNOSED_STEPS).max(1)).cloned().collect();
             diff(

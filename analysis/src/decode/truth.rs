@@ -126,7 +126,7 @@ pub fn logits(
     let (driver, mut logits) = (Driver { prefill: phase, decode: phase, io }, Logits::new());
     driver.feed(tokens, 0..tokens.len(), true, &mut Memory::default(), &mut |call| {
         let outputs = run(call)?;
-        logits.extend(call.logits(&outputs[phase.ports.logits]));
+        logits.extend(call.logits(&outputs));
         Ok(outputs)
     })?;
     Ok(logits)

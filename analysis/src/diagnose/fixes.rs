@@ -4,7 +4,7 @@ use driftscope_graph::NodeSet;
 use driftscope_measures::judgement::{Judgement, gain};
 use driftscope_targets::Edit;
 
-use super::suspect::{Action, Remedy, Suspect, Verdict};
+use super::suspect::{Action, Remedy, Suspect, Verdict, ruined_part};
 use super::{CLEAR_GAIN_DB, Inquest, SAFE_MARGIN_DB};
 use crate::Number;
 use crate::lab::{Experiment, Lab};
@@ -125,6 +125,7 @@ impl Inquest<'_> {
         Some(Alone {
             sqnr_db: [before.sqnr_db, after.sqnr_db].map(Number),
             agreement: both(before.agreement, after.agreement),
+            slice_sqnr_db: ruined_part(before, after),
             kl: both(before.kl, after.kl),
         })
     }
@@ -234,6 +235,7 @@ impl Inquest<'_> {
             sqnr_db_before: Number(before.sqnr_db),
             sqnr_db_after: Number(after.sqnr_db),
             agreement: before.agreement.zip(after.agreement).map(|both| <[f64; 2]>::from(both).map(Number)),
+            slice_sqnr_db: ruined_part(before, after),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
             is_enough,

@@ -20,6 +20,8 @@ const DEEPEST_PATH: usize = 7;
 const NAMED_MODULES: usize = 3;
 /// Nor is one measured then that has less than an eighth of the largest one's share.
 const SLIGHT_SHARE_DB: f64 = 9.0;
+/// A module with less of the error is not named.
+const NAMED_SHARE: f64 = 0.05;
 /// Keeps the power of a ruined output finite.
 const LEAST_MARGIN_DB: f64 = -100.0;
 
@@ -61,6 +63,8 @@ fn shares(lab: &Lab, inexact: &Nodes, exact: &NodeSet) -> Vec<(String, Number)> 
         ranked.iter().zip(measured).filter_map(|(&(at, _), alone)| Some((at, power(alone?.margin)))).collect();
     powers.sort_by(|a, b| b.1.total_cmp(&a.1));
     let total = powers.iter().map(|(_, power)| power).sum::<f64>().max(least_total);
+    // What would be shown as 0% is no share.
+    powers.retain(|(_, power)| power / total >= 0.01);
     powers.into_iter().map(|(at, power)| (modules[at].clone(), Number(power / total))).collect()
 }
 
@@ -80,8 +84,9 @@ impl Inquest<'_> {
         let exact = self.guilty();
         let inexact: Nodes = self.examiner.groups(&exact).into_iter().flatten().collect();
         let shares = shares(lab, &inexact, &exact);
-        let named = shares.iter().filter(|(module, _)| !module.is_empty()).take(NAMED_MODULES);
-        let named: Vec<String> = named.map(|(module, share)| format!("{module} ({:.0}%)", 100.0 * share.0)).collect();
+        let named = shares.iter().filter(|(_, share)| share.0 >= NAMED_SHARE).take(NAMED_MODULES);
+        let place = |module: &str| if module.is_empty() { "the model's own code".to_owned() } else { module.to_owned() };
+        let named = Vec::from_iter(named.map(|(module, share)| format!("{} ({:.0}%)", place(module), 100.0 * share.0)));
         let largest = if named.is_empty() { String::new() } else { format!(", the largest in {}", named.join(", ")) };
         let summary = |complaint: String| {
             let opening = match exact.is_empty() {

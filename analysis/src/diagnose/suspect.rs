@@ -115,6 +115,12 @@ impl Remedy {
     }
 }
 
+/// The worst part before and after a fix, if the damage is in a part.
+pub fn ruined_part(before: Judgement, after: Judgement) -> Option<[Number; 2]> {
+    let part_db = before.part_db.filter(|&part_db| part_db < before.sqnr_db - RUINED_SLICE_DB)?;
+    Some([part_db, after.part_db.unwrap_or(after.sqnr_db)].map(Number))
+}
+
 impl Fix {
     pub(crate) fn tried(fix: Self, before: Judgement, after: Judgement) -> Self {
         let both = |before: Option<f64>, after: Option<f64>| Some([before?, after?].map(Number));
@@ -123,8 +129,7 @@ impl Fix {
             sqnr_db_before: Some(Number(before.sqnr_db)),
             sqnr_db_after: Some(Number(after.sqnr_db)),
             agreement: both(before.agreement, after.agreement),
-            slice_sqnr_db: both(before.part_db, after.part_db.or(Some(after.sqnr_db)))
-                .filter(|_| before.part_db < Some(before.sqnr_db - RUINED_SLICE_DB)),
+            slice_sqnr_db: ruined_part(before, after),
             kl_before: before.kl.map(Number),
             kl_after: after.kl.map(Number),
             ..fix
@@ -335,6 +340,7 @@ impl Suspect {
             summary: self.summary,
             evidence: self.evidence,
             difference: self.difference,
+            surroundings: None,
             fix: self.fix.or(untried).unwrap_or_default(),
         };
         Ranked { finding, margin: self.margin, edit: self.edit }

@@ -79,16 +79,15 @@ fn to_five_places(figure: Number) -> Number {
     Number((figure.0 * 1e5).round() / 1e5)
 }
 
-/// A second artifact or a dump is known by its role alone, since files are renamed.
-pub(super) fn key(comparison: &Comparison) -> String {
-    match comparison.role {
-        Role::Artifact => "artifact".to_owned(),
-        Role::Decode => "decode".to_owned(),
-        role => format!(
-            "{} {}",
-            format!("{role:?}").to_lowercase(),
-            comparison.target.as_ref().unwrap_or(&comparison.candidate)
-        ),
+impl Comparison {
+    /// What a gate calls it. A second artifact or a dump is known by its role alone, since files are renamed.
+    #[doc(hidden)]
+    pub fn key(&self) -> String {
+        match self.role {
+            Role::Artifact => "artifact".to_owned(),
+            Role::Decode => "decode".to_owned(),
+            role => format!("{} {}", format!("{role:?}").to_lowercase(), self.target.as_ref().unwrap_or(&self.candidate)),
+        }
     }
 }
 
@@ -107,7 +106,7 @@ impl KnownError {
         let Finding { kind, module, op, node, .. } = finding.clone();
         Self {
             kind,
-            comparison: own.map_or(finding.target.clone(), key),
+            comparison: own.map_or(finding.target.clone(), Comparison::key),
             module,
             op,
             node,
@@ -143,7 +142,7 @@ impl GateBaseline {
                 damage: output.damage.clone(),
             });
             Stored {
-                key: key(comparison),
+                key: comparison.key(),
                 outputs: outputs.collect(),
                 layers: comparison.tensors.iter().filter_map(layer).collect(),
             }

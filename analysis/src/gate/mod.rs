@@ -7,7 +7,7 @@ mod tolerances;
 use similar::{Algorithm, DiffOp, capture_diff_slices};
 
 pub use self::baseline::GateBaseline;
-use self::baseline::{KnownError, Layer, OutputFigures, Stored, key};
+use self::baseline::{KnownError, Layer, OutputFigures, Stored};
 pub(crate) use self::fingerprint::take_fingerprints;
 pub use self::tolerances::Tolerances;
 use crate::report::{Check, Gate, Kind, Movement, Report, Severity};
@@ -199,7 +199,7 @@ impl Gate {
         {
             let message =
                 format!("{}, from the baseline model's {}.", percent(task.candidate.0), percent(task.baseline.0));
-            gate.check(&key(own), "accuracy", task.is_within(), message);
+            gate.check(&own.key(), "accuracy", task.is_within(), message);
         }
         // Each known error excuses one finding, and first the one at its own node.
         let errors = report.findings.iter().filter(|finding| finding.severity == Severity::Error);

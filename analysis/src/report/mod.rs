@@ -2,6 +2,7 @@
 
 mod decode;
 mod sections;
+mod views;
 
 use std::collections::BTreeMap;
 
@@ -15,6 +16,7 @@ pub use self::sections::{
     BisectedNode, Bisection, Check, FileHash, Gate, JointFix, Movement, Outliers, Provenance, Tried, Tuning,
     WorstSample,
 };
+pub use self::views::{Glimpse, GlimpseForm, GraphStep, Surroundings};
 use crate::Number;
 
 pub const SCHEMA: u32 = 1;
@@ -80,6 +82,9 @@ pub struct Comparison {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub previous: Option<String>,
     pub outputs: Vec<Output>,
+    /// Only in a candidate's last stage, for its worst few outputs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub glimpses: Vec<Glimpse>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
     /// Only in a candidate's last stage. Those whose answer is lost come first.
@@ -177,6 +182,9 @@ pub struct Detail {
     pub channels: usize,
     /// In whole dB from -99 to 199, for each channel, or the worst of each of 32 runs of them.
     pub channel_sqnr_db: Vec<i32>,
+    /// The places in that list at which the candidate has an infinity or a NaN.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nonfinite_channels: Vec<usize>,
     /// The elements with the largest errors.
     pub worst: Vec<Element>,
 }
@@ -303,6 +311,8 @@ pub struct Finding {
     /// How a second artifact or a dump differs from the baseline, where that was found.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub difference: Option<Difference>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub surroundings: Option<Surroundings>,
     pub fix: Fix,
 }
 
@@ -444,6 +454,9 @@ pub struct Alone {
     /// If it is ids or a mask.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agreement: Option<[Number; 2]>,
+    /// The same for its worst slice or other part, if the damage is in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice_sqnr_db: Option<[Number; 2]>,
     /// If it is logits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl: Option<[Number; 2]>,

@@ -15,6 +15,9 @@ pub struct JointFix {
     /// Both of its agreements, if it is ids or a mask.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agreement: Option<[Number; 2]>,
+    /// The same for its worst slice or other part, if the damage is in one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice_sqnr_db: Option<[Number; 2]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kl_before: Option<Number>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -153,6 +156,9 @@ pub struct Tuning {
     /// The index in `curve` of the recipe that was written.
     pub chosen: usize,
     pub outliers: Vec<Outliers>,
+    /// The text of the recipe that was written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
 }
 
 /// A recipe, and its worst output on the samples that were held back.

@@ -485,6 +485,7 @@ fn search(
         curve,
         chosen,
         outliers,
+        recipe: None,
     };
     let [mean_weight_bits, mean_activation_bits] = [score.bits, score.activation_bits].map(|bits| Some(Number(bits)));
     Ok(Report { tune: Some(tune), mean_weight_bits, mean_activation_bits, ..results.report(&last) })

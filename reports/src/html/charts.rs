@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use driftscope_analysis::Number;
 use maud::{Markup, PreEscaped, html};
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
+
+use crate::terminal::decibels;
 
 /// Stand-ins that `page.css` maps to each theme's colours.
 #[derive(Clone, Copy)]
@@ -31,9 +34,17 @@ impl Ink {
     }
 }
 
-/// How bad an SQNR is, from 0 to 5. `explorer.js` has the same steps.
+/// How bad an SQNR is, from 0 to 5. `data.js` has the same steps.
 pub fn heat(sqnr_db: f64) -> usize {
     [45.0, 35.0, 25.0, 15.0, 6.0].into_iter().filter(|&step| sqnr_db < step || sqnr_db.is_nan()).count()
+}
+
+pub fn chip(sqnr_db: Number) -> Markup {
+    html! { span class={ "chip heat" (heat(sqnr_db.0)) } { (decibels(sqnr_db)) } }
+}
+
+pub fn in_decibels(sqnr_db: Number) -> String {
+    format!("{} dB", decibels(sqnr_db)).replace("exact dB", "exact")
 }
 
 pub type Point = (f64, f64);
@@ -47,6 +58,8 @@ pub enum Mark {
     Level(f64, String),
     Upright(f64, String),
     Label(Point, String),
+    /// Not drawn: the points that a click can choose, each with its stage and its row there.
+    Tensors(Vec<(Point, [usize; 2])>),
 }
 
 pub struct Axis {
@@ -94,7 +107,7 @@ impl Axis {
     }
 }
 
-/// The room beside the plot. `explorer.js` reads it, to find the node under a click.
+/// The room beside the plot.
 const LEFT: u32 = 72;
 const MARGIN: u32 = 8;
 const RIGHT: u32 = 22;
@@ -133,12 +146,13 @@ fn draw(plot: &mut Plot, mark: &Mark, x: &Axis, y: &Axis) -> Option<()> {
             plot.draw_series([text((*at, y.range.end), label, Ink::Alarm)])
         }
         Mark::Label(at, label) => plot.draw_series([text(*at, label, Ink::Text)]),
+        Mark::Tensors(_) => return Some(()),
     };
     drawn.ok().map(drop)
 }
 
 pub fn chart(title: &str, size: (u32, u32), x: &Axis, y: &Axis, marks: &[Mark]) -> Markup {
-    let mut svg = String::new();
+    let (mut svg, mut picks) = (String::new(), Vec::new());
     let mut render = || {
         let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         let mut builder = ChartBuilder::on(&area);
@@ -149,15 +163,37 @@ pub fn chart(title: &str, size: (u32, u32), x: &Axis, y: &Axis, marks: &[Mark]) 
         mesh.x_labels(size.0 as usize / 70).y_labels(6).x_label_formatter(&x.label).y_label_formatter(&y.label);
         mesh.x_desc(x.title).y_desc(y.title).label_style(("sans-serif", 14)).draw().ok()?;
         marks.iter().try_for_each(|mark| draw(&mut plot, mark, x, y))?;
+        for mark in marks {
+            if let Mark::Tensors(points) = mark {
+                let pixel = |(across, up): Point| plot.backend_coord(&(x.held(across), y.held(up)));
+                picks.extend(points.iter().map(|&(point, tensor)| (pixel(point), tensor)));
+            }
+        }
         area.present().ok()
     };
     let is_drawn = render().is_some();
     html! {
-        figure data-plot={ (LEFT + MARGIN) " " (size.0 - RIGHT) " " (size.0) } {
+        figure.broad[size.0 > NARROW.0] data-tensors=[(!picks.is_empty()).then(|| serde_json::json!(picks).to_string())] {
             figcaption { (title) }
-            @if is_drawn { div role="img" aria-label=(title) { (PreEscaped(svg.replace(" xmlns=\"http://www.w3.org/2000/svg\"", ""))) } }
+            @if is_drawn {
+                .sideways role="img" aria-label=(title) tabindex=[(size.0 > NARROW.0).then_some(0)] {
+                    (PreEscaped(svg.replace(" xmlns=\"http://www.w3.org/2000/svg\"", "")))
+                }
+            }
         }
     }
+}
+
+pub struct Bar {
+    pub label: String,
+    /// Of the width.
+    pub share: f64,
+    pub class: &'static str,
+    pub figure: String,
+}
+
+pub fn bars(title: &str, rows: &[Bar]) -> Markup {
+    html! { figure { figcaption { (title) } .bars { @for row in rows { span { (row.label) } (bar(row.share, row.class)) b { (row.figure) } } } } }
 }
 
 /// A bar that fills `share` of its width.

@@ -1,10 +1,11 @@
 //! The sections that only some commands give.
 
-use driftscope_analysis::report::{Bisection, Decode, DecodeRun, Gate, Generated, Provenance, Report, Tuning};
+use driftscope_analysis::report::{Decode, DecodeRun, Gate, Generated, Provenance, Report, Tuning};
 use maud::{Markup, html};
 
 use super::charts::{Axis, Ink, Mark, Point, WIDE, chart, heat, heat_legend, legend};
-use super::{node_link, prose};
+use super::links::{Stage, percent_encoded};
+use super::prose;
 use crate::terminal::{bisection_verdict, decibels, short_op};
 use crate::{decoding, tuning};
 
@@ -63,16 +64,16 @@ pub fn decode(decode: &Decode) -> Markup {
     }
 }
 
-pub fn gate(gate: &Gate) -> Markup {
+pub fn gate(report: &Report, gate: &Gate) -> Markup {
     let moved = gate.regressions.iter().map(|own| (own, true)).chain(gate.movements.iter().map(|own| (own, false)));
     html! {
-        table { @for check in &gate.checks { tr {
+        .sideways tabindex="0" { table { @for check in &gate.checks { tr {
             td { span.badge.error[!check.passed] { @if check.passed { "ok" } @else { "failed" } } } td { (check.comparison) } td { (check.name) } td { (prose(&check.message)) }
-        } } }
+        } } } }
         @if moved.clone().next().is_some() { .scrolling { table {
             thead { tr { @for name in ["", "comparison", "node", "module", "total dB", "local dB", "what changed"] { th { (name) } } } }
             @for (own, is_regression) in moved.take(500) { tr {
-                td { @if is_regression { span.badge.error { "worse" } } } td { (own.comparison) } td { (node_link(&own.node, "")) } td { (own.module) }
+                td { @if is_regression { span.badge.error { "worse" } } } td { (own.comparison) } td { (Stage::of_gate(report, &own.comparison).link(&own.node)) } td { (own.module) }
                 td { (decibels(own.sqnr_db_before)) " → " (decibels(own.sqnr_db)) }
                 td { (decibels(own.local_sqnr_db_before)) " → " (decibels(own.local_sqnr_db)) }
                 td { (own.changes.join("; ")) }
@@ -81,10 +82,11 @@ pub fn gate(gate: &Gate) -> Markup {
     }
 }
 
-pub fn bisections(all: &[Bisection]) -> Option<Markup> {
+pub fn bisections(report: &Report) -> Option<Markup> {
+    let all = &report.bisections;
     (!all.is_empty()).then(|| html! { @for found in all {
         p { (bisection_verdict(found)) }
-        ul { @for own in &found.nodes { li { (node_link(&own.node, &found.candidate)) " (" (short_op(&own.op)) ") " (own.module) @if let Some(source) = &own.source { pre.source { (source) } } } } }
+        ul { @for own in &found.nodes { li { (Stage::of(report, &found.candidate).link(&own.node)) " (" (short_op(&own.op)) ") " (own.module) @if let Some(source) = &own.source { pre.source { (source) } } } } }
         @if let Some(folder) = &found.repro { p { "The failing subgraph is in " code { (folder) } "." } }
     } })
 }
@@ -108,6 +110,14 @@ pub fn tune(tuning: &Tuning) -> Markup {
         (chart("Size against accuracy", (WIDE.0, 280), &Axis::around("bits a weight", points.iter().map(|point| point.0)), &if is_kl { y.logarithmic() } else { y }, &marks))
         ol { @for own in &tuning.curve { li { (own.label) ": " (format!("{:.2}", own.mean_weight_bits.0)) " bits, " (decibels(own.sqnr_db)) " dB" @if let Some(kl) = own.kl { (format!(", KL {:.4}", kl.0)) } } } }
         @if let Some(outliers) = tuning::outliers(tuning) { p { (outliers) } }
+        @if let Some(recipe) = &tuning.recipe {
+            p {
+                b { "The recipe. " }
+                a download="recipe.toml" href={ "data:text/plain;charset=utf-8," (percent_encoded(recipe)) } { "Save it" }
+                span.muted { " Scales that it names are in the file beside the one that " code { "tune" } " wrote." }
+            }
+            .copyable { pre #tuned tabindex="0" { (recipe) } }
+        }
     }
 }
 

@@ -3,11 +3,12 @@
 const $ = (selector) => document.querySelector(selector);
 const data = JSON.parse($("#data").textContent);
 const word = (index) => data.words[index];
-const real = (value) => ({ inf: Infinity, "-inf": -Infinity, nan: NaN })[value] ?? value;
+// Figures stay the text that the terminal prints, and are read only to be ordered or placed.
+const real = (text) => ({ exact: Infinity, inf: Infinity, "-inf": -Infinity })[text] ?? Number(text);
 
 const FIELDS = [
   [["node", "candidateNode", "op", "module", "source", "alignedBy"], word],
-  [["total", "local", "maxError", "min", "max", "candidateMin", "candidateMax"], real],
+  [["total", "local", "maxError", "min", "max", "candidateMin", "candidateMax"], String],
   [["nonfinite", "clipped", "masked", "stored"], Number],
 ];
 
@@ -38,14 +39,8 @@ const element = (tag, attributes, ...children) => filled(document.createElement(
 const shape = (tag, attributes, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-const decibels = (db) => (db === Infinity ? "exact" : Number.isFinite(db) ? db.toFixed(1) : "ruined");
-const heat = (db) => "heat" + [45, 35, 25, 15, 6].filter((step) => !(db >= step)).length;
-const chip = (db) => element("span", { class: "chip " + heat(db) }, decibels(db));
+const heat = (db) => "heat" + [45, 35, 25, 15, 6].filter((step) => !(real(db) >= step)).length;
+const chip = (db) => element("span", { class: "chip " + heat(db) }, db);
+const rank = (figure) => (Number.isNaN(real(figure)) ? -Infinity : real(figure));
 const fragment = (name) => "#node=" + encodeURIComponent(name.toWellFormed());
 const nodeLink = (name) => element("a", { href: fragment(name) }, name);
-
-function figure(value) {
-  const size = Math.abs(value);
-  if (!Number.isFinite(value) || size === 0) return String(value);
-  return size >= 1e-3 && size < 1e7 ? String(Number(value.toPrecision(4))) : value.toExponential(2);
-}

@@ -1,15 +1,16 @@
-//! The tensors as the page's script reads them: short lists, with figures cut to what is shown.
+//! The tensors as the page's script reads them: short lists, with each figure as the terminal prints it.
 
 use std::collections::HashMap;
 
-use driftscope_analysis::Number;
-use driftscope_analysis::report::{Comparison, Detail, Report, TensorRow};
+use driftscope_analysis::report::{Comparison, Detail, Finding, Report, TensorRow};
+use driftscope_analysis::{Number, figure};
 use serde_json::{Value, json};
 
-use crate::terminal::{short_op, stage_name};
+use super::links::Stage;
+use crate::terminal::{decibels, short_op, stage_name};
 
-fn short(number: Number) -> Value {
-    json!(Number(format!("{:.3e}", number.0).parse().unwrap_or(number.0)))
+fn short(number: Number) -> String {
+    figure(number.0)
 }
 
 /// Texts that repeat from row to row, each written once.
@@ -28,13 +29,13 @@ impl Words {
 fn detail(own: &Detail) -> Value {
     let worst: Vec<Value> =
         own.worst.iter().map(|each| json!([each.index, short(each.baseline), short(each.candidate)])).collect();
-    json!([own.range.map(short), own.baseline, own.candidate, own.channels, own.channel_sqnr_db, worst])
+    json!([own.range.map(short), own.baseline, own.candidate, own.channels, own.channel_sqnr_db, worst, own.nonfinite_channels])
 }
 
 /// In the order of `FIELDS` in `data.js`.
 fn row(own: &TensorRow, words: &mut Words) -> Value {
     let steps: Vec<Value> =
-        own.steps.iter().map(|step| json!([words.of(&step.candidate_node), short(step.sqnr_db)])).collect();
+        own.steps.iter().map(|step| json!([words.of(&step.candidate_node), decibels(step.sqnr_db)])).collect();
     let inputs: Vec<usize> = own.inputs.iter().map(|input| words.of(input)).collect();
     let texts = [
         &own.node,
@@ -44,15 +45,8 @@ fn row(own: &TensorRow, words: &mut Words) -> Value {
         own.source.as_deref().unwrap_or_default(),
         &format!("{:?}", own.aligned_by).to_lowercase(),
     ];
-    let figures = [
-        own.sqnr_db,
-        own.local_sqnr_db,
-        own.max_abs,
-        own.baseline.min,
-        own.baseline.max,
-        own.candidate.min,
-        own.candidate.max,
-    ];
+    let reals = [own.max_abs, own.baseline.min, own.baseline.max, own.candidate.min, own.candidate.max].map(short);
+    let figures = [&[own.sqnr_db, own.local_sqnr_db].map(decibels)[..], &reals].concat();
     let counts = [own.candidate.nan.saturating_add(own.candidate.infinite), own.clipped, own.masked, own.stored.into()];
     let encoding = own.encoding.as_ref().map(|own| {
         json!([
@@ -66,7 +60,7 @@ fn row(own: &TensorRow, words: &mut Words) -> Value {
     });
     json!([
         texts.map(|text: &str| words.of(text)),
-        figures.map(short),
+        figures,
         counts,
         own.shape,
         inputs,
@@ -88,8 +82,12 @@ pub fn embedded(report: &Report) -> String {
         json!({"name": stage_name(own), "candidate": own.candidate, "isFinal": own.target.is_none(), "rows": rows, "unaligned": unaligned})
     };
     let stages: Vec<Value> = report.comparisons.iter().map(&mut stage).collect();
-    let findings: Vec<Value> =
-        report.findings.iter().map(|own| json!({"kind": own.kind, "target": own.target, "nodes": own.nodes})).collect();
+    let finding = |own: &Finding| {
+        let stage = Stage::of(report, &own.target);
+        let nodes = Vec::from_iter(stage.row_of(own).map(|row| &row.node).into_iter().chain(&own.nodes));
+        json!({"kind": own.kind, "target": own.target, "nodes": nodes})
+    };
+    let findings = Vec::from_iter(report.findings.iter().map(finding));
     json!({"stages": stages, "words": words.all, "findings": findings, "samples": report.samples})
         .to_string()
         .replace('<', "\\u003c")

@@ -1,11 +1,11 @@
 //! The stages side by side, and the error along the depth of the model.
 
 use driftscope_analysis::figure;
-use driftscope_analysis::report::{Comparison, Report, Severity, TensorRow};
+use driftscope_analysis::report::{Comparison, Finding, Report, Severity, TensorRow};
 use maud::{Markup, html};
 
 use super::charts::{Axis, Ink, Mark, Point, WIDE, bar, chart, heat, legend};
-use super::node_fragment;
+use super::links::Stage;
 use crate::terminal::{decibels, main_figure};
 
 /// A line has at most this many points, each the worst of its nodes.
@@ -27,7 +27,7 @@ pub fn stages(report: &Report) -> Markup {
         chain.len() > 1 && first.is_some_and(|first| std::ptr::eq(*first, own))
     };
     html! {
-        table.stages {
+        .sideways tabindex="0" { table.stages {
             thead { tr { th { "stage" } th { "output" } th colspan="2" { "SQNR, dB (higher is better)" } @for name in ["against the stage before", "cosine", "largest error", "top-1", "KL"] { th.figure { (name) } } } }
             tbody {
                 tr { td { (report.comparisons.first().map_or("", |own| &own.baseline)) } td.muted { "the baseline" } td.wide { (bar(1.0, "heat0")) } td.figure { "exact" } td colspan="5" {} }
@@ -59,36 +59,31 @@ pub fn stages(report: &Report) -> Markup {
                     }
                 } }
             }
-        }
+        } }
     }
 }
 
-/// By the share of the model's computed tensors that come before, in percent. `pick` keeps one of two figures.
-fn along(own: &Comparison, figure: impl Fn(&TensorRow) -> Option<f64>, pick: fn(f64, f64) -> f64) -> Vec<Point> {
-    let rows: Vec<&TensorRow> = own.tensors.iter().filter(|row| !row.stored).collect();
+/// A stage's figures by the share of its computed tensors that come before, in percent, each with its stage and row.
+/// Of the tensors that share a point, the one with the least `rank` is kept.
+fn along(stage: Stage, figure: impl Fn(&TensorRow) -> Option<f64>, rank: fn(f64) -> f64) -> Vec<(Point, [usize; 2])> {
+    let rows = Vec::from_iter(stage.rows.iter().enumerate().filter(|(_, row)| !row.stored));
     let length = rows.len().div_ceil(POINTS).max(1);
-    let point = |(index, run): (usize, &[&TensorRow])| {
-        Some((
-            100.0 * (index as f64 + 0.5) * length as f64 / rows.len() as f64,
-            run.iter().filter_map(|row| figure(row)).reduce(pick)?,
-        ))
+    let point = |(index, run): (usize, &[(usize, &TensorRow)])| {
+        let figures = run.iter().filter_map(|&(at, row)| Some((at, figure(row)?)));
+        let (at, figure) = figures.min_by(|a, b| rank(a.1).total_cmp(&rank(b.1)))?;
+        Some(((100.0 * (index as f64 + 0.5) * length as f64 / rows.len() as f64, figure), [stage.index, at]))
     };
     rows.chunks(length).enumerate().filter_map(point).collect()
 }
 
-/// The depth of the first errors, at most five.
-fn flags(report: &Report, among: &[&Comparison]) -> Vec<(f64, usize)> {
-    let place = |(index, finding): (usize, &driftscope_analysis::report::Finding)| {
-        let rows = || {
-            among
-                .iter()
-                .filter(|own| own.candidate == finding.target)
-                .take(1)
-                .flat_map(|own| &own.tensors)
-                .filter(|row| !row.stored)
-        };
-        let at = rows().position(|row| row.node == finding.node || row.inputs.contains(&finding.node))?;
-        (finding.severity == Severity::Error).then(|| (100.0 * (at as f64 + 0.5) / rows().count() as f64, index))
+/// The first errors, at most five: each one's depth, its number and a link.
+fn flags(report: &Report) -> Vec<(f64, usize, String)> {
+    let place = |(index, finding): (usize, &Finding)| {
+        let stage = Stage::of(report, &finding.target);
+        let (own, rows) = (stage.row_of(finding)?, || stage.rows.iter().filter(|row| !row.stored));
+        let at = rows().position(|row| row.node == own.node || row.inputs.contains(&own.node))?;
+        let depth = 100.0 * (at as f64 + 0.5) / rows().count() as f64;
+        (finding.severity == Severity::Error).then(|| (depth, index, stage.fragment(own)))
     };
     report.findings.iter().enumerate().filter_map(place).take(5).collect()
 }
@@ -101,17 +96,18 @@ fn depth_axis() -> Axis {
     }
 }
 
-fn half_precision(own: &Comparison) -> Markup {
+fn half_precision(stage: Stage, own: &Comparison) -> Markup {
     let magnitude = |row: &TensorRow| {
         Some(row.baseline.max.0.max(if row.masked > 0 { 0.0 } else { -row.baseline.min.0 }).log10())
             .filter(|power| power.is_finite() && *power < 30.0)
     };
     let (limit, least) = (65504f64.log10(), 6.1e-5f64.log10());
-    let (beyond, within): (Vec<Point>, Vec<Point>) =
-        along(own, magnitude, f64::max).into_iter().partition(|point| point.1 > limit);
+    let tensors = along(stage, magnitude, |power| -power);
+    let (beyond, within): (Vec<Point>, Vec<Point>) = tensors.iter().map(|(point, _)| *point).partition(|point| point.1 > limit);
     let y = Axis::around("largest magnitude", beyond.iter().map(|point| point.1).chain([limit + 2.0, least - 0.5]))
         .logarithmic();
     let marks = [
+        Mark::Tensors(tensors),
         Mark::Dots(within, Ink::Series(0)),
         Mark::Dots(beyond, Ink::Alarm),
         Mark::Level(limit, "65504: the limit".to_owned()),
@@ -129,15 +125,17 @@ fn half_precision(own: &Comparison) -> Markup {
 pub fn section(report: &Report) -> Option<Markup> {
     let finals: Vec<&Comparison> =
         report.comparisons.iter().filter(|own| own.target.is_none() && !own.tensors.is_empty()).collect();
-    let flags = flags(report, &finals);
+    let flags = flags(report);
     let errors = |title: &str, figure: fn(&TensorRow) -> f64| {
         let held =
             |row: &TensorRow| Some(figure(row)).map(|db| if db.is_nan() { -20.0 } else { db.clamp(-20.0, CEILING_DB) });
-        let lines: Vec<Vec<Point>> = finals.iter().map(|own| along(own, held, f64::min)).collect();
-        let y = Axis::around("SQNR, dB", lines.iter().flatten().map(|point| point.1).chain([0.0]));
-        let marks = lines.into_iter().enumerate().map(|(index, line)| Mark::Line(line, Ink::Series(index)));
-        let marks: Vec<Mark> =
-            flags.iter().map(|&(at, index)| Mark::Upright(at, format!("{}", index + 1))).chain(marks).collect();
+        let lines = Vec::from_iter(finals.iter().map(|own| along(Stage::of(report, &own.candidate), held, |db| db)));
+        let y = Axis::around("SQNR, dB", lines.iter().flatten().map(|((_, db), _)| *db).chain([0.0]));
+        let mut marks = Vec::from_iter(flags.iter().map(|(at, index, _)| Mark::Upright(*at, format!("{}", index + 1))));
+        for (index, line) in lines.into_iter().enumerate() {
+            marks.push(Mark::Line(line.iter().map(|(point, _)| *point).collect(), Ink::Series(index)));
+            marks.push(Mark::Tensors(line));
+        }
         chart(title, WIDE, &depth_axis(), &y, &marks)
     };
     (!finals.is_empty() && report.decode.is_none()).then(|| html! {
@@ -145,12 +143,12 @@ pub fn section(report: &Report) -> Option<Markup> {
         .depth {
             (errors("Accumulated: where the line falls and stays down, the damage is done", |row| row.sqnr_db.0))
             (errors("Local: each node alone, given the baseline's inputs", |row| row.local_sqnr_db.0))
-            @for own in finals.iter().filter(|own| own.candidate.ends_with(":fp16")) { (half_precision(own)) }
+            @for own in finals.iter().filter(|own| own.candidate.ends_with(":fp16")) { (half_precision(Stage::of(report, &own.candidate), own)) }
         }
         p.muted {
             "Figures are held between -20 and 100 dB. "
             @if !flags.is_empty() { "The dashed lines are the findings: " }
-            @for (_, index) in &flags { a href=(node_fragment(&report.findings[*index].node, &report.findings[*index].target)) { (index + 1) " " (report.findings[*index].kind) } ". " }
+            @for (_, index, fragment) in &flags { a href=(fragment) { (index + 1) " " (report.findings[*index].kind) } ". " }
         }
     })
 }

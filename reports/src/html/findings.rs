@@ -5,9 +5,10 @@ use driftscope_analysis::{Number, figure};
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::charts::{Axis, Ink, Mark, NARROW, bar, chart, heat};
-use super::{node_link, prose};
-use crate::terminal::{decibels, joint_fix, trial};
+use super::charts::{Axis, Bar, Ink, Mark, NARROW, bars, chart, heat, in_decibels};
+use super::links::{Stage, finding_link};
+use super::{fixes, graph, prose};
+use crate::terminal::{joint_fix, trial};
 
 /// A finding's kind, as a newcomer would say it.
 pub fn in_plain_words(kind: Kind) -> &'static str {
@@ -37,11 +38,6 @@ fn number(value: &Value) -> Option<f64> {
     serde_json::from_value::<Number>(value.clone()).ok().map(|number| number.0)
 }
 
-/// Each with a label, a share of the width, a class and a figure.
-fn bars(title: &str, rows: &[(String, f64, String, String)]) -> Markup {
-    html! { figure { figcaption { (title) } .bars { @for (label, share, class, shown) in rows { span { (label) } (bar(*share, class)) b { (shown) } } } } }
-}
-
 /// The sizes in the evidence, side by side.
 fn magnitudes(finding: &Finding) -> Option<Markup> {
     const NAMES: [(&str, &str); 8] = [
@@ -63,26 +59,25 @@ fn magnitudes(finding: &Finding) -> Option<Markup> {
     let share = |size: f64| {
         if is_linear { size.abs() / most } else { (10.0 * size.abs() / least).ln() / (10.0 * most / least).ln() }
     };
-    let rows: Vec<_> = sizes
-        .iter()
-        .map(|&(name, size)| {
-            (
-                name.to_owned(),
-                share(size),
-                if size.abs() == most { "alarm" } else { "series0" }.to_owned(),
-                figure(size),
-            )
-        })
-        .collect();
+    let bar = |&(name, size): &(&str, f64)| {
+        let class = if size.abs() == most { "alarm" } else { "series0" };
+        Bar { label: name.to_owned(), share: share(size), class, figure: figure(size) }
+    };
+    let rows = Vec::from_iter(sizes.iter().map(bar));
     (rows.len() > 1).then(|| bars(if is_linear { "The sizes" } else { "The sizes, on a logarithmic scale" }, &rows))
 }
 
 fn shares(finding: &Finding) -> Option<Markup> {
     let shares: Vec<(String, Number)> =
         serde_json::from_value(finding.evidence.get("share_by_module")?.clone()).ok()?;
-    let row =
-        |(module, share): (String, Number)| (module, share.0, "series0".to_owned(), format!("{:.0}%", 100.0 * share.0));
-    Some(bars("Each module's share of the error", &shares.into_iter().take(8).map(row).collect::<Vec<_>>()))
+    let bar = |(module, share): (String, Number)| Bar {
+        label: if module.is_empty() { "the model's own code".to_owned() } else { module },
+        share: share.0,
+        class: "series0",
+        figure: format!("{:.0}%", 100.0 * share.0),
+    };
+    let rows = Vec::from_iter(shares.into_iter().filter(|(_, share)| share.0 >= 0.01).take(8).map(bar));
+    (!rows.is_empty()).then(|| bars("Each module's share of the error", &rows))
 }
 
 fn cache_by_position(report: &Report, finding: &Finding) -> Option<Markup> {
@@ -151,13 +146,11 @@ fn histograms(row: &TensorRow, detail: &Detail) -> Markup {
 
 /// For two artifacts: the error on the way in, at the node, and after it.
 fn before_and_after(rows: &[TensorRow], row: &TensorRow) -> Option<Markup> {
-    let line = |role: &str, own: &TensorRow| {
-        (
-            format!("{role} {}", own.node),
-            own.sqnr_db.0 / 60.0,
-            if heat(own.sqnr_db.0) > 2 { "alarm" } else { "series0" }.to_owned(),
-            format!("{} dB", decibels(own.sqnr_db)).replace("exact dB", "exact"),
-        )
+    let line = |role: &str, own: &TensorRow| Bar {
+        label: format!("{role} {}", own.node),
+        share: own.sqnr_db.0 / 60.0,
+        class: if heat(own.sqnr_db.0) > 2 { "alarm" } else { "series0" },
+        figure: in_decibels(own.sqnr_db),
     };
     let inputs = rows.iter().filter(|own| row.inputs.contains(&own.node)).take(3).map(|own| line("in:", own));
     let readers = rows.iter().filter(|own| own.inputs.contains(&row.node)).take(2).map(|own| line("then:", own));
@@ -166,9 +159,8 @@ fn before_and_after(rows: &[TensorRow], row: &TensorRow) -> Option<Markup> {
 }
 
 fn drawing(report: &Report, finding: &Finding) -> Option<Markup> {
-    let rows =
-        report.comparisons.iter().rfind(|own| own.candidate == finding.target).map_or(&[][..], |own| &own.tensors);
-    let row = rows.iter().find(|row| row.node == finding.node);
+    let stage = Stage::of(report, &finding.target);
+    let (rows, row) = (stage.rows, stage.row_of(finding));
     let is_mismatch =
         matches!(finding.kind, Kind::OpMismatch | Kind::WeightMismatch | Kind::Layout | Kind::EncodingMismatch);
     (cache_by_position(report, finding).or_else(|| shares(finding)).or_else(|| magnitudes(finding)))
@@ -181,24 +173,13 @@ fn drawing(report: &Report, finding: &Finding) -> Option<Markup> {
 
 fn card(report: &Report, index: usize, finding: &Finding) -> Markup {
     let (severity, fix) = (if finding.severity == Severity::Error { "error" } else { "warning" }, &finding.fix);
-    let effect =
-        fix.slice_sqnr_db.or(fix.sqnr_db_before.zip(fix.sqnr_db_after).map(Into::into)).filter(|_| fix.verified).map(
-            |both| {
-                let row = |(name, db): (&str, Number)| {
-                    (
-                        name.to_owned(),
-                        db.0 / both[1].0.clamp(1.0, 150.0),
-                        if name == "before" { "alarm" } else { "series0" }.to_owned(),
-                        format!("{} dB", decibels(db)).replace("exact dB", "exact"),
-                    )
-                };
-                bars("The output's SQNR, before and after the fix", &[("before", both[0]), ("after", both[1])].map(row))
-            },
-        );
+    let stage = Stage::of(report, &finding.target);
+    let path = stage.row_of(finding).and_then(|row| graph::path(stage, &report.comparisons[stage.index], row));
+    let figures = [drawing(report, finding), fixes::effect(fix), fixes::cost(fix)];
     html! {
         details.finding.(severity) id={ "finding-" (index + 1) } open[index == 0 || (index < 3 && finding.severity == Severity::Error)] {
             summary {
-                span.badge { (index + 1) " · " (severity) } " " b { (finding.kind) } " at " (node_link(&finding.node, &finding.target))
+                span.badge { (index + 1) " · " (severity) } " " b { (finding.kind) } " at " (finding_link(report, finding))
                 @if !finding.module.is_empty() { " in " code { (finding.module) } }
                 @if finding.nodes.len() > 1 { " and " (finding.nodes.len() - 1) " more" }
                 span.muted { " on " (finding.target) }
@@ -211,17 +192,18 @@ fn card(report: &Report, index: usize, finding: &Finding) -> Markup {
                     }
                     @if let Some(source) = &finding.source { pre.source { (source) } }
                     p { b { @if fix.verified { "✓ Fix" } @else { "Fix" } } span.muted { " (" (trial(fix)) ") " } (prose(&fix.summary)) }
-                    @if let Some(recipe) = &fix.recipe { .copyable { pre { (recipe) } } }
+                    @if let Some(recipe) = &fix.recipe { .copyable { pre tabindex="0" { (recipe) } } }
                     details {
                         summary.muted { "All the evidence" }
                         dl {
                             @for (key, value) in &finding.evidence { dt { (key) } dd { (value.as_f64().map_or(value.to_string(), figure)) } }
-                            dt { "nodes" } dd { @for node in &finding.nodes { (node_link(node, &finding.target)) " " } }
+                            dt { "nodes" } dd { @for node in &finding.nodes { (stage.link(node)) " " } }
                         }
                     }
                 }
-                div { @for figure in drawing(report, finding).into_iter().chain(effect) { (figure) } }
+                div { @for figure in figures.into_iter().flatten() { (figure) } }
             }
+            @for figure in graph::both_sides(stage, finding).into_iter().chain(path) { (figure) }
         }
     }
 }

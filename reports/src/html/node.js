@@ -22,12 +22,12 @@ function neighbourhood(stage, row) {
         shape("rect", frame),
         shape("rect", { x: x + 4, y: y - 15, width: 10, height: 30, class: heat(own?.total) }),
         label(x + 20, y - 3, name.length > 26 ? "…" + name.slice(-25) : name, "start"),
-        label(x + 20, y + 13, `${own?.op.slice(0, 16) ?? ""} · ${decibels(own?.total)}`, "start"),
+        label(x + 20, y + 13, `${own?.op.slice(0, 16) ?? ""} · ${own?.total ?? ""}`, "start"),
       ),
     ];
   };
   const boxes = columns.flatMap((names, column) => names.flatMap((name, at) => box(name, column, at)));
-  return captioned("What it reads, and what reads it, with their total SQNR", canvas(704, height, "neighbours", ...boxes));
+  return captioned("What it reads, and what reads it, with their total SQNR", element("div", { class: "sideways neighbours" }, canvas(704, height, "neighbours", ...boxes)));
 }
 
 function histograms(row) {
@@ -42,19 +42,25 @@ function histograms(row) {
   const ends = limits.filter((x) => x > -4 && x < 344).map((x) => shape("path", { d: `M${Math.min(339, Math.max(1, x))},0V100`, class: "limit" }));
   const marks = [...bars, shape("path", { d: "M0,100" + outline, class: "outline" }), ...ends];
   const title = "Values, log counts: baseline grey, candidate a line" + (ends.length ? ", range dashed" : "");
-  return captioned(title, canvas(340, 116, title, ...marks, label(0, 114, figure(low), "start"), label(340, 114, figure(high), "end")));
+  return captioned(title, canvas(340, 116, title, ...marks, label(0, 114, range[0], "start"), label(340, 114, range[1], "end")));
 }
 
 function channels(row) {
-  const [count, profile] = row.detail.slice(3);
+  const [count, profile, , nonfinite] = row.detail.slice(3);
   const [width, run, worst] = [340 / profile.length, Math.ceil(count / 32), Math.min(...profile)];
   const floor = Math.max(worst + 30, 60);
   const bars = profile.map((db, at) => {
+    if (nonfinite.includes(at)) {
+      const whole = { x: at * width, y: 14, width: width - 1, height: 86, class: "alarm nonfinite" };
+      const words = shape("title", {}, `from channel ${at * run}: infinite or NaN`);
+      return shape("g", {}, words, shape("rect", whole), label((at + 0.5) * width, 11, "∞"));
+    }
     const height = Math.max(2, (96 * (floor - db)) / (floor - Math.min(worst, 0)));
     const place = { x: at * width, y: 100 - height, width: width - 1, height, class: heat(db) };
     return shape("rect", place, shape("title", {}, `from channel ${at * run}: ${db} dB`));
   });
-  const title = `Error by channel: taller is worse, at worst ${worst < 199 ? worst + " dB" : "exact"}`;
+  const atWorst = nonfinite.length ? "∞ marks an infinity or a NaN" : `at worst ${worst < 199 ? worst + " dB" : "exact"}`;
+  const title = `Error by channel: taller is worse, ${atWorst}`;
   return captioned(title, canvas(340, 116, title, ...bars, label(0, 114, "0", "start"), label(340, 114, String(count - 1), "end")));
 }
 
@@ -62,8 +68,8 @@ function encodingOf(row) {
   const [bits, scales, scale, zero, range, source] = row.encoding;
   const count = row.shape.reduce((a, b) => a * b, row.stored ? 1 : data.samples);
   const widest = scales > 1 ? `${scales} scales, the largest` : "scale";
-  const clipped = `${figure((100 * row.clipped) / Math.max(count, 1))}% clipped`;
-  return `${bits} bits, ${widest} ${figure(real(scale))} (${word(source)}), zero point ${zero}, from ${range.map(real).map(figure).join(" to ")}; ${clipped}`;
+  const clipped = `${Number(((100 * row.clipped) / Math.max(count, 1)).toPrecision(3))}% clipped`;
+  return `${bits} bits, ${widest} ${scale} (${word(source)}), zero point ${zero}, from ${range.join(" to ")}; ${clipped}`;
 }
 
 const ALIGNMENTS = {
@@ -75,21 +81,21 @@ const ALIGNMENTS = {
 };
 
 function facts(stage, row) {
-  const rules = $("#recipe")?.textContent.split(/^\s*(?=\[\[rule\]\])/m).filter((text) => text.startsWith("[[rule]]")) ?? [];
+  const rules = ($("#tuned") ?? $("#recipe"))?.textContent.split(/^\s*(?=\[\[rule\]\])/m).filter((text) => text.startsWith("[[rule]]")) ?? [];
   const rule = (number) => element("pre", {}, `# rule ${number}\n${(rules[number - 1] ?? "").replace(/^#.*/gm, "").trim()}`);
   const worst = ([index, baseline, candidate]) =>
-    element("div", {}, `[${index.join(", ")}]: ${figure(real(baseline))} became ${figure(real(candidate))}`);
+    element("div", {}, `[${index.join(", ")}]: ${baseline} became ${candidate}`);
   const findings = data.findings.flatMap((own, at) =>
     own.target === stage.candidate && own.nodes.includes(row.node) ? [element("a", { href: `#finding-${at + 1}` }, `${at + 1} ${own.kind}`), " "] : [],
   );
   const entries = {
     findings,
-    SQNR: [chip(row.local), " alone, ", chip(row.total), ` in total; largest error ${figure(row.maxError)}`],
-    range: [`${figure(row.min)} to ${figure(row.max)} in the baseline, ${figure(row.candidateMin)} to ${figure(row.candidateMax)} in the candidate`],
+    SQNR: [chip(row.local), " alone, ", chip(row.total), ` in total; largest error ${row.maxError}`],
+    range: [`${row.min} to ${row.max} in the baseline, ${row.candidateMin} to ${row.candidateMax} in the candidate`],
     "NaN or infinite": row.nonfinite ? [String(row.nonfinite)] : [],
     encoding: row.encoding ? [encodingOf(row)] : [],
     "worst elements": row.detail?.[5].map(worst) ?? [],
-    inside: row.steps.map(([name, db]) => element("div", {}, chip(real(db)), " ", word(name))),
+    inside: row.steps.map(([name, db]) => element("div", {}, chip(db), " ", word(name))),
     aligned: [`with ${row.candidateNode}: ${ALIGNMENTS[row.alignedBy]}`, row.permutation && `, with its axes as [${row.permutation}]`],
     recipe: row.rules.length ? row.rules.map(rule) : ["no rule applies"],
   };

@@ -42,6 +42,7 @@ pub struct Calibration {
     pub weight_only: Vec<bool>,
     /// Which of the [`DEAR_OBSERVERS`] it has.
     has_dear: [bool; 3],
+    passes_over: Option<f32>,
     pub samples: usize,
     /// By value: an axis whose first slice is not observed.
     pub skipped_axes: Vec<Option<usize>>,
@@ -57,6 +58,13 @@ fn without_first(tensor: &Tensor, axis: usize) -> Option<Tensor> {
     let (mut shape, strides) = (tensor.shape().to_vec(), contiguous_strides(tensor.shape()));
     shape[axis] = shape[axis].checked_sub(1)?;
     tensor.strided(&shape, &strides, strides[axis] as usize).ok()
+}
+
+/// The values of less than this size, and any NaN, if there are others and not only those.
+fn within(tensor: &Tensor, limit: f32) -> Option<Tensor> {
+    let (values, is_beyond) = (tensor.bits::<f32>(), |value: &f32| value.abs() >= limit);
+    let kept = values.iter().any(is_beyond).then(|| Vec::from_iter(values.iter().copied().filter(|own| !is_beyond(own))));
+    kept.filter(|kept| !kept.is_empty()).map(Tensor::vector)
 }
 
 impl Calibration {
@@ -81,7 +89,8 @@ impl Calibration {
         }
         let has_dear = DEAR_OBSERVERS.map(|kind| settings.uses(kind));
         let observers = vec![Observer::new(has_dear); graph.len()];
-        Self { observers, observed_as, weight_only, has_dear, samples: 0, skipped_axes: Vec::new() }
+        let passes_over = tools.quantizer.passes_over;
+        Self { observers, observed_as, weight_only, has_dear, passes_over, samples: 0, skipped_axes: Vec::new() }
     }
 
     /// Before the first sample: observes for this too, whatever the settings.
@@ -120,6 +129,8 @@ impl Calibration {
                     (whole, Some(&Some(axis))) => without_first(&whole, axis).unwrap_or(whole),
                     (whole, _) => whole,
                 };
+                let limit = self.passes_over.filter(|_| !program.is_fixed(value));
+                let tensor = limit.and_then(|limit| within(&tensor, limit)).unwrap_or(tensor);
                 self.observers[value.index()].observe(tensor.bits(), sample);
             }
         }

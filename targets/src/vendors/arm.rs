@@ -18,7 +18,6 @@ pub static TOSA: Backend = Backend {
 static TOSA_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's Arm quantizer",
-    caveat: |_| "",
     takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |kind, _| Some((if kind == ConstantKind::Literal { f32::MAX } else { f32::INFINITY }, 255.0)),
@@ -51,6 +50,8 @@ static TOSA_QUANTIZER: Tools = Tools {
         quantizes_for_all_readers: false,
         has_narrow_cache: false,
         parts_by_width: true,
+        passes_over: None,
+        has_one_observer: false,
     },
 };
 

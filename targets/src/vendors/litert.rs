@@ -1,7 +1,7 @@
 //! LiteRT, and ai-edge-quantizer's static recipes.
 
 use driftscope_graph::op::{Binary, PoolKind, Reduce, SoftmaxKind, Unary, Window};
-use driftscope_graph::{Builder, Class, DType, Graph, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Node, Op, ValueId};
 
 use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, name_in};
 use super::{AI_EDGE, Arithmetic, Backend, Chips, Rewrites, Runner, Tools, Vendor, qualcomm};
@@ -27,7 +27,6 @@ pub static LITERT: Backend = Backend {
 static AI_EDGE_QUANTIZER: Tools = Tools {
     flow: AI_EDGE,
     title: "ai-edge-quantizer",
-    caveat,
     takes_searched_scales: false,
     rewrites: Rewrites {
         replaces: |_, _| None,
@@ -67,26 +66,18 @@ static AI_EDGE_QUANTIZER: Tools = Tools {
         quantizes_for_all_readers: false,
         has_narrow_cache: false,
         parts_by_width: true,
+        passes_over: Some(3e38),
+        has_one_observer: true,
     },
 };
 
 /// Whether ai-edge-quantizer's recipe has a setting for all of it.
 pub(crate) fn is_in_json_recipe(change: &Change) -> bool {
-    let Change { scheme, float, activation_bits, weight_bits, granularity, .. } = *change;
-    *change == Change { scheme, float, activation_bits, weight_bits, granularity, ..Change::NONE }
+    let Change { scheme, float, activation_bits, weight_bits, granularity, observer, .. } = *change;
+    *change == Change { scheme, float, activation_bits, weight_bits, granularity, observer, ..Change::NONE }
+        && observer.is_none_or(|kind| matches!(kind, ObserverKind::MinMax | ObserverKind::MovingAverage))
         && weight_bits.is_none_or(|bits| bits == 4 || bits == 8)
         && granularity != Some(Grouping::Block)
-}
-
-/// What a report must add for a graph with values that the real calibration passes over.
-fn caveat(graph: &Graph) -> &'static str {
-    const PASSED_OVER: f32 = 3e38;
-    let mut constants = graph.nodes().filter_map(|(_, node)| node.constant()).filter(|own| own.dtype() == DType::F32);
-    if constants.any(|own| own.bits::<f32>().iter().any(|value| value.abs() >= PASSED_OVER)) {
-        " The model has a constant past 3e38, such as a mask. That quantizer leaves it out of its ranges, which may remove the mask; this is not modelled, so the real result may be far worse."
-    } else {
-        ""
-    }
 }
 
 fn spells_out(b: &mut Builder, op: &Op, operands: &[ValueId]) -> Option<ValueId> {

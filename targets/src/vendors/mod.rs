@@ -10,7 +10,7 @@ mod xnnpack;
 use std::str::FromStr;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, Class, Graph, Op, Origin, ValueId};
+use driftscope_graph::{Builder, Class, Op, Origin, ValueId};
 
 use self::quantizer::Quantizer;
 use crate::TargetError;
@@ -109,8 +109,6 @@ pub(crate) struct Tools {
     pub flow: FlowName,
     /// For a report.
     pub title: &'static str,
-    /// What a report must add to that, where the flow does something to a graph that is not modelled.
-    pub caveat: fn(&Graph) -> &'static str,
     pub takes_searched_scales: bool,
     pub rewrites: Rewrites,
     pub quantizer: Quantizer,

@@ -10,7 +10,6 @@ use crate::change::{Format, Grouping, ObserverKind};
 pub(super) static QNN_QDQ: Tools = Tools {
     flow: ONNX_RUNTIME,
     title: "ONNX Runtime's quantizer for QNN",
-    caveat: |_| "",
     takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, _| None,
@@ -45,6 +44,8 @@ pub(super) static QNN_QDQ: Tools = Tools {
         quantizes_for_all_readers: true,
         has_narrow_cache: false,
         parts_by_width: false,
+        passes_over: None,
+        has_one_observer: false,
     },
 };
 

@@ -28,7 +28,6 @@ pub static SIMULATOR: Backend = Backend {
 static QNN_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's Qualcomm quantizer",
-    caveat: |_| "",
     takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, activation_bits| Some((65504.0, ((1 << activation_bits) - 1) as f32)),
@@ -61,6 +60,8 @@ static QNN_QUANTIZER: Tools = Tools {
         quantizes_for_all_readers: false,
         has_narrow_cache: true,
         parts_by_width: false,
+        passes_over: None,
+        has_one_observer: false,
     },
 };
 

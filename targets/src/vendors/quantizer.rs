@@ -96,6 +96,10 @@ pub(crate) struct Quantizer {
     pub has_narrow_cache: bool,
     /// Whether a node that a rule makes wider than its operand gets an observer of its own.
     pub parts_by_width: bool,
+    /// Its observers leave out computed values of this size or more, such as masked scores, which are then clipped.
+    pub passes_over: Option<f32>,
+    /// Whether the kind of observer can be chosen only for the whole model.
+    pub has_one_observer: bool,
 }
 
 impl Quantizer {

@@ -23,7 +23,6 @@ pub static XNNPACK: Backend = Backend {
 static XNNPACK_QUANTIZER: Tools = Tools {
     flow: EXECUTORCH,
     title: "ExecuTorch's XNNPACK quantizer, or torchao for dynamic layers",
-    caveat: |_| "",
     takes_searched_scales: true,
     rewrites: Rewrites {
         replaces: |_, _| None,
@@ -59,6 +58,8 @@ static XNNPACK_QUANTIZER: Tools = Tools {
         quantizes_for_all_readers: false,
         has_narrow_cache: false,
         parts_by_width: false,
+        passes_over: None,
+        has_one_observer: false,
     },
 };
 

@@ -1,0 +1,108 @@
+//! Both sides' nodes around a finding, for the page to draw.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+
+use driftscope_graph::{Node, Op, ValueId};
+use driftscope_reference::Program;
+
+use crate::figure;
+use crate::lab::{Candidate, Measured};
+use crate::lockstep::Row;
+use crate::report::{Finding, GraphStep, Surroundings};
+
+/// So many values are followed back on one side, the nearest first.
+const MOST_VALUES: usize = 24;
+
+fn operator(node: &Node) -> String {
+    match &node.op {
+        Op::Quantize(_) => "quantize".to_owned(),
+        Op::Dequantize(_) => "dequantize".to_owned(),
+        Op::Rescale(_) => "rescale".to_owned(),
+        Op::Table(_) => "table".to_owned(),
+        Op::RoundTo(dtype) => format!("round to {dtype}"),
+        _ => node.origin.short_op().to_owned(),
+    }
+}
+
+fn result(node: &Node) -> String {
+    match node.encoding.as_deref() {
+        Some(own) if own.scales.len() == 1 => format!("{} bits, scale {}", own.bits(), figure(own.scale())),
+        Some(own) => format!("{} bits, {} scales", own.bits(), own.scales.len()),
+        None => node.dtype.to_string(),
+    }
+}
+
+/// The steps that give `ends`, back to the tensors that are `aligned`. Those of the node `at_fault` are marked.
+fn steps(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, at_fault: &str) -> Vec<GraphStep> {
+    let graph = program.graph();
+    let (mut values, mut pending) = (BTreeSet::from_iter(ends.iter().copied()), VecDeque::from_iter(ends.iter().copied()));
+    while let Some(value) = pending.pop_front().filter(|_| values.len() < MOST_VALUES) {
+        let is_border = !ends.contains(&value) && aligned.contains(&value) && !program.is_fixed(value);
+        // The sizes and small constants that an operator takes are no nodes to its author.
+        let is_shown = |input: &ValueId| {
+            !program.is_fixed(*input) || graph.behind(*input).any(|own| graph[own].name.is_some() && graph[own].shape().is_none_or(|shape| shape.iter().product::<usize>() > 1))
+        };
+        if !is_border && !(program.is_fixed(value) && graph[value].name.is_some() && graph[value].origin.name != at_fault) {
+            pending.extend(graph[value].inputs.iter().copied().filter(is_shown).filter(|&input| values.insert(input)));
+        }
+    }
+    let (mut steps, mut places) = (Vec::<GraphStep>::new(), HashMap::new());
+    for value in values {
+        let node = &graph[value];
+        let (op, inputs) = (operator(node), Vec::from_iter(node.inputs.iter().filter_map(|own| places.get(own).copied())));
+        let continues = |&at: &usize| {
+            at + 1 == steps.len() && steps[at].node == node.origin.name && (steps[at].op == op || matches!(node.op, Op::Identity))
+        };
+        let place = inputs.iter().copied().find(continues).unwrap_or(steps.len());
+        if place == steps.len() {
+            let (name, is_at_fault) = (node.origin.name.clone(), node.origin.name == at_fault);
+            steps.push(GraphStep { node: name, op, result: String::new(), inputs: Vec::new(), is_at_fault });
+        }
+        let step = &mut steps[place];
+        step.result = result(node);
+        step.inputs.extend(inputs.into_iter().filter(|&input| input != place));
+        step.inputs.sort_unstable();
+        step.inputs.dedup();
+        places.insert(value, place);
+    }
+    steps
+}
+
+/// The first computed tensor with a row among `from` and what follows from them.
+fn next_row<'a>(rows: &HashMap<ValueId, &'a Row>, consumers: &[Vec<ValueId>], from: Vec<ValueId>) -> Option<&'a Row> {
+    let mut pending = BTreeSet::from_iter(from);
+    while let Some(value) = pending.pop_first() {
+        if let Some(row) = rows.get(&value) {
+            return Some(row);
+        }
+        pending.extend(&consumers[value.index()]);
+    }
+    None
+}
+
+pub fn add_surroundings<'f>(measured: Measured, findings: impl Iterator<Item = &'f mut Finding>) {
+    let (baseline, consumers) = (&measured.baseline.program, measured.baseline.graph().consumers());
+    let computed = measured.measurement.rows.iter().filter(|row| !baseline.is_fixed(row.pair.baseline));
+    let rows: HashMap<ValueId, &Row> = computed.map(|row| (row.pair.baseline, row)).collect();
+    let (own_aligned, other_aligned) = rows.values().map(|row| (row.pair.baseline, row.pair.candidate)).unzip();
+    let mut by_origin = HashMap::<&str, Vec<ValueId>>::new();
+    for (value, node) in baseline.graph().nodes() {
+        by_origin.entry(&node.origin.name).or_default().push(value);
+    }
+    for finding in findings {
+        let own = by_origin.get(&*finding.node).cloned().unwrap_or_default();
+        let by_candidate = || rows.values().copied().filter(|row| row.candidate_name == finding.candidate_node).min_by_key(|row| row.pair.baseline);
+        let Some(row) = next_row(&rows, &consumers, own).or_else(by_candidate) else { continue };
+        let next = next_row(&rows, &consumers, consumers[row.pair.baseline.index()].clone());
+        let (own_ends, other_ends): (Vec<_>, Vec<_>) =
+            [row].into_iter().chain(next).map(|row| (row.pair.baseline, row.pair.candidate)).unzip();
+        finding.surroundings = Some(Surroundings {
+            tensor: baseline.graph()[row.pair.baseline].label().to_owned(),
+            baseline: steps(baseline, &own_ends, &own_aligned, &finding.node),
+            candidate: match measured.candidate {
+                Candidate::Graph(program, _) => steps(program, &other_ends, &other_aligned, &finding.candidate_node),
+                Candidate::Dump(_) => Vec::new(),
+            },
+        });
+    }
+}

@@ -6,7 +6,7 @@ use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
 use driftscope_formats::{RunWriter, check_folder};
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
-use driftscope_targets::{Flow, Lowered, as_written};
+use driftscope_targets::{Flow, Lowered, as_written, kernel_fault};
 
 use crate::Error;
 use crate::setup::{Setup, failure};
@@ -50,7 +50,7 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
         setup.calibration(&artifact, progress)?,
     );
     let mut summary = RunSummary { warnings: inputs.notes(), ..RunSummary::default() };
-    summary.warnings.extend(artifact.graph.note_of_noise());
+    summary.warnings.extend(artifact.graph.note_of_noise().into_iter().chain(kernel_fault(&artifact.graph)));
     let names: Vec<String> = (0..inputs.count()).map(|index| inputs.samples.name(index)).collect();
     let writer = |index: usize| {
         RunWriter::new(&match (names.len(), names[..index].contains(&names[index])) {

@@ -103,7 +103,7 @@ fn each_target_predicts_the_file_of_its_real_flow() {
 
 #[test]
 fn masked_scores_are_left_out_of_litert_s_ranges() {
-    let report = Scratch::new().diff("models/llama-outlier.pt2 --target litert:8a8w --no-diagnose");
+    let report = Scratch::new().diff("models/llama-mask-input.pt2 --inputs models/llama-huge-mask.npz --target litert:8a8w --no-diagnose");
     let rows = report["comparisons"].as_array().unwrap().last().unwrap()["tensors"].as_array().unwrap();
     let is_masked = |row: &&Value| row["stored"].is_null() && number(&row["baseline"]["min"]) < -3e38;
     let scales = Vec::from_iter(rows.iter().filter(is_masked).map(|row| number(&row["encoding"]["scale"])));
@@ -140,9 +140,25 @@ fn a_recipe_becomes_ai_edge_quantizers_or_is_refused() {
     assert_eq!(scratch.execute(command).status, 0);
     assert_mentions(&std::fs::read_to_string(scratch.path("r.json")).unwrap(), &["INPUT", "no_quantize"]);
     scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'min-max'");
-    assert_mentions(&scratch.execute(command).stderr, &["driftscope.litert.calibrate"]);
+    assert_mentions(&scratch.execute(command).stdout, &["driftscope.litert.calibrate"]);
     scratch.write("r.toml", "version = 1\n[[rule]]\nop = 'CONV_2D'\nobserver = 'min-max'");
     assert_mentions(&scratch.refusal(command), &["one observer for the whole model"]);
     scratch.write("r.toml", "version = 1\n[[rule]]\nobserver = 'percentile'");
     assert_mentions(&scratch.refusal(command), &["no setting for rule 1"]);
+}
+
+#[test]
+fn both_formats_decode_and_a_stale_cache_is_named() {
+    let text = "--tokens story/story.txt --tokenizer story/tokenizer.json --prompt-len 6";
+    for (format, truth) in [("tflite", "--reference"), ("pte", "--prefill")] {
+        let decoded = |graph: &str| {
+            let line = format!("decode --decode mobile/story-{graph}.{format} {truth} story/prefill.pt2 {text}");
+            report_of(Scratch::new().command(&line))
+        };
+        let healthy = decoded("decode");
+        assert!(number(&healthy["comparisons"][0]["outputs"][0]["sqnr_db"]) > 100.0, "{format}");
+        assert_eq!(decoded("forgetful")["findings"][0]["kind"], "kv-stale", "{format}");
+    }
+    let alone = Scratch::new().refusal(&format!("decode --decode mobile/story-decode.tflite {text}"));
+    assert_mentions(&alone, &["(prefill) has no logits", "--reference"]);
 }

@@ -1,5 +1,7 @@
 //! A report as it grows, and what goes with it.
 
+use driftscope_targets::kernel_fault;
+
 use crate::bisect::{Repro, bisect};
 use crate::diagnose::{Diagnosis, Ranked};
 use crate::job::{Job, Purpose};
@@ -29,7 +31,8 @@ impl Results {
 
     pub fn report(&self, job: &Job) -> Report {
         let mut notes = Vec::new();
-        for note in self.notes.iter().chain(&job.recipe.note()).chain(&job.graph.note_of_noise()) {
+        let of_the_job = [job.recipe.note(), job.graph.note_of_noise(), kernel_fault(job.graph)];
+        for note in self.notes.iter().chain(of_the_job.iter().flatten()) {
             if !notes.contains(note) {
                 notes.push(note.clone());
             }

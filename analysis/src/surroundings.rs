@@ -1,8 +1,8 @@
 //! Both sides' nodes around a finding, for the page to draw.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
-use driftscope_graph::{Node, Op, ValueId};
+use driftscope_graph::{Encoding, Graph, Node, Op, ValueId};
 use driftscope_reference::Program;
 
 use crate::figure;
@@ -25,27 +25,47 @@ fn operator(node: &Node) -> String {
 }
 
 fn result(node: &Node) -> String {
-    match node.encoding.as_deref() {
-        Some(own) if own.scales.len() == 1 => format!("{} bits, scale {}", own.bits(), figure(own.scale())),
-        Some(own) => format!("{} bits, {} scales", own.bits(), own.scales.len()),
-        None => node.dtype.to_string(),
+    let described = |own: &Encoding| match own.scales.len() {
+        1 => format!("{} bits, scale {}", own.bits(), figure(own.scale())),
+        scales => format!("{} bits, {scales} scales", own.bits()),
+    };
+    match &node.op {
+        Op::Dequantize(encoding) => format!("from {}", described(encoding)),
+        _ => node.encoding.as_deref().map_or(node.dtype.to_string(), described),
     }
 }
 
-/// The steps that give `ends`, back to the tensors that are `aligned`. Those of the node `at_fault` are marked.
-fn steps(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, at_fault: &str) -> Vec<GraphStep> {
+/// The values that give `ends`, back to the tensors that are `aligned`. Only the nodes in `named` have their stored
+/// operands, each just before its reader.
+fn shown_values(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, named: [&str; 2]) -> Vec<ValueId> {
     let graph = program.graph();
-    let (mut values, mut pending) = (BTreeSet::from_iter(ends.iter().copied()), VecDeque::from_iter(ends.iter().copied()));
-    while let Some(value) = pending.pop_front().filter(|_| values.len() < MOST_VALUES) {
-        let is_border = !ends.contains(&value) && aligned.contains(&value) && !program.is_fixed(value);
-        // The sizes and small constants that an operator takes are no nodes to its author.
-        let is_shown = |input: &ValueId| {
-            !program.is_fixed(*input) || graph.behind(*input).any(|own| graph[own].name.is_some() && graph[own].shape().is_none_or(|shape| shape.iter().product::<usize>() > 1))
+    let is_named = |value: ValueId| named.contains(&&*graph[value].origin.name);
+    // Sizes and scalars are no nodes to a model's author.
+    let is_tensor = |value: ValueId| graph[value].name.is_some() && graph[value].rank() != Some(0);
+    // For each value, the one at whose place it stands.
+    let mut places = BTreeMap::from_iter(ends.iter().map(|&end| (end, end)));
+    let mut pending = VecDeque::from_iter(ends.iter().copied());
+    while let Some(value) = pending.pop_front().filter(|_| places.len() < MOST_VALUES) {
+        let is_border = match program.is_fixed(value) {
+            true => graph[value].name.is_some() && !is_named(value),
+            false => aligned.contains(&value) && !ends.contains(&value),
         };
-        if !is_border && !(program.is_fixed(value) && graph[value].name.is_some() && graph[value].origin.name != at_fault) {
-            pending.extend(graph[value].inputs.iter().copied().filter(is_shown).filter(|&input| values.insert(input)));
+        for &input in graph[value].inputs.iter().filter(|_| !is_border) {
+            let is_stored = program.is_fixed(input);
+            let is_wanted = program.is_fixed(value) || is_named(value) || graph.behind(input).any(is_named);
+            if (!is_stored || (is_wanted && graph.behind(input).any(is_tensor))) && !places.contains_key(&input) {
+                places.insert(input, if is_stored { places[&value] } else { input });
+                pending.push_back(input);
+            }
         }
     }
+    let mut values = Vec::from_iter(places.keys().copied());
+    values.sort_by_key(|value| places[value]);
+    values
+}
+
+/// The values as steps. Those of the node `at_fault` are marked.
+fn steps(graph: &Graph, values: Vec<ValueId>, at_fault: &str) -> Vec<GraphStep> {
     let (mut steps, mut places) = (Vec::<GraphStep>::new(), HashMap::new());
     for value in values {
         let node = &graph[value];
@@ -96,11 +116,15 @@ pub fn add_surroundings<'f>(measured: Measured, findings: impl Iterator<Item = &
         let next = next_row(&rows, &consumers, consumers[row.pair.baseline.index()].clone());
         let (own_ends, other_ends): (Vec<_>, Vec<_>) =
             [row].into_iter().chain(next).map(|row| (row.pair.baseline, row.pair.candidate)).unzip();
+        let side = |program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, at_fault: &str| {
+            let values = shown_values(program, ends, aligned, [&finding.node, &finding.candidate_node]);
+            steps(program.graph(), values, at_fault)
+        };
         finding.surroundings = Some(Surroundings {
             tensor: baseline.graph()[row.pair.baseline].label().to_owned(),
-            baseline: steps(baseline, &own_ends, &own_aligned, &finding.node),
+            baseline: side(baseline, &own_ends, &own_aligned, &finding.node),
             candidate: match measured.candidate {
-                Candidate::Graph(program, _) => steps(program, &other_ends, &other_aligned, &finding.candidate_node),
+                Candidate::Graph(program, _) => side(program, &other_ends, &other_aligned, &finding.candidate_node),
                 Candidate::Dump(_) => Vec::new(),
             },
         });

@@ -6,7 +6,7 @@ use driftscope_graph::{Class, DType, Graph, Tensor, ValueId};
 use driftscope_measures::judgement::Limits;
 use driftscope_measures::metrics::Stats;
 use driftscope_reference::Program;
-use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, named_by_producer};
+use driftscope_targets::{Flow, Recipe, Target, has_own_encodings, kernel_fault, named_by_producer};
 
 use crate::align::{Alignment, Feed, Scale, by_value};
 use crate::baseline::{Baseline, float_type};
@@ -87,6 +87,7 @@ pub fn diff_artifacts(
         results.conclude(job, comparison, measured, diagnose(job, label, measured, &rival)?)?;
         Result::Ok(alignment.feed.clone())
     };
+    results.notes.extend(kernel_fault(candidate));
     let feed = compare(results, name, named_by_producer(candidate), Role::Artifact, None)?;
     for &target in job.targets {
         let (inputs, calibration) = (Fed(job.inputs, &feed), job.calibration.map(|samples| Fed(samples, &feed)));

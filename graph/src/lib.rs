@@ -28,7 +28,7 @@ pub use graph::{Dims, Graph, Input, Node, Output, State, Symbol, ValueId};
 pub use half::{bf16, f16};
 pub use infer::broadcast_dims;
 pub use op::Op;
-pub use origin::{Class, NodeSet, Origin, OriginId};
+pub use origin::{Class, NodeSet, Origin, OriginId, in_a_sentence, is_among, shortened};
 pub use rewrite::Rewriter;
 pub use size::Size;
 pub use suggest::{did_you_mean, nearest};

@@ -74,6 +74,22 @@ impl PartialEq for Origin {
     }
 }
 
+/// Whether an operator's `name` is one of the words of `list`.
+pub fn is_among(name: &str, list: &str) -> bool {
+    list.split_ascii_whitespace().any(|own| own == name)
+}
+
+/// The end of a long name or path, which is the part that tells it from others.
+pub fn shortened(text: &str, width: usize) -> String {
+    let excess = text.chars().count().saturating_sub(width);
+    if excess == 0 { text.to_owned() } else { format!("..{}", text.chars().skip(excess + 2).collect::<String>()) }
+}
+
+/// A node's name as a sentence has it. A converter's names may run to hundreds of characters.
+pub fn in_a_sentence(name: &str) -> String {
+    shortened(name, 72)
+}
+
 impl Origin {
     pub fn new(class: Class, name: impl Into<String>, op: impl Into<String>) -> Self {
         Self { name: name.into(), op: op.into(), class, ..Self::default() }

@@ -166,9 +166,14 @@ impl Stats {
     /// The sums are not finite if any value is not.
     #[inline(always)]
     fn sums(left: &[f32], right: &[f32]) -> Self {
-        let ([signal, noise], pairs) = (signal_and_noise(left, right), || left.iter().zip(right));
         let spread =
             |Extent { min, max }, energy| Spread { min: min as f32, max: max as f32, energy, ..Spread::default() };
+        // A node that only moves elements adds no error, and half of a transformer's do no more.
+        if bytemuck::cast_slice::<f32, u8>(left) == bytemuck::cast_slice::<f32, u8>(right) {
+            let both = spread(Extent::of(left).0, sum(left, left, |a, _| a * a));
+            return Self { count: left.len() as u64, baseline: both, candidate: both, ..Self::default() };
+        }
+        let ([signal, noise], pairs) = (signal_and_noise(left, right), || left.iter().zip(right));
         Self {
             count: left.len() as u64,
             baseline: spread(Extent::of(left).0, signal),

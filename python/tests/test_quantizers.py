@@ -225,6 +225,7 @@ def test_a_recipe_reaches_both_of_xnnpacks_flows(rule, tmp_path):
 
 @pytest.mark.parametrize("observer", ["min-max", "moving-average"])
 def test_ai_edge_quantizer_calibrates_by_the_recipes_observer(observer, tmp_path):
+    pytest.importorskip("ai_edge_quantizer")
     import driftscope.litert
     import numpy as np
     from driftscope._command import run

@@ -1,5 +1,7 @@
 //! Text in aligned columns, and wrapped.
 
+pub use driftscope_graph::{in_a_sentence, shortened};
+
 /// Text with its control characters spelled out, newlines too.
 pub fn one_line(text: &str) -> String {
     let is_unsafe =
@@ -35,10 +37,4 @@ pub fn wrapped(text: &str, indent: &str, width: usize) -> String {
         }
     }
     lines.iter().map(|line| format!("{line}\n")).collect()
-}
-
-/// The end of a long path, which is the part that tells modules apart.
-pub fn shortened(text: &str, width: usize) -> String {
-    let excess = text.chars().count().saturating_sub(width);
-    if excess == 0 { text.to_owned() } else { format!("..{}", text.chars().skip(excess + 2).collect::<String>()) }
 }

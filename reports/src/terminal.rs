@@ -5,7 +5,7 @@ use driftscope_analysis::report::{
 };
 use driftscope_analysis::{Number, figure, percent};
 
-use crate::columns::{aligned, one_line, shortened, wrapped};
+use crate::columns::{aligned, in_a_sentence, one_line, shortened, wrapped};
 use crate::{accuracy, decoding, tuning};
 
 pub(crate) const WIDTH: usize = 100;
@@ -47,7 +47,7 @@ pub(crate) fn verdict(report: &Report) -> String {
             "{}{and_warnings}. The first is {} at `{}` on {}.",
             counted(errors, "error"),
             first.kind,
-            first.node,
+            in_a_sentence(&first.node),
             first.target
         ),
         // The goal has decided what is good enough, and not the usual limits.
@@ -71,7 +71,7 @@ fn headline(finding: &Finding) -> String {
     let module = if finding.module.is_empty() { String::new() } else { format!(" in {}", finding.module) };
     let repeats =
         if finding.nodes.len() > 1 { format!(", and {} more", finding.nodes.len() - 1) } else { String::new() };
-    one_line(&format!("{severity}: {} on {} at {}{module}{repeats}", finding.kind, finding.target, finding.node)) + "\n"
+    one_line(&format!("{severity}: {} on {} at {}{module}{repeats}", finding.kind, finding.target, in_a_sentence(&finding.node))) + "\n"
 }
 
 fn change(sqnr_db: [Number; 2], kl: Option<(Number, Number)>) -> String {

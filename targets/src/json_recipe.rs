@@ -1,6 +1,6 @@
 //! A recipe as ai-edge-quantizer reads it.
 
-use driftscope_graph::{Class, Graph, NodeSet, Origin};
+use driftscope_graph::{Class, Graph, NodeSet, Origin, is_among};
 use serde_json::{Value, json};
 
 use crate::change::{Grouping, ObserverKind, Settings};
@@ -9,7 +9,6 @@ use crate::settings::SettingsTable;
 use crate::target::Target;
 use crate::vendors::Tools;
 use crate::vendors::litert::{LITERT, is_in_json_recipe};
-use crate::vendors::quantizer::is_among;
 use crate::{Result, TargetError};
 
 /// In the first entry, if the observer is min-max. The quantizer passes over it, and `driftscope.litert` reads it.

@@ -40,7 +40,7 @@ pub use target::{Scheme, Target};
 pub use toml_file::{Patterns, enclosing_modules, parse_versioned};
 pub use transform::{Balancing, Transformed, Vector, bias_corrections, joined_outputs, rescalable_norms};
 pub use vendors::{BACKENDS, Backend, FlowName, Runner};
-pub use written::as_written;
+pub use written::{as_written, kernel_fault};
 
 #[derive(Debug, thiserror::Error)]
 pub enum TargetError {

@@ -112,7 +112,7 @@ def test_the_headline_of_a_bisection_names_its_nodes(visit):
 
 
 def test_the_shares_of_noise_are_not_zero(visit):
-    page = visit("diff models/cnn.pt2 --target tosa:16a8w --inputs models/cnn-samples --min-sqnr 70")
+    page = visit("diff models/cnn.pt2 --target tosa:8a8w --inputs models/cnn-samples --min-sqnr 50")
     card = page.locator(".finding:has-text('Many small errors')").first
     shares = [int(share) for share in re.findall(r"(\d+)%", card.locator(".bars").first.text_content())]
     assert min(shares) > 0

@@ -287,9 +287,9 @@ pub fn weight_precision(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encodin
     let channel =
         worst.map_or_else(String::new, |(index, sqnr_db)| format!(", and channel {index} only {sqnr_db:.1} dB"));
     let summary = format!(
-        "The weights of {} keep {sqnr_db:.1} dB in {bits} bits with {scales}{channel}. A typical weight is off by {:.0}%, which is too much for this layer.",
+        "The weights of {} keep {sqnr_db:.1} dB in {bits} bits with {scales}{channel}. A typical weight is off by {}%, which is too much for this layer.",
         describe(&nodes[0]),
-        100.0 * loss.typical_error
+        figure(100.0 * loss.typical_error)
     );
     let mut suspect = Suspect::new(Kind::WeightPrecision, nodes, summary)
         .with("bits", bits)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use driftscope_graph::{Class, Graph, NodeSet, Origin};
+use driftscope_graph::{Class, Graph, NodeSet, Origin, in_a_sentence};
 use driftscope_measures::judgement::Judgement;
 use driftscope_targets::{Change, Cure, Edit};
 use serde::Serialize;
@@ -139,7 +139,7 @@ impl Fix {
 
 /// Such as "`pow_7` (pow)".
 pub fn describe(origin: &Origin) -> String {
-    format!("`{}` ({})", origin.name, origin.short_op())
+    format!("`{}` ({})", in_a_sentence(&origin.name), origin.short_op())
 }
 
 pub struct Suspect {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use driftscope_graph::op::ConstantKind;
-use driftscope_graph::{Builder, Class, DType, Encoding, Op, Origin, ValueId};
+use driftscope_graph::{Builder, Class, DType, Encoding, Op, Origin, ValueId, is_among};
 
 use super::call::Call;
 use super::schema::{Model, Operator, Subgraph};
@@ -29,10 +29,6 @@ const KEEPING_CODES: &str = "AVERAGE_POOL_2D BROADCAST_TO DEPTH_TO_SPACE DYNAMIC
 const EXACT: &str = "ABS ADD BATCH_MATMUL CONCATENATION CONV_2D DENSIFY DEPTHWISE_CONV_2D DIV ELU EMBEDDING_LOOKUP EXP FILL \
     FULLY_CONNECTED GELU HARD_SWISH LEAKY_RELU LOG LOGISTIC MEAN MUL PRELU QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 \
     RSQRT SOFTMAX SQRT SQUARED_DIFFERENCE SUB SUM TANH TRANSPOSE_CONV";
-
-fn is_among(name: &str, list: &str) -> bool {
-    list.split(' ').any(|own| own == name)
-}
 
 /// A tensor as the file has it, and as reals.
 #[derive(Clone, Copy)]

@@ -1,7 +1,9 @@
 //! Links to the panel of a tensor. A node that has no tensor of its own leads to the one that shows it.
 
-use driftscope_analysis::report::{Finding, Report, TensorRow};
+use driftscope_analysis::report::{Comparison, Finding, Report, TensorRow};
 use maud::{Markup, html};
+
+use crate::columns::in_a_sentence;
 
 pub fn percent_encoded(text: &str) -> String {
     let encoded = |byte: u8| match byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte) {
@@ -25,7 +27,7 @@ impl<'a> Stage<'a> {
 
     /// A candidate's last.
     pub fn of(report: &'a Report, candidate: &str) -> Self {
-        let is_it = |own: &driftscope_analysis::report::Comparison| own.target.is_none() && own.candidate == candidate;
+        let is_it = |own: &Comparison| own.target.is_none() && own.candidate == candidate;
         Self::at(report, report.comparisons.iter().position(is_it))
     }
 
@@ -49,7 +51,8 @@ impl<'a> Stage<'a> {
     }
 
     fn link_to(self, row: Option<&TensorRow>, name: &str) -> Markup {
-        html! { @if let Some(row) = row { a href=(self.fragment(row)) { code { (name) } } } @else { code { (name) } } }
+        let name = html! { code { (in_a_sentence(name)) } };
+        html! { @if let Some(row) = row { a href=(self.fragment(row)) { (name) } } @else { (name) } }
     }
 
     pub fn link(self, node: &str) -> Markup {

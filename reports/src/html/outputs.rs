@@ -5,6 +5,7 @@ use driftscope_analysis::{Number, figure, percent};
 use maud::{Markup, html};
 
 use super::charts::{Axis, Ink, Mark, NARROW, Point, bar, chart};
+use super::prose;
 use crate::terminal::decibels;
 
 fn pairs(glimpse: &Glimpse) -> impl Iterator<Item = (f64, f64)> {
@@ -13,12 +14,13 @@ fn pairs(glimpse: &Glimpse) -> impl Iterator<Item = (f64, f64)> {
 
 fn classes(glimpse: &Glimpse) -> Markup {
     let share = |share: f64| if share.is_finite() { percent(share) } else { figure(share) };
+    let most = pairs(glimpse).fold(0.0, |most, (right, got)| right.max(got).max(most));
     html! { table.classes {
         thead { tr { th { "class" } th colspan="2" { "baseline" } th colspan="2" { "candidate" } } }
         @for (class, (right, got)) in glimpse.columns.iter().zip(pairs(glimpse)) { tr {
             td { (class) }
-            td.wide { (bar(right, "grey")) } td.figure { (share(right)) }
-            td.wide { (bar(got, "series0")) } td.figure { (share(got)) }
+            td.wide { (bar(right / most, "grey")) } td.figure { (share(right)) }
+            td.wide { (bar(got / most, "series0")) } td.figure { (share(got)) }
         } }
     } }
 }
@@ -99,7 +101,7 @@ fn card(comparison: &Comparison, glimpse: &Glimpse) -> Option<Markup> {
         }
         p { (figures(output).join(", ")) }
         (drawing)
-        p.muted { "Its worst sample, " (glimpse.sample) ": " (place) (format!(" {:?}.", glimpse.start)) }
+        p.muted { "Its worst sample, " (prose(&glimpse.sample)) ": " (place) (format!(" {:?}.", glimpse.start)) }
     } })
 }
 

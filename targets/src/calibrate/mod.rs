@@ -129,7 +129,7 @@ impl Calibration {
                     (whole, Some(&Some(axis))) => without_first(&whole, axis).unwrap_or(whole),
                     (whole, _) => whole,
                 };
-                let limit = self.passes_over.filter(|_| !program.is_fixed(value));
+                let limit = self.passes_over.filter(|_| program.graph()[value].origin.class.is_operator() || !program.is_fixed(value));
                 let tensor = limit.and_then(|limit| within(&tensor, limit)).unwrap_or(tensor);
                 self.observers[value.index()].observe(tensor.bits(), sample);
             }

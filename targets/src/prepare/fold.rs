@@ -15,7 +15,9 @@ pub fn folded_constants(graph: &Graph, tools: &Tools) -> Vec<bool> {
             node.inputs.iter().filter(|input| folded[input.index()] || graph[**input].name.is_some()).peekable();
         let is_from_stored = tensors.peek().is_some() && tensors.all(|input| folded[input.index()]);
         let is_stored = matches!(node.origin.class, Class::Parameter | Class::Stored);
-        folded.push(tools.rewrites.folds_constants && fixed[value.index()] && (is_stored || is_from_stored));
+        // What a `.tflite` still computes, its converter did not fold.
+        let folds = tools.rewrites.folds_constants && node.origin.class != Class::LiteRt;
+        folded.push(folds && fixed[value.index()] && (is_stored || is_from_stored));
     }
     folded
 }

@@ -1,9 +1,9 @@
 //! ExecuTorch's Arm back end, and TOSA.
 
 use driftscope_graph::op::{Binary, ConstantKind, Reduce, Unary};
-use driftscope_graph::{Builder, Class, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Node, Op, ValueId, is_among};
 
-use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, is_product_of_attention, name_in};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_product_of_attention, name_in};
 use super::{Arithmetic, Backend, Chips, EXECUTORCH, Rewrites, Runner, Tools, Vendor};
 use crate::change::{Grouping, ObserverKind};
 use crate::prepare::decompose;

@@ -1,9 +1,9 @@
 //! LiteRT, and ai-edge-quantizer's static recipes.
 
 use driftscope_graph::op::{Binary, PoolKind, Reduce, SoftmaxKind, Unary, Window};
-use driftscope_graph::{Builder, Class, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Node, Op, ValueId, is_among};
 
-use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, name_in};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, name_in};
 use super::{AI_EDGE, Arithmetic, Backend, Chips, Rewrites, Runner, Tools, Vendor, qualcomm};
 use crate::change::{Change, Format, Grouping, ObserverKind};
 use crate::prepare::decompose;

@@ -1,9 +1,9 @@
 //! ONNX Runtime's QDQ quantizer, as `get_qnn_qdq_config` sets it up for unsigned activations and `per_channel` weights.
 
 use driftscope_graph::op::{Binary, PadMode, PoolKind, SoftmaxKind, Unary, Window};
-use driftscope_graph::{Class, Node, Op};
+use driftscope_graph::{Class, Node, Op, is_among};
 
-use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, name_in};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, name_in};
 use super::{ONNX_RUNTIME, Rewrites, Tools, qualcomm};
 use crate::change::{Format, Grouping, ObserverKind};
 

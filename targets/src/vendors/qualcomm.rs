@@ -1,10 +1,10 @@
 //! ExecuTorch's Qualcomm back end, and the HTP as it is publicly documented.
 
 use driftscope_graph::op::{Binary, SoftmaxKind, Unary};
-use driftscope_graph::{Builder, Class, Graph, Node, Op, ValueId};
+use driftscope_graph::{Builder, Class, Graph, Node, Op, ValueId, is_among};
 
 use super::onnxruntime::QNN_QDQ;
-use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, is_product_of_attention, name_in};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_product_of_attention, name_in};
 use super::{Arithmetic, Backend, Chips, EXECUTORCH, Rewrites, Runner, Tools, Vendor};
 use crate::change::{Format, Grouping, ObserverKind};
 use crate::chips::Chip;

@@ -111,11 +111,6 @@ pub(crate) fn name_in(class: Class, origin: &Origin) -> Option<&str> {
     (origin.class == class).then(|| origin.short_op())
 }
 
-/// Whether `name` is one of the words of `list`.
-pub(crate) fn is_among(name: &str, list: &str) -> bool {
-    list.split_ascii_whitespace().any(|own| own == name)
-}
-
 pub(crate) fn is_product_of_attention(node: &Node) -> bool {
     matches!(node.op, Op::MatMul) && name_in(Class::Torch, &node.origin) == Some("scaled_dot_product_attention")
 }

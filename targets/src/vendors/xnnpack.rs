@@ -1,9 +1,9 @@
 //! ExecuTorch's XNNPACK back end, with `XNNPACKQuantizer` by channel. `8da4w` is torchao's.
 
 use driftscope_graph::op::{Binary, PoolKind, Reduce, Unary, Window};
-use driftscope_graph::{Class, Node, Op};
+use driftscope_graph::{Class, Node, Op, is_among};
 
-use super::quantizer::{Annotation, Edge, Operand, Quantizer, is_among, name_in};
+use super::quantizer::{Annotation, Edge, Operand, Quantizer, name_in};
 use super::{Arithmetic, Backend, Chips, EXECUTORCH, Rewrites, Runner, Tools, Vendor};
 use crate::change::{Change, Grouping, ObserverKind};
 

@@ -41,6 +41,7 @@ const HELPED_DB: f64 = 10.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
+const COMPUTED_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
 struct Link {
@@ -421,15 +422,24 @@ impl Search<'_> {
         self.graph()[value].name.is_some() && !self.candidate.is_fixed(value)
     }
 
+    /// What lies before the last pair is soon computed again from the pairs there, so it goes first.
+    fn forget_old_values(&mut self) {
+        let last_pair = self.links.iter().rfind(|(_, link)| link.computes).map(|(&value, _)| value);
+        let mut bytes: usize = self.computed.values().map(|tensor| tensor.bytes().len()).sum();
+        while let Some(&oldest) = self.computed.keys().next()
+            && (self.computed.len() > 4 * LOST_AFTER || (bytes > COMPUTED_BYTES && Some(oldest) < last_pair))
+        {
+            bytes -= self.computed.remove(&oldest).map_or(0, |tensor| tensor.bytes().len());
+        }
+    }
+
     /// Visits the next so many values, and gives the last.
     fn scan(&mut self, after: Option<ValueId>, count: usize) -> Option<ValueId> {
         let later = self.graph().nodes().map(|(value, _)| value).skip(after.map_or(0, |after| after.index() + 1));
         let values: Vec<ValueId> = later.filter(|&value| self.is_eligible(value)).take(count).collect();
         for &value in &values {
             self.visit(value);
-            while self.computed.len() > 4 * LOST_AFTER {
-                self.computed.pop_first();
-            }
+            self.forget_old_values();
         }
         values.last().copied()
     }

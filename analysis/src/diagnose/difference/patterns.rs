@@ -152,10 +152,14 @@ fn moved_along(expected: &Tensor, got: &Tensor, axis: usize) -> Option<Pattern> 
         // Gates and heads move as blocks.
         let is_run = |size: usize| (0..count).all(|at| places[at] == places[at - at % size] + at % size);
         let size = (1..count).rfind(|&size| count.is_multiple_of(size) && is_run(size))?;
-        let shown = Vec::from_iter(places.iter().step_by(size).take(FIRST_SLICES).map(|place| place / size));
+        let order = Vec::from_iter(places.iter().step_by(size).map(|place| place / size));
+        // A long list starts where the first slice has moved.
+        let first = (0..order.len()).find(|&at| order[at] != at).filter(|_| order.len() > FIRST_SLICES).unwrap_or(0);
+        let shown = &order[first..order.len().min(first + FIRST_SLICES)];
         let blocks = if size > 1 { format!("in blocks of {size} ") } else { String::new() };
-        let more = if count / size > FIRST_SLICES { " and so on" } else { "" };
-        is_whole.then(|| format!("{blocks}in the order {shown:?}{more}"))
+        let more = if first + FIRST_SLICES < order.len() { " and so on" } else { "" };
+        let from = if first > 0 { format!(" from place {first} on") } else { String::new() };
+        is_whole.then(|| format!("{blocks}in the order {shown:?}{more}{from}"))
     };
     let words = format!("{} along axis {axis}", words.or_else(listed)?);
     let values = along(expected, axis, |at| sources[at]);

@@ -1,6 +1,6 @@
 """The .tosa reader, the alignment and the `tosa` target against Arm's tools: python -m benches.against_arm BIN DATA_DIR
 
-Prints the table of docs/targets.md. Exits 1 if a tensor differs from the reference model's, a pair is wrong, under 90%
+Prints a table of docs/fidelity.md. Exits 1 if a tensor differs from the reference model's, a pair is wrong, under 90%
 of the activations are paired, or our lowering differs from Arm's: at all at 8a8w, and by over 1 dB at 16a8w.
 """
 

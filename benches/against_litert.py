@@ -88,7 +88,9 @@ def whole(driftscope: Path, path: Path) -> bool:
         .astype(own["dtype"])
         for own in made.get_input_details()
     ]
-    outputs, details = cases.invoked(made, sample), {own["name"]: own for own in made.get_tensor_details()}
+    # A variable's handle has no value to compare.
+    details = {own["name"]: own for own in made.get_tensor_details() if own["dtype"] is not np.object_}
+    outputs = cases.invoked(made, sample)
     with tempfile.TemporaryDirectory() as scratch:
         if refusal := run(driftscope, path, [sample], Path(scratch), "--all"):
             print(f"{path.name}: refused: {refusal}")

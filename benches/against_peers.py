@@ -3,6 +3,7 @@
 Writes the table in docs/performance.md, and exits 1 if a ratio misses its bound.
 """
 
+import os
 import re
 import statistics
 import sys
@@ -11,7 +12,7 @@ import time
 from pathlib import Path
 
 from benches.measuring import built, measured
-from benches.workloads import exported
+from benches.workloads import converted, exported
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 HEADING = "| job | peer | ours | peer's | times faster | bound | share of the memory |"
@@ -24,7 +25,7 @@ JOBS = [
         "run {resnet}/graph.tosa --inputs={resnet}/in.npy --out={out}",
         "Arm's reference model",
         "tosa_reference",
-        15,
+        20,
         None,
     ),
     (
@@ -40,20 +41,29 @@ JOBS = [
         "diff {resnet}/float.onnx {resnet}/8a8w.onnx --inputs={resnet}/samples",
         "ONNX Runtime's `qdq_loss_debug`",
         "ort_debug",
-        3,
-        0.25,
+        5,
+        0.125,
     ),
     (
         "`diff --target fakequant:16a8w --no-diagnose`, SmolLM2",
         "diff {smollm2}/exported.pt2 --target=fakequant:16a8w --no-diagnose --calibrate={smollm2}/calibration",
         "PT2E's numeric debugger",
         "pt2e_debug",
-        6,
+        25,
         0.25,
     ),
     ("a warm float pass, ResNet-18", "{resnet}/exported.pt2", "PyTorch", "torch_resnet18", 1, None),
     ("a warm float pass, SmolLM2", "{smollm2}/exported.pt2", "PyTorch", "torch_smollm2", 1, None),
-    ("a warm float pass, ResNet-18", "{resnet}/exported.pt2", "ONNX Runtime", "ort_resnet18", 0.5, None),
+    ("a warm float pass, ResNet-18", "{resnet}/exported.pt2", "ONNX Runtime", "ort_resnet18", 0.85, None),
+    ("a warm float pass, MobileNetV2", "{mobilenet}/exported.pt2", "ONNX Runtime", "ort_mobilenetv2", 0.85, None),
+    (
+        "`diff` of SmolLM2's `.pt2` and ONNX files",
+        "diff {smollm2}/exported.pt2 {smollm2}/model.onnx --inputs={smollm2}/inputs.safetensors",
+        "our `run` of each",
+        "both_runs",
+        0.25,
+        None,
+    ),
 ]
 
 
@@ -61,7 +71,10 @@ def main() -> int:
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     data, executables, lines, met = Path(sys.argv[1]).resolve(), built(), [HEADING, "|---" * 7 + "|"], []
-    folders = {"resnet": exported("resnet18", data), "smollm2": exported("smollm2", data)}
+    names = {"resnet": "resnet18", "mobilenet": "mobilenetv2", "smollm2": "smollm2"}
+    folders = {key: exported(name, data) for key, name in names.items()}
+    converted(folders["smollm2"], "onnx")
+    os.environ["DRIFTSCOPE"] = executables["driftscope"]
     for job, arguments, peer, function, least, most in JOBS:
         is_pass = "pass" in job
         rounds: list[tuple[float, float, float]] = []

@@ -1,6 +1,6 @@
 """Accuracy on pretrained models, and what their diagnosis costs: python -m benches.against_pytorch DATA_DIR
 
-Prints the tables of docs/performance.md, and exits 1 if a figure misses its bound.
+Prints the first table of docs/fidelity.md, and exits 1 if a figure misses its bound.
 """
 
 import json

@@ -1,6 +1,6 @@
 """The `htp` target against Qualcomm's simulator: python -m benches.against_simulator DRIFTSCOPE DATA_DIR
 
-Prints the table of docs/targets.md. Exits 1 if on ResNet-18 or the attention block the two errors against float differ
+Prints a table of docs/fidelity.md. Exits 1 if on ResNet-18 or the attention block the two errors against float differ
 by over 1 dB, ResNet-18's 16a8w logits agree to under 70 dB, or the two disagree on whether SmolLM2 is broken in fp16.
 """
 

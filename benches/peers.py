@@ -4,6 +4,7 @@ The last line printed is the job's seconds, without Python's imports. Each job i
 process's memory is measured too.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -48,12 +49,32 @@ def torch_smollm2(data: Path) -> float:
         return timed(lambda: module(ids), 7)
 
 
-def ort_resnet18(data: Path) -> float:
+def ort_pass(data: Path, workload: str) -> float:
     """One warm fp32 inference, with every fusion on."""
     import onnxruntime
 
-    session, feed = onnxruntime.InferenceSession(data / "resnet18/float.onnx"), {"x": photos(data)[0]}
+    session, feed = onnxruntime.InferenceSession(data / workload / "float.onnx"), {"x": photos(data)[0]}
     return timed(lambda: session.run(None, feed), 15)
+
+
+def ort_resnet18(data: Path) -> float:
+    return ort_pass(data, "resnet18")
+
+
+def ort_mobilenetv2(data: Path) -> float:
+    return ort_pass(data, "mobilenetv2")
+
+
+def both_runs(data: Path) -> float:
+    """The least that comparing two files can cost: a run of each by the binary that DRIFTSCOPE names."""
+
+    def job() -> None:
+        for model in ("exported.pt2", "model.onnx"):
+            with tempfile.TemporaryDirectory() as out:
+                command = [os.environ["DRIFTSCOPE"], "run", model, "--inputs=inputs.safetensors", f"--out={out}"]
+                subprocess.run(command, cwd=data / "smollm2", check=True, capture_output=True)
+
+    return timed(job, 3)
 
 
 def ort_debug(data: Path) -> float:

@@ -69,7 +69,9 @@ impl Composed {
             }
         }
         if let Some((rules, target)) = added.get_mut("rule").and_then(Item::as_array_of_tables_mut).zip(target) {
-            rules.iter_mut().for_each(|rule| rule["target"] = value(target));
+            for rule in rules.iter_mut() {
+                rule["target"] = value(target);
+            }
         }
         if !added.is_empty() && self.seen.insert(added.to_string()) {
             self.rules += &format!("\n{}{added}", comment(reason));

@@ -16,7 +16,9 @@ const DEEPEST: usize = 3;
 fn sha256(path: &Path, depth: usize) -> Option<String> {
     let mut hasher = Sha256::new();
     if path.is_dir() && depth < DEEPEST {
-        files_in(path).iter().filter_map(|file| sha256(file, depth + 1)).for_each(|hash| hasher.update(hash + "\n"));
+        for hash in files_in(path).iter().filter_map(|file| sha256(file, depth + 1)) {
+            hasher.update(hash + "\n");
+        }
     } else {
         let (mut file, mut buffer) = (path.is_file().then(|| std::fs::File::open(path))?.ok()?, vec![0; 1 << 18]);
         while let count @ 1.. = file.read(&mut buffer).ok()? {

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use driftscope_analysis::{Progress, SampleSource, calibrated, figure};
+use driftscope_analysis::{Progress, SampleSource, calibrated, figure, samples_at_once};
 use driftscope_formats::{RunWriter, check_folder};
 use driftscope_graph::{Graph, Tensor, ValueId};
 use driftscope_reference::{Program, Run};
 use driftscope_targets::{Flow, Lowered, as_written, kernel_fault};
+use rayon::prelude::*;
 
 use crate::Error;
 use crate::setup::{Setup, failure};
@@ -99,10 +100,19 @@ pub fn run(options: &RunOptions, progress: &dyn Progress) -> Result<RunSummary, 
     let program = Program::new(if options.all { graph } else { graph.with_fewer_permutes() });
     spare_inputs(program.graph())?;
     progress.start("running", Some(inputs.count()));
-    for index in 0..inputs.count() {
+    let one = |index: usize| {
         let sample = inputs.load(index).map_err(Error::of)?;
-        summary.outputs.extend(run_sample(options, &artifact.graph, &program, &sample, writer(index))?);
-        progress.advance();
+        run_sample(options, &artifact.graph, &program, &sample, writer(index))
+    };
+    let together = match inputs.count() {
+        1 => 1,
+        _ => samples_at_once(program.graph(), &inputs.load(0).map_err(Error::of)?),
+    };
+    for batch in Vec::from_iter(0..inputs.count()).chunks(together) {
+        for outputs in batch.par_iter().map(|&index| one(index)).collect::<Vec<_>>() {
+            summary.outputs.extend(outputs?);
+            progress.advance();
+        }
     }
     let overflows = program.overflows().into_iter();
     summary.warnings.extend(overflows.map(|(value, overflow)| {
@@ -163,7 +173,9 @@ fn run_sample(
 ) -> Result<Vec<PathBuf>, Error> {
     let (graph, mut run) = (program.graph(), Run::new(program, inputs));
     let watched = intermediates(graph, options.all);
-    watched.iter().for_each(|&value| run.watch(value));
+    for &value in watched.iter() {
+        run.watch(value);
+    }
     for value in watched {
         let tensor = run.take(value).map_err(|error| failure(&options.artifact, error))?;
         writer.intermediate(graph[value].label(), &tensor, graph[value].encoding.as_deref()).map_err(Error::of)?;

@@ -230,7 +230,9 @@ impl SampleSource for Source<'_> {
 
     fn load(&self, index: usize) -> Result<Vec<Tensor>, AnalysisError> {
         let sample = self.samples.load(index, self.artifact).map_err(passed_on)?;
-        sample.notes.into_iter().for_each(|note| self.note(note));
+        for note in sample.notes {
+            self.note(note);
+        }
         Ok(sample.inputs)
     }
 

@@ -181,7 +181,9 @@ pub fn text_files(paths: &[PathBuf]) -> (Vec<PathBuf>, Vec<PathBuf>) {
         let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         let mut found: Vec<PathBuf> = inside.chain([path.clone()]).filter(is_text).collect();
         found.sort();
-        others.extend(found.is_empty().then(|| path.clone()));
+        if found.is_empty() {
+            others.push(path.clone());
+        }
         texts.extend(found);
     }
     (texts, others)

@@ -54,7 +54,9 @@ fn a_file_with_changed_bytes_is_run_or_refused() {
         let (whole, mut statuses) = (std::fs::read(fixture("artifacts").join(file)).unwrap(), BTreeSet::new());
         for _ in 0..40 {
             let mut bytes = whole.clone();
-            (0..3).for_each(|_| bytes[random() % whole.len()] = random() as u8);
+            for _ in 0..3 {
+                bytes[random() % whole.len()] = random() as u8;
+            }
             let outcome =
                 scratch.write("changed", bytes).execute(&format!("run @/changed --inputs {inputs} --out @/out"));
             assert!(!outcome.stderr.contains("a bug"), "{file}: {}", outcome.stderr);
@@ -111,7 +113,9 @@ fn a_zip_bomb_is_refused_before_it_is_inflated() {
     let mut zip = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
     zip.start_file("0.npy", zip::write::SimpleFileOptions::default()).unwrap();
     zip.write_all(&vec![0; 1 << 20]).unwrap();
-    (1..300).for_each(|copy| zip.shallow_copy_file("0.npy", &format!("{copy}.npy")).unwrap());
+    for copy in 1..300 {
+        zip.shallow_copy_file("0.npy", &format!("{copy}.npy")).unwrap();
+    }
     scratch.write("bomb.npz", zip.finish().unwrap().into_inner());
     assert_mentions(
         &scratch.refusal("run models/cnn.pt2 --inputs @/bomb.npz --out @/out"),

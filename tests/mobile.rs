@@ -2,7 +2,7 @@
 
 mod common;
 
-use common::{Scratch, assert_all_match, assert_mentions, named_tensors, number, sqnr_db};
+use common::{Scratch, assert_all_match, assert_mentions, named_tensors, number, report_of, sqnr_db};
 use serde_json::Value;
 
 const SAMPLES: &str = "--inputs mobile/samples";
@@ -103,7 +103,12 @@ fn each_target_predicts_the_file_of_its_real_flow() {
 
 #[test]
 fn masked_scores_are_left_out_of_litert_s_ranges() {
-    let report = Scratch::new().diff("models/llama-mask-input.pt2 --inputs models/llama-huge-mask.npz --target litert:8a8w --no-diagnose");
+    let scratch = Scratch::new();
+    let mask = (0..64).map(|at| if at % 8 > at / 8 { f32::MIN } else { 0.0 });
+    std::fs::write(scratch.path("mask.raw"), Vec::from_iter(mask.flat_map(f32::to_le_bytes))).unwrap();
+    std::fs::write(scratch.path("x.raw"), Vec::from_iter((1..9).flat_map(i64::to_le_bytes))).unwrap();
+    let inputs = "--inputs x=@/x.raw --inputs mask=@/mask.raw";
+    let report = scratch.diff(&format!("models/llama-mask-input.pt2 {inputs} --target litert:8a8w --no-diagnose"));
     let rows = report["comparisons"].as_array().unwrap().last().unwrap()["tensors"].as_array().unwrap();
     let is_masked = |row: &&Value| row["stored"].is_null() && number(&row["baseline"]["min"]) < -3e38;
     let scales = Vec::from_iter(rows.iter().filter(is_masked).map(|row| number(&row["encoding"]["scale"])));
@@ -159,6 +164,8 @@ fn both_formats_decode_and_a_stale_cache_is_named() {
         assert!(number(&healthy["comparisons"][0]["outputs"][0]["sqnr_db"]) > 100.0, "{format}");
         assert_eq!(decoded("forgetful")["findings"][0]["kind"], "kv-stale", "{format}");
     }
+    let miscompiled = format!("decode --decode mobile/story-miscompiled.tflite --reference story/prefill.pt2 {text}");
+    assert_eq!(report_of(Scratch::new().command(&miscompiled))["findings"][0]["kind"], "kv-layout");
     let alone = Scratch::new().refusal(&format!("decode --decode mobile/story-decode.tflite {text}"));
     assert_mentions(&alone, &["(prefill) has no logits", "--reference"]);
 }

@@ -26,7 +26,9 @@ each!(operators_match: elementwise, layout, indexing, reductions, layers, window
 
 #[test]
 fn operators_that_networks_seldom_use_match() {
-    ["special", "losses", "ordering", "matrices"].iter().for_each(|family| operators_match(family, ""));
+    for family in ["special", "losses", "ordering", "matrices"].iter() {
+        operators_match(family, "");
+    }
 }
 
 fn program_matches(name: &str, form: &str) {

@@ -40,7 +40,9 @@ fn no_result_is_written_over_an_input() {
     for (line, victim) in lines {
         let before = fs::read(scratch.path(victim)).unwrap();
         let mut spellings = vec![format!("@/{victim}"), format!("@/new/../{victim}"), "@/hard".to_owned()];
-        ["hard", "soft"].into_iter().for_each(|link| _ = fs::remove_file(scratch.path(link)));
+        for link in ["hard", "soft"] {
+            _ = fs::remove_file(scratch.path(link));
+        }
         fs::hard_link(scratch.path(victim), scratch.path("hard")).unwrap();
         #[cfg(unix)]
         spellings.push(std::os::unix::fs::symlink(victim, scratch.path("soft")).map(|()| "@/soft".to_owned()).unwrap());

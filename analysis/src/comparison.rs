@@ -77,12 +77,16 @@ pub fn tensor_row(baseline: &Baseline, row: &Row) -> TensorRow {
 fn aligned_sources(graph: &Graph, rows: &[Row]) -> Vec<Vec<ValueId>> {
     const MOST: usize = 8;
     let (mut has_row, mut sources) = (vec![false; graph.len()], Vec::<Vec<ValueId>>::new());
-    rows.iter().for_each(|row| has_row[row.pair.baseline.index()] = true);
+    for row in rows.iter() {
+        has_row[row.pair.baseline.index()] = true;
+    }
     for (_, node) in graph.nodes() {
         let mut own = Vec::new();
         for input in &node.inputs {
             for source in if has_row[input.index()] { std::slice::from_ref(input) } else { &sources[input.index()] } {
-                own.extend((own.len() < MOST && !own.contains(source)).then_some(*source));
+                if own.len() < MOST && !own.contains(source) {
+                    own.push(*source);
+                }
             }
         }
         sources.push(own);

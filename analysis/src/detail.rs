@@ -87,7 +87,9 @@ impl Detail {
             candidate[bin(b)] += u32::from(b.is_finite());
         }
         // The extremes exist, though the counted elements may miss them.
-        [bin(low as f32), bin(high as f32)].into_iter().for_each(|at| baseline[at] = baseline[at].max(1));
+        for at in [bin(low as f32), bin(high as f32)] {
+            baseline[at] = baseline[at].max(1);
+        }
         let worst = worst_elements(expected, got, floor);
         Some(Self {
             range: [low, high].map(Number),

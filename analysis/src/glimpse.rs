@@ -161,7 +161,10 @@ mod tests {
         got[57 * 90 + 13] = 1;
         let [expected, got] = [vec![0; got.len()], got].map(|own| Tensor::new([1, 100, 90], own));
         let glimpse = Glimpse::of(OutputKind::Mask, None, &expected, &got).unwrap();
-        assert_eq!((glimpse.form, glimpse.candidate.iter().filter(|cell| cell.0 == 1.0).count()), (GlimpseForm::Map, 1));
+        assert_eq!(
+            (glimpse.form, glimpse.candidate.iter().filter(|cell| cell.0 == 1.0).count()),
+            (GlimpseForm::Map, 1)
+        );
     }
 
     #[test]

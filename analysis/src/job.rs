@@ -66,7 +66,9 @@ pub fn calibrate(mut flow: Flow, samples: &dyn SampleSource, progress: &dyn Prog
         progress.start(&format!("calibrating {}", flow.target), Some(samples.count()));
         for batch in Vec::from_iter(0..samples.count()).chunks(CALIBRATED_TOGETHER) {
             flow.observe(&batch.iter().map(|&sample| samples.load(sample)).collect::<Result<Vec<_>>>()?)?;
-            batch.iter().for_each(|_| progress.advance());
+            for _ in batch.iter() {
+                progress.advance();
+            }
         }
     }
     Ok(flow)

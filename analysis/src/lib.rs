@@ -36,6 +36,7 @@ pub use driftscope_measures::{Number, figure, percent};
 pub use dump::{DumpSource, DumpedTensor, dumped_names};
 pub use gate::{GateBaseline, Tolerances};
 pub use job::{Job, Purpose, calibrate, calibrated};
+pub use lockstep::samples_at_once;
 pub use results::Results;
 pub use transforms::SAME_FUNCTION_DB;
 pub use tune::{Draft, Entry, Goal, tune};

@@ -65,7 +65,9 @@ impl Row {
         }
         self.accumulated.merge(&later.accumulated);
         self.local.merge(&later.local);
-        later.from_previous.inspect(|stats| self.from_previous.get_or_insert_default().merge(stats));
+        if let Some(stats) = &later.from_previous {
+            self.from_previous.get_or_insert_default().merge(stats);
+        }
         self.misshapen |= later.misshapen;
     }
 
@@ -118,7 +120,9 @@ impl Measurement {
     /// Adds one sample: its rows, its outputs, and those of the stage `before`.
     fn merge(&mut self, sample: Self, outputs: &[(Expected, Tensor)], before: &[(Expected, Tensor)]) {
         let rows = self.rows.iter_mut().chain(&mut self.steps);
-        rows.zip(sample.rows.into_iter().chain(sample.steps)).for_each(|(total, row)| total.merge(row));
+        for (total, row) in rows.zip(sample.rows.into_iter().chain(sample.steps)) {
+            total.merge(row);
+        }
         let (mut worst, is_final) = (f64::INFINITY, self.rows.iter().all(|row| row.is_final));
         for (at, (output, (expected, got))) in self.outputs.iter_mut().zip(outputs).enumerate() {
             let figure = output.add(expected, got);
@@ -127,7 +131,9 @@ impl Measurement {
                 let view = Glimpse::of(output.kind(), output.channel_axis, &expected.tensor, got);
                 self.worst_views.extend(view.map(|view| (at, (self.samples.len(), figure, view))));
             }
-            before.get(at).into_iter().for_each(|(_, before)| output.add_previous(before, got));
+            if let Some((_, before)) = before.get(at) {
+                output.add_previous(before, got);
+            }
         }
         if self.samples.is_empty() && self.rows.iter().any(|row| row.pair.found != Found::Lowering) {
             let both = self.outputs.iter().zip(outputs).map(|(row, (expected, got))| (row, [&expected.tensor, got]));
@@ -239,7 +245,9 @@ impl Lockstep<'_> {
         let free = stages.iter().map(|stage| Run::new(stage.program, &stage.alignment.feed.apply(inputs)));
         let mut runs: Vec<Runs> = free.map(|free| Runs { steered: free.clone(), free }).collect();
         let mut truth = Run::new(&baseline.program, inputs);
-        tails.values().for_each(|tail| tail.watch(&mut truth));
+        for tail in tails.values() {
+            tail.watch(&mut truth);
+        }
         let is_weight = |all: &[Measurement], moment: &Moment, (stage, at): (usize, usize)| {
             !moment.is_step && baseline.is_weight(&all[stage].rows[at].pair, stages[stage].program)
         };
@@ -293,7 +301,7 @@ impl Lockstep<'_> {
 }
 
 /// A small model's kernels are too short to share well between cores, so each core takes a sample of its own.
-fn samples_at_once(graph: &Graph, inputs: &[Tensor]) -> usize {
+pub fn samples_at_once(graph: &Graph, inputs: &[Tensor]) -> usize {
     const MOST_ELEMENTS: usize = 1 << 26;
     // About how many elements a run holds for each one of its inputs.
     const GROWTH: usize = 32;
@@ -335,8 +343,12 @@ pub fn measure(
     };
     let mut all: Vec<Measurement> = stages.iter().map(begin).collect();
     for (measurement, later) in all.iter_mut().rev().zip(0..) {
-        measurement.rows.iter_mut().for_each(|row| row.is_final = later == 0);
-        measurement.steps.iter_mut().for_each(|row| row.is_final = false);
+        for row in measurement.rows.iter_mut() {
+            row.is_final = later == 0;
+        }
+        for row in measurement.steps.iter_mut() {
+            row.is_final = false;
+        }
     }
     let moments = schedule(&all);
     let outputs = all.iter().flat_map(|measurement| &measurement.outputs).map(|output| output.value);

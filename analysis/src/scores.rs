@@ -70,7 +70,9 @@ impl Scores {
     pub fn conclude(&mut self, outputs: &mut [OutputRow]) {
         let Some(output) = self.tally.output().and_then(|at| outputs.get_mut(at)) else { return };
         self.task = self.tally.task(&output.name, self.classes, output.limits.max_drop);
-        self.task.iter().for_each(|task| output.judge_by(task));
+        if let Some(task) = &self.task {
+            output.judge_by(task);
+        }
     }
 
     /// Those that have a file, if there are several samples.

@@ -69,9 +69,12 @@ fn steps(graph: &Graph, values: Vec<ValueId>, at_fault: &str) -> Vec<GraphStep> 
     let (mut steps, mut places) = (Vec::<GraphStep>::new(), HashMap::new());
     for value in values {
         let node = &graph[value];
-        let (op, inputs) = (operator(node), Vec::from_iter(node.inputs.iter().filter_map(|own| places.get(own).copied())));
+        let (op, inputs) =
+            (operator(node), Vec::from_iter(node.inputs.iter().filter_map(|own| places.get(own).copied())));
         let continues = |&at: &usize| {
-            at + 1 == steps.len() && steps[at].node == node.origin.name && (steps[at].op == op || matches!(node.op, Op::Identity))
+            at + 1 == steps.len()
+                && steps[at].node == node.origin.name
+                && (steps[at].op == op || matches!(node.op, Op::Identity))
         };
         let place = inputs.iter().copied().find(continues).unwrap_or(steps.len());
         if place == steps.len() {
@@ -111,7 +114,12 @@ pub fn add_surroundings<'f>(measured: Measured, findings: impl Iterator<Item = &
     }
     for finding in findings {
         let own = by_origin.get(&*finding.node).cloned().unwrap_or_default();
-        let by_candidate = || rows.values().copied().filter(|row| row.candidate_name == finding.candidate_node).min_by_key(|row| row.pair.baseline);
+        let by_candidate = || {
+            rows.values()
+                .copied()
+                .filter(|row| row.candidate_name == finding.candidate_node)
+                .min_by_key(|row| row.pair.baseline)
+        };
         let Some(row) = next_row(&rows, &consumers, own).or_else(by_candidate) else { continue };
         let next = next_row(&rows, &consumers, consumers[row.pair.baseline.index()].clone());
         let (own_ends, other_ends): (Vec<_>, Vec<_>) =

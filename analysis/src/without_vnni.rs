@@ -90,7 +90,10 @@ impl<'a> WithoutVnni<'a> {
     /// A run that is past the last of those layers. `saturated` hears of each that loses a share of its sums.
     pub fn run(&self, inputs: &[Tensor], saturated: &mut dyn FnMut(&Arc<Origin>, f64)) -> Result<Run<'a>> {
         let mut run = Run::new(self.program, inputs);
-        self.layers.iter().for_each(|layer| [layer.codes, layer.result].into_iter().for_each(|value| run.watch(value)));
+        for layer in &self.layers {
+            run.watch(layer.codes);
+            run.watch(layer.result);
+        }
         for layer in &self.layers {
             let (codes, exact) = (run.take(layer.codes)?, run.evaluate(layer.result)?);
             let losses = layer.pairs.losses(&codes, layer.offset, layer.zero_point, exact.shape());

@@ -3,7 +3,16 @@
 import sys
 from pathlib import Path
 
-from benches.workloads import conversion, mobilenetv2, mobilenetv3, pretrained, resnet18, small_transformers, smollm2, stacks
+from benches.workloads import (
+    conversion,
+    mobilenetv2,
+    mobilenetv3,
+    pretrained,
+    resnet18,
+    small_transformers,
+    smollm2,
+    stacks,
+)
 
 EXPORTERS = {
     "mobilenetv2": mobilenetv2.export,

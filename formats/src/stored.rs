@@ -175,7 +175,9 @@ pub fn read(bytes: &Bytes, path: &Path, contents: &mut Contents) -> Result<Impor
     }
     let graph = b.finish();
     let port = |name: &String, value: ValueId| Port::new(name, Some(graph[value].dtype), graph[value].dims.clone());
-    graph.nodes().filter(|(_, node)| node.name.is_some()).for_each(|(_, node)| contents.count(&node.origin.op));
+    for (_, node) in graph.nodes().filter(|(_, node)| node.name.is_some()) {
+        contents.count(&node.origin.op);
+    }
     contents.format = format!("driftscope graph, version {VERSION}");
     contents.inputs = graph.inputs.iter().map(|input| port(&input.name, input.value)).collect();
     contents.outputs = graph.outputs.iter().map(|output| port(&output.name, output.value)).collect();

@@ -161,7 +161,9 @@ impl Graph {
     /// For each value, the node that reads it, if there is just one and the value is not a result.
     pub fn sole_consumers(&self) -> Vec<Option<ValueId>> {
         let mut sole: Vec<_> = self.consumers().iter().map(|all| (all.len() == 1).then(|| all[0])).collect();
-        self.results().for_each(|result| sole[result.index()] = None);
+        for result in self.results() {
+            sole[result.index()] = None;
+        }
         sole
     }
 
@@ -237,16 +239,22 @@ impl Graph {
     pub(crate) fn pruned(mut self) -> Self {
         let mut live = vec![false; self.len()];
         let roots = self.inputs.iter().map(|input| input.value).chain(self.states.iter().map(|state| state.read));
-        roots.chain(self.results()).for_each(|root| live[root.index()] = true);
+        for root in roots.chain(self.results()) {
+            live[root.index()] = true;
+        }
         for (value, node) in self.nodes().rev() {
             if live[value.index()] {
-                node.inputs.iter().for_each(|input| live[input.index()] = true);
+                for input in node.inputs.iter() {
+                    live[input.index()] = true;
+                }
             }
         }
         let (mut moved, mut count) = (Vec::with_capacity(self.len()), 0);
         self.nodes.retain_mut(|node| {
             let is_live = live[moved.len()];
-            node.inputs.iter_mut().for_each(|input| *input = moved[input.index()]);
+            for input in node.inputs.iter_mut() {
+                *input = moved[input.index()];
+            }
             moved.push(ValueId(count));
             count += u32::from(is_live);
             is_live
@@ -255,7 +263,9 @@ impl Graph {
         let inputs = self.inputs.iter_mut().map(|input| &mut input.value);
         let outputs = self.outputs.iter_mut().map(|output| &mut output.value);
         let states = self.states.iter_mut().flat_map(|state| [&mut state.read, &mut state.write]);
-        inputs.chain(outputs).chain(states).for_each(|value| *value = moved[value.index()]);
+        for value in inputs.chain(outputs).chain(states) {
+            *value = moved[value.index()];
+        }
         self
     }
 }

@@ -50,7 +50,9 @@ impl Graph {
             rewriter.moved.push(replacement);
         }
         let Rewriter { mut builder, moved, .. } = rewriter;
-        self.outputs.iter().for_each(|output| builder.output(&output.name, moved[output.value.index()]));
+        for output in &self.outputs {
+            builder.output(&output.name, moved[output.value.index()]);
+        }
         // Inputs keep their order, which need not be that of the nodes.
         builder.order_inputs_like(self);
         // Leaves are always copied, so the new graph's are in the old one's order.

@@ -221,7 +221,9 @@ impl<'a> Tail<'a> {
         let mut followers = Vec::new();
         for &step in steps.iter().rev() {
             let follows = |input: &ValueId| decisions.contains(input) || followers.contains(input);
-            followers.extend(sources(step).iter().any(follows).then_some(step));
+            if sources(step).iter().any(follows) {
+                followers.push(step);
+            }
         }
         let keeps_zero = |step: &ValueId| match &graph[*step].op {
             Op::Reduce { .. } | Op::Unary(Unary::Abs | Unary::Neg | Unary::Sqrt | Unary::Pow(_)) => true,
@@ -249,7 +251,9 @@ impl<'a> Tail<'a> {
 
     /// To be called before the run starts.
     pub fn watch(&self, run: &mut Run) {
-        self.watched.iter().for_each(|&value| run.watch(value));
+        for &value in &self.watched {
+            run.watch(value);
+        }
     }
 
     /// Ends the watch. `tie_share` comes from the limits.

@@ -50,7 +50,9 @@ impl Matches {
         self.axes.resize(self.axes.len().max(shape.len()), Vec::new());
         for (tallies, &size) in self.axes.iter_mut().zip(shape) {
             tallies.resize(tallies.len().max(size), Tally::default());
-            tallies[..size].iter_mut().for_each(|own| own.count += (right.len() / size) as f64);
+            for own in tallies[..size].iter_mut() {
+                own.count += (right.len() / size) as f64;
+            }
         }
         for (at, (right, got)) in right.values::<f64>().iter().zip(&*got.values::<f64>()).enumerate() {
             let is_miss = right.round() != got.round();

@@ -117,7 +117,9 @@ impl OutputRow {
 
     /// Passes over the samples before this one that the candidate does not have.
     pub fn skip_to(&mut self, sample: usize) {
-        (self.samples..sample).for_each(|_| self.skip());
+        for _ in self.samples..sample {
+            self.skip();
+        }
     }
 
     fn skip(&mut self) {

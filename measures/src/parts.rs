@@ -51,7 +51,9 @@ impl AddAssign for Sums {
 impl std::iter::Sum for Sums {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         let mut total = Self::default();
-        all.for_each(|own| total += own);
+        for own in all {
+            total += own;
+        }
         total
     }
 }
@@ -221,7 +223,9 @@ impl Parts {
         let (mut lines, columns) = rayon::join(lines, || simd!(columns(right, got, width)));
         self.whole += lines.iter().copied().sum();
         if self.reading.centres_rows {
-            lines.iter_mut().for_each(|line| *line = line.centred());
+            for line in lines.iter_mut() {
+                *line = line.centred();
+            }
         }
         self.axes.resize(self.axes.len().max(leading.len() + 1), Vec::new());
         for (axis, sums) in self.axes.iter_mut().enumerate().take(leading.len() + 1) {
@@ -230,7 +234,9 @@ impl Parts {
                 None => (width, 1, &columns),
             };
             sums.resize(sums.len().max(size), Sums::default());
-            each.iter().enumerate().for_each(|(at, &own)| sums[at / inner % size] += own);
+            for (at, &own) in each.iter().enumerate() {
+                sums[at / inner % size] += own;
+            }
         }
         let (outer, inner) = leading.split_at(row_axis.min(leading.len()));
         let rows: Vec<Sums> = lines.chunks(inner.iter().product()).map(|row| row.iter().copied().sum()).collect();

@@ -76,7 +76,9 @@ fn normalize(samples: &mut [f32]) {
         |each: &dyn Fn(f64) -> f64| samples.iter().map(|&own| each(own.into())).sum::<f64>() / samples.len() as f64;
     let mean = mean_of(&|own| own);
     let deviation = (mean_of(&|own| (own - mean).powi(2)) + LEAST_VARIANCE).sqrt();
-    samples.iter_mut().for_each(|own| *own = ((f64::from(*own) - mean) / deviation) as f32);
+    for own in samples.iter_mut() {
+        *own = ((f64::from(*own) - mean) / deviation) as f32;
+    }
 }
 
 impl SoundSteps {

@@ -38,11 +38,15 @@ pub struct Program {
 
 fn in_branch(graph: &Graph) -> Vec<bool> {
     let mut only_there = vec![true; graph.len()];
-    graph.results().for_each(|result| only_there[result.index()] = false);
+    for result in graph.results() {
+        only_there[result.index()] = false;
+    }
     for (value, node) in graph.nodes().rev() {
         let needed = if matches!(node.op, Op::Choose) { &node.inputs[..1] } else { &node.inputs };
         if !only_there[value.index()] {
-            needed.iter().for_each(|input| only_there[input.index()] = false);
+            for input in needed.iter() {
+                only_there[input.index()] = false;
+            }
         }
     }
     only_there
@@ -50,7 +54,8 @@ fn in_branch(graph: &Graph) -> Vec<bool> {
 
 pub(crate) fn is_as_declared(node: &Node, tensor: &Tensor) -> bool {
     let fits = |dims: &Vec<Option<usize>>| {
-        dims.len() == tensor.rank() && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
+        dims.len() == tensor.rank()
+            && dims.iter().zip(tensor.shape()).all(|(dim, size)| dim.is_none_or(|dim| dim == *size))
     };
     tensor.dtype() == node.dtype && node.dims.as_ref().is_none_or(fits)
 }
@@ -89,9 +94,13 @@ impl Program {
                     matches!(node.op, Op::Dequantize(_)) || !(fixed[value.index()] || dequantized);
             }
         }
-        graph.results().for_each(|result| uses[result.index()] += 1);
+        for result in graph.results() {
+            uses[result.index()] += 1;
+        }
         let mut fixed_readers = graph.consumers();
-        fixed_readers.iter_mut().for_each(|readers| readers.retain(|reader| fixed[reader.index()]));
+        for readers in fixed_readers.iter_mut() {
+            readers.retain(|reader| fixed[reader.index()]);
+        }
         let in_branch = in_branch(&graph);
         Self {
             followers: followers(&graph, &uses, &fixed, &in_branch),

@@ -147,7 +147,8 @@ impl<'p> Run<'p> {
     }
 
     fn is_unseen(&self, value: ValueId) -> bool {
-        let has_one_reader = |reader: &ValueId| !self.slots[reader.index()].settled && self.slots[value.index()].uses == 1;
+        let has_one_reader =
+            |reader: &ValueId| !self.slots[reader.index()].settled && self.slots[value.index()].uses == 1;
         self.program.followers.get(&value).is_some_and(has_one_reader)
             && !(self.inputs.is_some() && self.program.is_checkpoint(value))
     }
@@ -157,7 +158,10 @@ impl<'p> Run<'p> {
         let tensor = |&value: &ValueId| match &self.slots[value.index()] {
             Slot { failure: Some(_), .. } => None,
             Slot { tensor: Some(tensor), .. } => Some(tensor.clone()),
-            _ => self.graph()[self.graph().skip_identities(value)].constant().filter(|_| !self.slots[value.index()].altered).cloned(),
+            _ => self.graph()[self.graph().skip_identities(value)]
+                .constant()
+                .filter(|_| !self.slots[value.index()].altered)
+                .cloned(),
         };
         values.map(tensor).collect()
     }
@@ -310,7 +314,9 @@ mod tests {
             let (program, inputs) = (Program::new(b.finish()), [waves(&[2, 32, 14, 14]), waves(&[2, 32, size, size])]);
             assert_eq!(program.followers.len(), 3);
             let mut watched = Run::new(&program, &inputs);
-            program.graph().nodes().for_each(|(value, _)| watched.watch(value));
+            for (value, _) in program.graph().nodes() {
+                watched.watch(value);
+            }
             assert!(program.run(&inputs).unwrap()[0].bytes() == watched.outputs().unwrap()[0].bytes());
         }
     }

@@ -71,7 +71,12 @@ fn headline(finding: &Finding) -> String {
     let module = if finding.module.is_empty() { String::new() } else { format!(" in {}", finding.module) };
     let repeats =
         if finding.nodes.len() > 1 { format!(", and {} more", finding.nodes.len() - 1) } else { String::new() };
-    one_line(&format!("{severity}: {} on {} at {}{module}{repeats}", finding.kind, finding.target, in_a_sentence(&finding.node))) + "\n"
+    one_line(&format!(
+        "{severity}: {} on {} at {}{module}{repeats}",
+        finding.kind,
+        finding.target,
+        in_a_sentence(&finding.node)
+    )) + "\n"
 }
 
 fn change(sqnr_db: [Number; 2], kl: Option<(Number, Number)>) -> String {
@@ -209,7 +214,9 @@ fn findings(report: &Report, all: bool) -> Vec<String> {
     let (full, brief): (Vec<_>, Vec<_>) =
         report.findings.iter().enumerate().partition(|(index, _)| is_detailed(*index));
     let mut listed: String = brief.iter().take(LISTED_FINDINGS).map(|(_, finding)| headline(finding)).collect();
-    listed.extend((brief.len() > LISTED_FINDINGS).then(|| format!("and {} more\n", brief.len() - LISTED_FINDINGS)));
+    if brief.len() > LISTED_FINDINGS {
+        listed += &format!("and {} more\n", brief.len() - LISTED_FINDINGS);
+    }
     full.into_iter().map(|(_, finding)| detailed(finding, all)).chain([listed]).collect()
 }
 

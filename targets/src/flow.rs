@@ -121,7 +121,9 @@ impl Flow {
     /// Before the first sample: spares recipes with these observers a calibration of their own.
     pub fn prepared_for(mut self, observers: &[ObserverKind]) -> Self {
         if let Source::Calibrated { calibration, .. } = &mut self.source {
-            observers.iter().for_each(|&observer| Arc::make_mut(calibration).prepare_for(observer));
+            for &observer in observers.iter() {
+                Arc::make_mut(calibration).prepare_for(observer);
+            }
         }
         self
     }

@@ -79,7 +79,9 @@ pub fn json_recipe(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Val
         if !layers.contains(origin.id) || (own.weight.bits < 8 && origin.short_op().starts_with("DEPTHWISE")) {
             (own.weight, own.grouping) = (default.weight, default.grouping);
         }
-        entries.extend((own != default).then(|| entry(&pattern(origin), "*", &own, tools)));
+        if own != default {
+            entries.push(entry(&pattern(origin), "*", &own, tools));
+        }
     }
     // It quantizes the model's inputs and outputs as two operators of their own.
     let inputs = Vec::from_iter(graph.inputs.iter().map(|input| input.value));
@@ -88,7 +90,9 @@ pub fn json_recipe(graph: &Graph, target: Target, recipe: &Recipe) -> Result<Val
         if let Some(finest) = of_each.max_by_key(|own| (own.float.is_some(), own.activation(tools).bits)) {
             let mut own = finest.clone();
             (own.weight, own.grouping) = (default.weight, default.grouping);
-            entries.extend((own != default).then(|| entry(".*", operation, &own, tools)));
+            if own != default {
+                entries.push(entry(".*", operation, &own, tools));
+            }
         }
     }
     Ok(entries.into())

@@ -38,11 +38,14 @@ mod tests {
 
     #[test]
     fn only_a_wide_product_by_channel_is_warned_of() {
-        for (dtype, most, scales, is_wrong) in [(DType::I16, 32767, 2, true), (DType::I16, 32767, 1, false), (DType::I8, 127, 2, false)] {
+        for (dtype, most, scales, is_wrong) in
+            [(DType::I16, 32767, 2, true), (DType::I16, 32767, 1, false), (DType::I8, 127, 2, false)]
+        {
             let mut b = Builder::default();
             let x = b.input("x", dtype, Some(vec![Some(1), Some(2)]), Vec::new());
             b.origin = Arc::new(Origin::new(Class::LiteRt, "product", "BATCH_MATMUL"));
-            let (codes, narrow) = (b.literal(Tensor::new([2, 2], vec![1i8; 4])), Encoding::per_tensor(DType::I8, (-127, 127), 1.0, 0));
+            let (codes, narrow) =
+                (b.literal(Tensor::new([2, 2], vec![1i8; 4])), Encoding::per_tensor(DType::I8, (-127, 127), 1.0, 0));
             let narrow = Encoding { granularity: Granularity::Axis(1), scales: vec![1.0; scales], ..narrow };
             let x = b.add(Op::Dequantize(Encoding::per_tensor(dtype, (-most, most), 1.0, 0).into()), &[x]);
             let weight = b.add(Op::Dequantize(narrow.into()), &[codes]);

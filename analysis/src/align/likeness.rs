@@ -46,8 +46,7 @@ fn scattered(index: usize, length: usize) -> usize {
 /// Pairs of baseline and candidate values, without masks and values that are not finite.
 fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize) -> Vec<(f64, f64)> {
     let length = baseline.len();
-    let positions = (0..count.min(length))
-        .map(|index| if length <= count { index } else { scattered(index, length) });
+    let positions = (0..count.min(length)).map(|index| if length <= count { index } else { scattered(index, length) });
     let (own, other): (Vec<_>, Vec<_>) =
         layout.places(candidate.shape(), baseline.shape(), positions).into_iter().unzip();
     // In one tight loop, the cache misses overlap.

@@ -110,10 +110,14 @@ fn side(
 fn extent(hybrid: &Hybrid, probe: &Probe, chosen: &Members, alone: Judgement, min_sqnr_db: f64) -> (usize, Members) {
     let (mut later, mut right) = (chosen.clone(), Run::new(&hybrid.baseline.program, &probe.inputs));
     for index in chosen.first().copied().unwrap_or(0)..hybrid.members.len() {
-        later.extend((!hybrid.region(&Members::from([index])).1.is_disjoint(&later)).then_some(index));
+        if !hybrid.region(&Members::from([index])).1.is_disjoint(&later) {
+            later.insert(index);
+        }
     }
     let (watched, mut end) = (later.range(chosen.last().copied().unwrap_or(0)..).copied().collect::<Members>(), None);
-    watched.iter().for_each(|&index| right.watch(hybrid.members[index].pair.baseline));
+    for &index in watched.iter() {
+        right.watch(hybrid.members[index].pair.baseline);
+    }
     // A failure may stop the run, and has shown by then.
     _ = hybrid.mix(&probe.inputs, chosen, &watched, &mut |index, got| {
         let value = hybrid.members[index].pair.baseline;

@@ -192,7 +192,9 @@ impl<'a> Driver<'a> {
             Self { prefill: self.decode, ..*self }
                 .feed(tokens, 0..tokens.len(), true, &mut memory, &mut |call| call.run())?;
             let caches = memory.caches.iter_mut().zip(&self.decode.ports.caches);
-            caches.filter(|(_, cache)| cache.axis.is_some()).for_each(|(held, _)| *held = None);
+            for (held, _) in caches.filter(|(_, cache)| cache.axis.is_some()) {
+                *held = None;
+            }
         }
         Ok(memory)
     }

@@ -57,7 +57,8 @@ fn saved(folder: &BTreeMap<String, DumpedTensor>, call: &Call, outputs: &[Tensor
         let names = [&*output.name, &format!("output_{at}"), if Some(at) == logits { "logits" } else { &output.name }];
         Some((
             at,
-            read(folder, &names, &outputs[at]).filter(|tensor| Some(at) != logits || tensor.len() == outputs[at].len())?,
+            read(folder, &names, &outputs[at])
+                .filter(|tensor| Some(at) != logits || tensor.len() == outputs[at].len())?,
         ))
     };
     Saved {

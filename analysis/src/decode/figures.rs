@@ -72,7 +72,9 @@ impl Session<'_> {
     pub(super) fn caches_as_read(&self, call: &Call) -> Vec<CachePair> {
         let (sites, fresh) = (&call.phase.sites, Run::new(&call.phase.program, &call.inputs));
         let mut run = fresh.clone();
-        sites.iter().for_each(|site| site.watch(&mut run));
+        for site in sites.iter() {
+            site.watch(&mut run);
+        }
         let mut pairs = Vec::new();
         for (layer, (site, right)) in
             sites.iter().zip(&self.truth.layers).enumerate().filter(|_| sites.len() == self.truth.layers.len())

@@ -188,7 +188,9 @@ impl Session<'_> {
         let turned = (0..rotaries.len()).filter(|&layer| rotaries[layer].is_some());
         let mut groups =
             grouped(turned.clone(), |&layer| rotaries[layer].as_ref().map(|own| own.base.ln().round() as i64));
-        groups.extend((groups.len() > 1).then(|| turned.collect()));
+        if groups.len() > 1 {
+            groups.push(turned.collect());
+        }
         for (layers, in_prompt) in groups.iter().flat_map(|layers| [(layers, true), (layers, false)]) {
             let with = |base| Twist {
                 places: layers.iter().copied().map(Place::Attention).collect(),

@@ -187,8 +187,9 @@ impl<'a> Session<'a> {
         let summary =
             format!("The logits have only {:.1} dB, and no fault of a cache was found. {reason}", judgement.sqnr_db);
         let kind = if self.float_type.is_some() { Kind::OpMismatch } else { Kind::Noise };
-        let suspect = Suspect::new(kind, vec![graph[graph.outputs[self.driver.logits()].value].origin.clone()], summary)
-            .ranked_at(judgement.margin);
+        let suspect =
+            Suspect::new(kind, vec![graph[graph.outputs[self.driver.logits()].value].origin.clone()], summary)
+                .ranked_at(judgement.margin);
         let advice = Remedy::advice("Compare a single step with `diff`, which looks at every node.");
         suspect.remedy(advice).judged(Verdict::Guilty).into_finding(label)
     }

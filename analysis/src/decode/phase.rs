@@ -285,7 +285,9 @@ impl Phase {
             // A mask of one line for all rows hides the padding, and leaves the rest to the graph.
             let end = if lines == 1 { positions.end } else { past + (line + 1).min(rows) };
             let first = window.map_or(0, |window| end.saturating_sub(window.get()));
-            slots[first..end].iter().flatten().for_each(|slot| visible[line * count + slot] = true);
+            for slot in slots[first..end].iter().flatten() {
+                visible[line * count + slot] = true;
+            }
         }
         filled(node.dtype, &shape, |at| self.mask_values[usize::from(!visible[at % visible.len()])])
     }

@@ -295,7 +295,9 @@ impl Ports {
             .or_else(from_layer);
         let is_cache = |output: &Output| graph.inputs.iter().any(|input| stem(&input.name) == stem(&output.name));
         let logits = logits.or((!graph.outputs.iter().all(is_cache)).then_some(0));
-        let vocabulary = logits.and_then(|at| graph.outputs.get(at)).and_then(|output| *graph[output.value].dims.as_ref()?.last()?);
+        let vocabulary = logits
+            .and_then(|at| graph.outputs.get(at))
+            .and_then(|output| *graph[output.value].dims.as_ref()?.last()?);
         let roles: Vec<Option<Role>> = (0..graph.inputs.len()).map(|index| clues.role(index, vocabulary)).collect();
         let having = |role: Role| (0..roles.len()).filter(|&index| roles[index] == Some(role)).collect::<Vec<_>>();
         let (inputs, outputs): (_, Vec<usize>) =

@@ -118,7 +118,9 @@ impl Session<'_> {
                     in_float.sqnr_db.min(999.0)
                 )
             });
-            findings.extend((!is_explained).then(|| session.unexplained(&label, judgement, "It is right in float, and no single step is damaged: errors add up in the cache, or come from the prefill.")));
+            if !is_explained {
+                findings.push(session.unexplained(&label, judgement, "It is right in float, and no single step is damaged: errors add up in the cache, or come from the prefill."));
+            }
         }
         let is_new = |Ranked { finding: own, .. }: &&Ranked| {
             findings

@@ -165,7 +165,9 @@ impl Site {
 
     /// Call before the run passes this attention.
     pub fn watch(&self, run: &mut Run) {
-        self.operands.iter().for_each(|&operand| run.watch(operand));
+        for &operand in &self.operands {
+            run.watch(operand);
+        }
     }
 
     /// The additive mask and the scale. `fresh` is a run that has not started, and `shape` that of the scores.

@@ -141,7 +141,9 @@ impl Truth {
         let mut all = logits(phase, tokens, io, &mut |call| {
             let fresh = Run::new(&phase.program, &call.inputs);
             let mut run = fresh.clone();
-            mixers.iter().flatten().for_each(|&result| run.watch(result));
+            for &result in mixers.iter().flatten() {
+                run.watch(result);
+            }
             for site in &phase.sites {
                 site.watch(&mut run);
                 run.watch(site.output);

@@ -283,7 +283,9 @@ impl Twist {
             run.watch(site.output);
             if is_twisted(layer) {
                 site.watch(&mut run);
-                turned.iter_mut().for_each(|turned| turned.watch(site.operands[0]));
+                for turned in turned.iter_mut() {
+                    turned.watch(site.operands[0]);
+                }
             }
         }
         for (layer, site) in sites.iter().enumerate() {
@@ -304,7 +306,9 @@ impl Twist {
                     .ok()?;
                 run.replace(site.output, own.clone());
             }
-            turned.iter_mut().for_each(|turned| turned.replace(site.output, own.clone()));
+            for turned in turned.iter_mut() {
+                turned.replace(site.output, own.clone());
+            }
         }
         run.outputs().ok()
     }

@@ -71,7 +71,9 @@ fn suspect(map: &Map, breach: &Breach, samples: &dyn SampleSource) -> Suspect {
 pub fn breaches<'a>(map: &Map, all: impl Iterator<Item = &'a Breach>, samples: &dyn SampleSource) -> Vec<Suspect> {
     let joined = |alike: Vec<&Breach>| {
         let mut first = suspect(map, alike[0], samples);
-        alike[1..].iter().for_each(|repeat| first.absorb(suspect(map, repeat, samples)));
+        for repeat in alike[1..].iter() {
+            first.absorb(suspect(map, repeat, samples));
+        }
         first
     };
     grouped(all, |breach| std::mem::discriminant(&breach.fault)).into_iter().map(joined).collect()

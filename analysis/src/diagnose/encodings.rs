@@ -15,6 +15,8 @@ use crate::lockstep::Row;
 use crate::report::Kind;
 use crate::{Number, figure};
 
+/// A value from here down is clipped only if the observer has left it out.
+const LOST_MASK: f32 = -3e38;
 /// A tensor is ruined if its typical value is off by this share, or if it keeps less than these decibels.
 const RUINOUS_ERROR: f64 = 0.25;
 const RUINOUS_DB: f64 = 10.0;
@@ -123,7 +125,12 @@ pub fn saturation(map: &Map, nodes: Nodes, stats: &Stats, encoding: &Encoding) -
         .with("encoding_range", [Number(low), Number(high)])
         .with("clipped", stats.clipped);
     let lift = keep_in_float(map, &suspect.tensors);
-    suspect.remedy(widen).remedy(Remedy::recalibrate()).remedy(lift)
+    let mut suspect = suspect.remedy(widen).remedy(Remedy::recalibrate()).remedy(lift);
+    if stats.baseline.min <= LOST_MASK {
+        let advice = "The calibration passes over so large a mask, which is then lost. Mask with a value such as -20 in the model, and convert it again.";
+        suspect.remedies.push(Remedy::advice(advice));
+    }
+    suspect
 }
 
 fn span(encoding: &Encoding) -> String {

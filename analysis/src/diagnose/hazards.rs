@@ -160,7 +160,9 @@ pub fn likely_source(graph: &Graph, node: &Origin) -> Option<String> {
     let mut is_source = Vec::from_iter(graph.nodes().map(|(_, own)| own.origin.name == node.name));
     for (value, own) in graph.nodes().collect::<Vec<_>>().into_iter().rev() {
         if is_source[value.index()] {
-            own.inputs.iter().for_each(|input| is_source[input.index()] = true);
+            for input in own.inputs.iter() {
+                is_source[input.index()] = true;
+            }
         }
     }
     let buffer = uninitialised_among(graph, &|value| is_source[value.index()])?;

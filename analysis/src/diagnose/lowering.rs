@@ -44,7 +44,9 @@ impl Lowering<'_> {
         });
         let steps: Vec<[ValueId; 2]> = lossy.map(|(value, node)| [node.inputs[0], value]).collect();
         let (mut run, mut worst) = (Run::resumed(&program, &lab.probes().each[0].inputs), None::<Loss>);
-        steps.iter().flatten().for_each(|&value| run.watch(value));
+        for &value in steps.iter().flatten() {
+            run.watch(value);
+        }
         for [before, after] in steps {
             let (exact, kept, encoding) = (run.take(before)?, run.take(after)?, graph[after].encoding.clone());
             let kept = encoding.as_ref().and_then(|encoding| dequantize(&kept, encoding).ok()).unwrap_or(kept);

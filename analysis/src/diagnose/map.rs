@@ -29,8 +29,12 @@ impl<'a> Map<'a> {
     pub fn of_rows(baseline: &'a Baseline, measured: &'a [Row], outputs: &'a [OutputRow]) -> Self {
         let graph = baseline.graph();
         let (mut rows, mut by_origin) = (vec![None; graph.len()], HashMap::<OriginId, Vec<ValueId>>::new());
-        measured.iter().for_each(|row| rows[row.pair.baseline.index()] = Some(row));
-        graph.nodes().for_each(|(value, node)| by_origin.entry(node.origin.id).or_default().push(value));
+        for row in measured.iter() {
+            rows[row.pair.baseline.index()] = Some(row);
+        }
+        for (value, node) in graph.nodes() {
+            by_origin.entry(node.origin.id).or_default().push(value);
+        }
         Self { graph, roles: &baseline.roles, outputs, rows, consumers: graph.consumers(), by_origin }
     }
 

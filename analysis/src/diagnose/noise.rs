@@ -85,7 +85,8 @@ impl Inquest<'_> {
         let inexact: Nodes = self.examiner.groups(&exact).into_iter().flatten().collect();
         let shares = shares(lab, &inexact, &exact);
         let named = shares.iter().filter(|(_, share)| share.0 >= NAMED_SHARE).take(NAMED_MODULES);
-        let place = |module: &str| if module.is_empty() { "the model's own code".to_owned() } else { module.to_owned() };
+        let place =
+            |module: &str| if module.is_empty() { "the model's own code".to_owned() } else { module.to_owned() };
         let named = Vec::from_iter(named.map(|(module, share)| format!("{} ({:.0}%)", place(module), 100.0 * share.0)));
         let largest = if named.is_empty() { String::new() } else { format!(", the largest in {}", named.join(", ")) };
         let summary = |complaint: String| {

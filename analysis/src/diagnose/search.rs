@@ -163,7 +163,9 @@ impl Inquest<'_> {
                 rest = next;
                 let left = ids(self.examiner.groups(&rest.exact).iter().flatten());
                 for groups in &mut pending {
-                    groups.iter_mut().for_each(|nodes| nodes.retain(|origin| left.contains(origin.id)));
+                    for nodes in groups.iter_mut() {
+                        nodes.retain(|origin| left.contains(origin.id));
+                    }
                     groups.retain(|nodes| !nodes.is_empty());
                 }
             }

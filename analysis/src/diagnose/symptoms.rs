@@ -165,7 +165,9 @@ fn unobservable(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
             .with("sample", trail.sample);
         suspect.tensors = map.with_masked_readers(&ids(trails.iter().flat_map(|trail| &trail.path)));
         let masks = trail.value == f64::NEG_INFINITY;
-        suspect.remedies.extend(masks.then(|| mask_remedy(&suspect.nodes, MILD_MASK)));
+        if masks {
+            suspect.remedies.push(mask_remedy(&suspect.nodes, MILD_MASK));
+        }
         let advice = if masks {
             "Mask with a finite value, such as -20."
         } else {
@@ -189,7 +191,9 @@ fn replaced(lowering: &Lowering, map: &Map) -> Vec<Suspect> {
         let mut suspect =
             Suspect::new(kind, nodes, summary).with_figure("value", first.from).with_figure("replacement", first.to);
         suspect.tensors = map.with_masked_readers(&suspect.tensors);
-        suspect.remedies.extend((first.from < 0.0).then(|| mask_remedy(&suspect.nodes, MILD_MASK)));
+        if first.from < 0.0 {
+            suspect.remedies.push(mask_remedy(&suspect.nodes, MILD_MASK));
+        }
         suspect.is_grave = false;
         suspect.remedy(Remedy::advice("Use a finite value close to the range of the real ones."))
     };

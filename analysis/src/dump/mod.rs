@@ -94,10 +94,15 @@ impl Reader<'_> {
         let inputs = &samples.load(sample)?;
         let (baseline, graph) = (self.baseline, self.baseline.graph());
         let (mut truth, mut steered) = (Run::new(&baseline.program, inputs), Run::new(&baseline.program, inputs));
-        files.keys().for_each(|&value| [&mut truth, &mut steered].into_iter().for_each(|run| run.watch(value)));
+        for &value in files.keys() {
+            truth.watch(value);
+            steered.watch(value);
+        }
         let saved = graph.outputs.iter().filter(|output| files.contains_key(&output.value));
         let tails: Vec<_> = saved.map(|output| (output, Tail::new(&baseline.program, output.value))).collect();
-        tails.iter().for_each(|(_, tail)| tail.watch(&mut truth));
+        for (_, tail) in tails.iter() {
+            tail.watch(&mut truth);
+        }
         let mut replay = Replay { sample, tensors: HashMap::new() };
         for (&value, &file) in files {
             let [expected, recomputed] = [truth.take(value)?, steered.take(value)?].map(|own| real(graph, value, own));

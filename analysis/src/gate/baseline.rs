@@ -86,7 +86,9 @@ impl Comparison {
         match self.role {
             Role::Artifact => "artifact".to_owned(),
             Role::Decode => "decode".to_owned(),
-            role => format!("{} {}", format!("{role:?}").to_lowercase(), self.target.as_ref().unwrap_or(&self.candidate)),
+            role => {
+                format!("{} {}", format!("{role:?}").to_lowercase(), self.target.as_ref().unwrap_or(&self.candidate))
+            }
         }
     }
 }

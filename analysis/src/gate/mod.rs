@@ -187,11 +187,15 @@ impl Gate {
                 outputs.check_output(&old.key, output, own, tolerances);
             }
             let is_steady = tolerances.by_spread && outputs.passed && !old.outputs.is_empty();
-            steady.extend(is_steady.then_some(&old.key));
+            if is_steady {
+                steady.push(&old.key);
+            }
             if !old.layers.is_empty() {
                 gate.check_layers(old, new, tolerances, !is_steady);
             }
-            outputs.checks.into_iter().for_each(|own| gate.check(&old.key, own.name, own.passed, own.message));
+            for own in outputs.checks {
+                gate.check(&old.key, own.name, own.passed, own.message);
+            }
         }
         let finals = report.comparisons.iter().filter(|own| own.target.is_none());
         for (own, task) in

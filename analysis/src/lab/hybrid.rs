@@ -168,7 +168,9 @@ impl<'a> Hybrid<'a> {
         for &index in &due {
             let pair = &self.members[index].pair;
             own.watch(pair.baseline);
-            other.iter_mut().for_each(|run| run.watch(pair.candidate));
+            for run in other.iter_mut() {
+                run.watch(pair.candidate);
+            }
         }
         for index in due {
             let pair = &self.members[index].pair;

@@ -133,7 +133,9 @@ impl Probes {
         let tails: Vec<Tail> = self.picked.iter().map(|&at| Tail::new(truth, results[at])).collect();
         let probe = |inputs: &Vec<Tensor>| {
             let mut run = Run::resumed(truth, inputs);
-            tails.iter().for_each(|tail| tail.watch(&mut run));
+            for tail in tails.iter() {
+                tail.watch(&mut run);
+            }
             let expected = |(tail, row): (&Tail, &OutputRow)| Ok(tail.expected(&mut run, row.limits.tie_share())?);
             let expected = tails.iter().zip(&self.outputs).map(expected).collect::<Result<_>>()?;
             Ok(Probe { expected, inputs: inputs.clone() })

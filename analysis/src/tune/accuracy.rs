@@ -45,7 +45,9 @@ pub(super) fn within_drop(
                 report.findings.iter().any(|own| own.kind == Kind::Unsupported && own.severity == Severity::Error);
             (tuning.goal, tuning.is_met) =
                 (goal.in_words(), is_within && (tuning.is_met || (is_only_goal && fits && !is_refused)));
-            report.notes.extend((round > 1).then(|| CHOSEN_ON_THEM.to_owned()));
+            if round > 1 {
+                report.notes.push(CHOSEN_ON_THEM.to_owned());
+            }
             return Ok(report);
         }
         (wanted_db, round) = (wanted_db.max(chosen_db).max(0.0) + shortfall_db.max(LEAST_STEP_DB), round + 1);

@@ -133,7 +133,9 @@ impl Maker {
         let [up, weight] = self.linear("up", normed, [hidden, width], |weight, bias| match fault {
             Some(Fault::ActivationOutlier) => bias[channel] = 900.0,
             Some(Fault::TinyWeights) => (0..hidden / 2).for_each(|row| {
-                weight[row * width..][..width].iter_mut().for_each(|value| *value *= 1e-7);
+                for value in weight[row * width..][..width].iter_mut() {
+                    *value *= 1e-7;
+                }
                 bias[row] += 3.0;
             }),
             Some(Fault::WeightOutlier) => {

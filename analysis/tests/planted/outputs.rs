@@ -182,7 +182,9 @@ fn model(seed: u64, head: Head, fault: Option<Fault>, is_candidate: bool) -> (Gr
     let signs = m.stored("signs", signs);
     let signed = m.node("signed", |b| b.binary(Binary::Mul, chosen, signs));
     let mut weight = m.random.values(classes * width, (width as f32).powf(-0.5));
-    weight[class * width..][..width].iter_mut().for_each(|own| *own *= if has(Fault::OneChannel) { -1.0 } else { 1.0 });
+    for own in weight[class * width..][..width].iter_mut() {
+        *own *= if has(Fault::OneChannel) { -1.0 } else { 1.0 };
+    }
     let weight = m.stored("head_weight", Tensor::new([classes, width], weight));
     let scores = m.node("head", |b| b.add(Op::Linear, &[signed, weight]));
     let mut result = m.head(head, scores);

@@ -124,7 +124,9 @@ impl Call {
     pub fn on(&self, first: Arg, dtype: DType) -> Self {
         let mut call = self.clone();
         call.arguments[0].1 = first;
-        call.results.iter_mut().flatten().for_each(|result| result.dtype = dtype);
+        for result in call.results.iter_mut().flatten() {
+            result.dtype = dtype;
+        }
         call
     }
 
@@ -215,7 +217,9 @@ impl Call {
 
     /// Declares that these arguments do not change the result at inference.
     pub(super) fn ignore(&self, names: &[&str]) {
-        names.iter().for_each(|name| _ = self.get(name));
+        for name in names.iter() {
+            self.get(name);
+        }
     }
 
     fn optional<'a, T>(

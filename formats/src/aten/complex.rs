@@ -89,8 +89,12 @@ fn by_part(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
     supported!(c.results.iter().flatten().all(|result| result.complex), "it is not supported on complex tensors");
     let mut on_part = |index: usize| {
         let mut call = c.clone();
-        call.arguments.iter_mut().for_each(|(_, arg, _)| *arg = part(b, arg, index));
-        call.results.iter_mut().flatten().for_each(|result| result.complex = false);
+        for (_, arg, _) in call.arguments.iter_mut() {
+            *arg = part(b, arg, index);
+        }
+        for result in call.results.iter_mut().flatten() {
+            result.complex = false;
+        }
         call.emit(b)
     };
     let (real, imaginary) = (on_part(0)?, on_part(1)?);

@@ -172,7 +172,9 @@ impl Advanced {
         let order: Vec<usize> =
             indexed.iter().copied().chain((0..rank).filter(|axis| !indexed.contains(axis))).collect();
         let mut back = vec![0; rank];
-        order.iter().enumerate().for_each(|(to, &from)| back[from] = to);
+        for (to, &from) in order.iter().enumerate() {
+            back[from] = to;
+        }
         Ok(Self { x: b.permute(x, order), axis: 0, indices, back })
     }
 }

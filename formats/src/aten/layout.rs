@@ -203,7 +203,9 @@ fn move_axes(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let mut moves = pairs.map(|(to, from)| Ok((axis(to, rank)?, axis(from, rank)?))).collect::<Result<Vec<_>>>()?;
     moves.sort_unstable();
     let mut order: Vec<usize> = (0..rank).filter(|at| moves.iter().all(|(_, from)| from != at)).collect();
-    moves.into_iter().for_each(|(to, from)| order.insert(to.min(order.len()), from));
+    for (to, from) in moves {
+        order.insert(to.min(order.len()), from);
+    }
     Ok(b.permute(x, order))
 }
 

@@ -280,6 +280,8 @@ fn matrix_norm<'t>(t: &'t Terms, c: &Call) -> Result<Term<'t>> {
             lengths.over(if order > 0.0 { Reduce::Max } else { Reduce::Min }, &[rank - 2])
         }
     };
-    axes.iter().for_each(|&axis| sizes[axis] = Size::ONE);
+    for &axis in axes.iter() {
+        sizes[axis] = Size::ONE;
+    }
     Ok(if c.flag("keepdim", false)? { result.reshape(&sizes) } else { result })
 }

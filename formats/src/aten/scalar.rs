@@ -12,7 +12,9 @@ use crate::error::Result;
 pub fn many(name: &str) -> Option<Many> {
     let is_check = name.starts_with("_assert_") || name.starts_with("sym_constrain_range");
     is_check.then_some(|_, c| {
-        (0..c.arguments.len()).for_each(|position| _ = c.at(position));
+        for position in 0..c.arguments.len() {
+            c.at(position);
+        }
         Ok(Vec::new())
     })
 }

@@ -29,7 +29,9 @@ fn entry(name: &str, encoding: &Encoding, channels: usize) -> Value {
             json!({"enc_type": "LPBQ", "block_size": block[1], "compressed_bw": bits, "bw": bits + 4, "offset": vec![-16 * half; units.len()], "scale": units, "per_block_int_scale": multiples})
         }
     };
-    more.as_object().into_iter().flatten().for_each(|(key, value)| entry[key] = value.clone());
+    for (key, value) in more.as_object().into_iter().flatten() {
+        entry[key] = value.clone();
+    }
     entry
 }
 

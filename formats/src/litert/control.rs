@@ -5,11 +5,12 @@ use driftscope_graph::{Op, Tensor, ValueId};
 
 use super::import::{Importer, Scope};
 use super::schema::Operator;
+use crate::compose::{rank, select};
 use crate::error::Result;
 use crate::unroll::{MOST_OPEN_TURNS, MOST_TURNS, chosen, first_to_stop};
 
-pub const OPERATORS: [&str; 7] =
-    ["IF", "WHILE", "COMPOSITE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"];
+pub const OPERATORS: [&str; 8] =
+    ["IF", "WHILE", "COMPOSITE", "STABLEHLO_SCATTER", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"];
 
 /// The subgraphs that an operator calls.
 pub fn callees(name: &str, operator: &Operator) -> Result<Vec<usize>> {
@@ -42,11 +43,35 @@ impl<'m> Importer<'m, '_> {
                 branches.map(|(first, second)| chosen(&mut self.builder, condition, first, second)).collect()
             }
             "WHILE" => self.unrolled([called[0], called[1]], inputs, scope.depth)?,
+            "STABLEHLO_SCATTER" => return self.scattered(operator, &inputs).map(|result| vec![result]),
             "COMPOSITE" => return self.subgraph(called[0], &inputs, scope.depth),
             _ => return self.initialise(called[0], scope.depth),
         };
         supported!(self.variables == before, "a variable inside a branch or a loop is not supported");
         Ok(results)
+    }
+
+    /// The form that `index_put` and `index_copy` take: whole slices, at places along neighbouring axes.
+    fn scattered(&mut self, operator: &Operator<'m>, inputs: &[ValueId]) -> Result<ValueId> {
+        let (Some(options), &[x, places, updates]) = (operator.options, inputs) else {
+            refuse!("it needs options and three inputs")
+        };
+        let update = self.model.subgraph(options.scalar::<u32>(6)? as usize)?;
+        let is_replacement = update.operators.is_empty() && update.inputs.get(1..) == Some(&update.outputs[..]);
+        supported!(is_replacement, "a scatter that combines its updates is not supported");
+        let (b, list) = (&mut self.builder, |field: usize| options.scalars::<i64>(field));
+        let (axes, whole, batch) = (list(3)?, rank(b, x)? as i64, rank(b, places)? as i64 - 1);
+        let first = axes.first().copied().filter(|first| (0..whole).contains(first)).unwrap_or(0);
+        let (after, count) = (first + axes.len() as i64, whole - axes.len() as i64 + batch);
+        let windows = Vec::from_iter((0..first).chain(first + batch..count));
+        let is_plain = !axes.is_empty()
+            && axes.iter().copied().eq(first..after.min(whole))
+            && (list(1)?, list(2)?, options.scalar::<i64>(4)?) == (windows, axes.clone(), batch)
+            && batch >= 0;
+        supported!(is_plain, "only a scatter of whole slices along neighbouring axes is supported");
+        let indices = (0..axes.len()).map(|index| select(b, places, batch as usize, index.into()));
+        let operands = Vec::from_iter([x, updates].into_iter().chain(indices));
+        Ok(b.add(Op::Scatter { axis: first as usize, combine: None }, &operands))
     }
 
     fn unrolled(&mut self, [test, body]: [usize; 2], mut carried: Vec<ValueId>, depth: usize) -> Result<Vec<ValueId>> {

@@ -74,7 +74,9 @@ pub fn read(bytes: &Bytes, reading: &Reading, folder: &mut Folder, contents: &mu
     };
     contents.inputs = graph.inputs.iter().map(|&index| port(index, signature.map(|own| &own.input_names))).collect();
     contents.outputs = graph.outputs.iter().map(|&index| port(index, signature.map(|own| &own.output_names))).collect();
-    graph.operators.iter().for_each(|operator| contents.count(model.name(operator)));
+    for operator in graph.operators.iter() {
+        contents.count(model.name(operator));
+    }
     let stop = graph.operators.iter().position(|own| reading.until.contains(&origin(&model, graph, own).name));
     let operators = &graph.operators[..stop.unwrap_or(graph.operators.len())];
     check_support(&model, graph, operators)?;

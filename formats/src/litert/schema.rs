@@ -30,6 +30,7 @@ const OPERATORS: &str = "ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CON
     UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2 UNSORTED_SEGMENT_MIN SIGN BITCAST \
     BITWISE_XOR RIGHT_SHIFT STABLEHLO_LOGISTIC STABLEHLO_ADD STABLEHLO_DIVIDE";
 const CUSTOM: usize = 32;
+const SCATTER: usize = 190;
 const COMPOSITE: usize = 206;
 const BLOCKWISE: u8 = 2;
 
@@ -143,6 +144,7 @@ impl<'a> Model<'a> {
         let operator = |own: Table| {
             Ok(match own.scalar::<i32>(3)?.max(own.scalar::<i8>(0)?.into()) as usize {
                 CUSTOM => format!("custom {}", own.text(1)?),
+                SCATTER => "STABLEHLO_SCATTER".to_owned(),
                 COMPOSITE => "COMPOSITE".to_owned(),
                 code => OPERATORS.split(' ').nth(code).map_or(format!("operator {code}"), str::to_owned),
             })

@@ -45,7 +45,9 @@ impl Writer<'_> {
         for at in own.cloned().unwrap_or_default() {
             let Rewiring { name, operand, is_product, tensor, .. } = self.rewirings[at];
             let Some(old) = node.inputs.iter().find(|input| self.ours(input) == operand).cloned() else { continue };
-            node.inputs.iter_mut().filter(|input| **input == old).for_each(|input| *input = name.to_owned());
+            for input in node.inputs.iter_mut().filter(|input| **input == old) {
+                *input = name.to_owned();
+            }
             if !self.added.insert(at) {
                 continue;
             }
@@ -90,7 +92,9 @@ fn amended(artifact: &Artifact, rewirings: &[Rewiring], epsilons: &BTreeMap<Stri
     let of_kind = |wanted: u32| inner.iter().filter(move |(number, ..)| *number == wanted);
     let mut by_reader = HashMap::<&str, Vec<usize>>::new();
     for (at, rewiring) in rewirings.iter().enumerate() {
-        rewiring.readers.iter().for_each(|reader| by_reader.entry(reader).or_default().push(at));
+        for reader in rewiring.readers.iter() {
+            by_reader.entry(reader).or_default().push(at);
+        }
     }
     let (nodes, stored, added) = Default::default();
     let mut writer = Writer { artifact, rewirings, by_reader, nodes, stored, added };

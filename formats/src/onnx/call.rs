@@ -58,7 +58,9 @@ impl<'c> Call<'c, '_, '_> {
 
     /// Declares that these attributes do not change the result.
     pub fn ignore(&self, names: &[&str]) {
-        names.iter().for_each(|name| _ = self.attribute(name));
+        for name in names.iter() {
+            self.attribute(name);
+        }
     }
 
     pub fn int(&self, name: &str, default: i64) -> i64 {

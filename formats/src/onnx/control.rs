@@ -178,7 +178,9 @@ impl<'m> Importer<'m, '_, '_> {
             let results = self.nested(scope, body, states.iter().chain(&slices).copied().map(Values::One).collect())?;
             let mut results = results.iter().map(Values::tensor).collect::<Result<Vec<_>>>()?;
             require!(results.len() >= states.len(), "its body gives too few outputs");
-            scans.iter_mut().zip(results.split_off(states.len())).for_each(|(parts, own)| parts.push(own));
+            for (parts, own) in scans.iter_mut().zip(results.split_off(states.len())) {
+                parts.push(own);
+            }
             states = results;
         }
         for (at, parts) in scans.iter_mut().enumerate() {

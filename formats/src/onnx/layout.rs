@@ -62,7 +62,9 @@ pub fn one(op: &str) -> Option<One> {
             let mut axes =
                 c.axes(b, 1, shape.len() + c.fixed(b, 1, "axes")?.map_or(0, |axes| axes.len()))?.unwrap_or_default();
             axes.sort_unstable();
-            axes.into_iter().for_each(|axis| shape.insert(axis.min(shape.len()), Size::ONE));
+            for axis in axes {
+                shape.insert(axis.min(shape.len()), Size::ONE);
+            }
             Ok(b.reshape(c.input(0)?, &shape))
         },
         "Transpose" => |b, c| {
@@ -184,7 +186,9 @@ fn pad(b: &mut Builder, c: &Call) -> Result<ValueId> {
     let rank = rank(b, x)?;
     let (axes, mut amounts) = (c.axes(b, 3, rank)?.unwrap_or_else(|| (0..rank).collect()), vec![[Size::ZERO; 2]; rank]);
     require!(given.len() == 2 * axes.len() && rank > 0, "it needs two amounts for each axis");
-    axes.iter().enumerate().for_each(|(at, &axis)| amounts[axis] = [given[at], given[axes.len() + at]]);
+    for (at, &axis) in axes.iter().enumerate() {
+        amounts[axis] = [given[at], given[axes.len() + at]];
+    }
     let mode = match c.text("mode", "constant") {
         "constant" => PadMode::Constant,
         "reflect" => PadMode::Reflect,

@@ -197,7 +197,9 @@ pub fn read(
     contents.format = format!("ONNX, opset {opset}");
     (contents.inputs, contents.outputs) =
         (inputs.iter().copied().map(port).collect(), source.outputs.iter().map(port).collect());
-    source.nodes.iter().for_each(|node| contents.count(&import::qualified(node)));
+    for node in source.nodes.iter() {
+        contents.count(&import::qualified(node));
+    }
     // These meant something else before opset 7. Other old forms have attributes that are refused.
     let has_changed = |node: &proto::Node| {
         ["BatchNormalization", "Cast", "Concat", "Dropout", "PRelu", "Split", "Tile"].contains(&node.op.as_str())

@@ -119,7 +119,9 @@ fn recurrent(b: &mut Builder, c: &Call) -> Result<Vec<ValueId>> {
             false => any_direction(b, own, x, &weights, &initial, [c.optional(4), peepholes]),
         };
         results[0].push(unsqueeze(b, outputs, 1)?);
-        results[1..].iter_mut().zip(finals).for_each(|(all, own)| all.push(own));
+        for (all, own) in results[1..].iter_mut().zip(finals) {
+            all.push(own);
+        }
     }
     let joined = |(at, parts): (usize, &Vec<ValueId>)| {
         let whole = b.add(Op::Concat { axis: usize::from(at == 0) }, parts);

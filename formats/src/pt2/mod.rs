@@ -134,7 +134,9 @@ fn summarise(program: &Program, contents: &mut Contents) {
     };
     (contents.inputs, contents.outputs) =
         (ports(&graph.inputs, &signature.input_specs), ports(&graph.outputs, &signature.output_specs));
-    graph.nodes.iter().for_each(|node| contents.count(origin::operator(&node.target)));
+    for node in graph.nodes.iter() {
+        contents.count(origin::operator(&node.target));
+    }
 }
 
 fn kind_of(spec: &HashMap<String, Spec>) -> (&str, &str) {

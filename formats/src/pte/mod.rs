@@ -98,7 +98,9 @@ impl Importer<'_> {
         let value = b.add(Op::Constant(data, ConstantKind::Stored), &[]);
         b.name(value, name);
         b.origin = reader;
-        self.buffers.extend((!is_constant).then_some((index, value)));
+        if !is_constant {
+            self.buffers.push((index, value));
+        }
         self.write(index, value);
         Ok(value)
     }

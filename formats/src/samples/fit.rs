@@ -35,7 +35,9 @@ pub fn signature(graph: &Graph) -> String {
         .take(SHOWN)
         .map(|input| format!("`{}` ({})", input.name, expectation(graph, input)))
         .collect();
-    inputs.extend((graph.inputs.len() > SHOWN).then(|| format!("and {} more", graph.inputs.len() - SHOWN)));
+    if graph.inputs.len() > SHOWN {
+        inputs.push(format!("and {} more", graph.inputs.len() - SHOWN));
+    }
     if inputs.is_empty() { "no input".to_owned() } else { inputs.join(", ") }
 }
 

@@ -80,7 +80,9 @@ impl Samples {
                 _ => sources.push(Source::Files(vec![(None, argument.clone())])),
             }
         }
-        sources.extend((!named.is_empty()).then_some(Source::Files(named)));
+        if !named.is_empty() {
+            sources.push(Source::Files(named));
+        }
         Ok(Self { sources, preprocess, notes })
     }
 

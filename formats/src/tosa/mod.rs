@@ -137,7 +137,9 @@ fn import(
             &[],
         );
         values.insert(name, b.name(value, format!("{prefix}{name}")));
-        variables.extend(declared.is_variable.then_some((name, value)));
+        if declared.is_variable {
+            variables.push((name, value));
+        }
     }
     while !pending.is_empty() {
         let mut waiting = Vec::new();
@@ -175,7 +177,9 @@ fn import(
         );
         pending = waiting;
     }
-    variables.into_iter().for_each(|(name, initial)| b.state(initial, values[name]));
+    for (name, initial) in variables {
+        b.state(initial, values[name]);
+    }
     block
         .outputs
         .iter()
@@ -198,7 +202,9 @@ pub fn read(bytes: &Bytes, folder: &mut Folder, contents: &mut Contents) -> Resu
     };
     contents.format = format!("TOSA {}.{}", block.version[0], block.version[1]);
     (contents.inputs, contents.outputs) = (ports(&block.inputs)?, ports(&block.outputs)?);
-    block.operators.iter().for_each(|operator| contents.count(operator.name));
+    for operator in block.operators.iter() {
+        contents.count(operator.name);
+    }
     let mut inputs = Vec::new();
     for &name in &block.inputs {
         b.origin = Arc::new(Origin::input(name));

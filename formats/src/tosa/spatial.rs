@@ -80,7 +80,9 @@ fn convolution(b: &mut Builder, c: &Call) -> Result<ValueId> {
         }
         ("TRANSPOSE_CONV2D", _) => {
             // Its padding extends the result, where ours crops it.
-            slides.iter_mut().for_each(|slide| (slide.before, slide.after) = (-slide.before, -slide.after));
+            for slide in slides.iter_mut() {
+                (slide.before, slide.after) = (-slide.before, -slide.after);
+            }
             (b.permute(weight, vec![3, 0, 1, 2]), 1)
         }
         _ => (channels_first(b, weight)?, 1),

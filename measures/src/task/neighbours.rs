@@ -17,7 +17,9 @@ pub struct Neighbours([Vec<Vec<f32>>; 2]);
 fn direction(tensor: &Tensor) -> Vec<f32> {
     let mut sum = vec![0f32; tensor.shape().last().copied().unwrap_or(1)];
     for vector in tensor.values::<f32>().chunks(sum.len()) {
-        sum.iter_mut().zip(vector).for_each(|(total, own)| *total += own);
+        for (total, own) in sum.iter_mut().zip(vector) {
+            *total += own;
+        }
     }
     let length = sum.iter().map(|own| own * own).sum::<f32>().sqrt();
     sum.iter().map(|own| own / length).collect()

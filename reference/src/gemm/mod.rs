@@ -96,7 +96,8 @@ pub fn gemm<A: Arithmetic>(
             Packed { panel: arithmetic.panel(columns.pack(own, width), width), offset, width }
         };
         let offsets = (0..length).into_par_iter().step_by(full_width);
-        let panels: Vec<_> = offsets.with_min_len((SPAN_ELEMENTS / full_width / columns.depth()).max(1)).map(pack).collect();
+        let panels: Vec<_> =
+            offsets.with_min_len((SPAN_ELEMENTS / full_width / columns.depth()).max(1)).map(pack).collect();
         let pitch = length.next_multiple_of(lanes);
         tiles.into_par_iter().enumerate().with_min_len(together).for_each(|(block, mut pieces)| {
             let first = rows.start + block * BLOCK_ROWS;

@@ -102,31 +102,29 @@ impl Geometry {
     /// `[filters, 16, channels]`, with a little room after each filter so that the rows of a product share no cache set.
     fn weights(&self, weight: &dyn Reals) -> Scratch<f32> {
         let mut all = Scratch::new(self.filters * self.weight_stride());
-        all.par_chunks_mut(self.weight_stride()).enumerate().with_min_len(8).for_each(
-            |(index, out)| {
-                let filter = weight.reals(index * 9 * self.channels..(index + 1) * 9 * self.channels);
-                simd!(for (group, taps) in filter.as_chunks::<{ 9 * LANES }>().0.iter().enumerate() {
-                    let column = inlined(
-                        #[inline(always)]
-                        |at: usize| {
-                            weight_transform([
-                                each(|i| taps[9 * i + at]),
-                                each(|i| taps[9 * i + at + 3]),
-                                each(|i| taps[9 * i + at + 6]),
-                            ])
-                        },
-                    );
-                    let columns = [column(0), column(1), column(2)];
-                    for row in 0..4 {
-                        for (at, lanes) in
-                            weight_transform([columns[0][row], columns[1][row], columns[2][row]]).iter().enumerate()
-                        {
-                            out[(4 * row + at) * self.channels + group * LANES..][..LANES].copy_from_slice(lanes);
-                        }
+        all.par_chunks_mut(self.weight_stride()).enumerate().with_min_len(8).for_each(|(index, out)| {
+            let filter = weight.reals(index * 9 * self.channels..(index + 1) * 9 * self.channels);
+            simd!(for (group, taps) in filter.as_chunks::<{ 9 * LANES }>().0.iter().enumerate() {
+                let column = inlined(
+                    #[inline(always)]
+                    |at: usize| {
+                        weight_transform([
+                            each(|i| taps[9 * i + at]),
+                            each(|i| taps[9 * i + at + 3]),
+                            each(|i| taps[9 * i + at + 6]),
+                        ])
+                    },
+                );
+                let columns = [column(0), column(1), column(2)];
+                for row in 0..4 {
+                    for (at, lanes) in
+                        weight_transform([columns[0][row], columns[1][row], columns[2][row]]).iter().enumerate()
+                    {
+                        out[(4 * row + at) * self.channels + group * LANES..][..LANES].copy_from_slice(lanes);
                     }
-                });
-            },
-        );
+                }
+            });
+        });
         all
     }
 
@@ -217,7 +215,8 @@ impl Geometry {
             let planes = self.split(image);
             let of_tiles = |first: usize| {
                 let width = (lanes * vectors).min(self.tiles() - first);
-                let (panels, mut results) = (self.panels(&planes, first, width), Scratch::new(self.filters * 4 * width));
+                let (panels, mut results) =
+                    (self.panels(&planes, first, width), Scratch::new(self.filters * 4 * width));
                 let blocks = results
                     .par_chunks_mut(BLOCK_ROWS * 4 * width)
                     .zip(weights.par_chunks(BLOCK_ROWS * self.weight_stride()));

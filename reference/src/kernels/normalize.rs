@@ -41,7 +41,9 @@ pub fn batch_norm(epsilon: f64, x: &Tensor, parameters: [&Tensor; 4]) -> Result<
     let (norm, mut out) = (ChannelNorm::new(epsilon, channels, parameters)?, Scratch::<f32>::new(x.len()));
     fill_rows(&mut out, inner, |start, chunk| {
         x.convert_into(start, chunk);
-        (start / inner..).zip(chunk.chunks_exact_mut(inner)).for_each(|(plane, out)| norm.apply(plane, out, |value| value));
+        (start / inner..)
+            .zip(chunk.chunks_exact_mut(inner))
+            .for_each(|(plane, out)| norm.apply(plane, out, |value| value));
     });
     Ok(out.into_tensor(x.shape()).cast(x.dtype()))
 }

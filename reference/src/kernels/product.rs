@@ -202,7 +202,9 @@ impl Pairing {
         let mut sums = match self {
             Self::Linear { depth, shape } => linear_sums(left, right.0, *depth, shape.clone())?,
             Self::Stacks(stacks) => stacks.sums(left, right.0),
-            Self::Patches(conv) => return with_bias(conv, bias, &|_, _, _| (), |finish| conv.sums(left, right, finish)),
+            Self::Patches(conv) => {
+                return with_bias(conv, bias, &|_, _, _| (), |finish| conv.sums(left, right, finish));
+            }
         };
         add_bias(&mut sums, bias)?;
         Ok(sums)

@@ -22,14 +22,26 @@ struct Words {
 
 impl Words {
     fn of(&mut self, text: &str) -> usize {
-        *self.places.entry(text.to_owned()).or_insert_with(|| (self.all.len(), self.all.push(text.to_owned())).0)
+        let place = *self.places.entry(text.to_owned()).or_insert(self.all.len());
+        if place == self.all.len() {
+            self.all.push(text.to_owned());
+        }
+        place
     }
 }
 
 fn detail(own: &Detail) -> Value {
     let worst: Vec<Value> =
         own.worst.iter().map(|each| json!([each.index, short(each.baseline), short(each.candidate)])).collect();
-    json!([own.range.map(short), own.baseline, own.candidate, own.channels, own.channel_sqnr_db, worst, own.nonfinite_channels])
+    json!([
+        own.range.map(short),
+        own.baseline,
+        own.candidate,
+        own.channels,
+        own.channel_sqnr_db,
+        worst,
+        own.nonfinite_channels
+    ])
 }
 
 /// In the order of `FIELDS` in `data.js`.

@@ -103,7 +103,8 @@ fn half_precision(stage: Stage, own: &Comparison) -> Markup {
     };
     let (limit, least) = (65504f64.log10(), 6.1e-5f64.log10());
     let tensors = along(stage, magnitude, |power| -power);
-    let (beyond, within): (Vec<Point>, Vec<Point>) = tensors.iter().map(|(point, _)| *point).partition(|point| point.1 > limit);
+    let (beyond, within): (Vec<Point>, Vec<Point>) =
+        tensors.iter().map(|(point, _)| *point).partition(|point| point.1 > limit);
     let y = Axis::around("largest magnitude", beyond.iter().map(|point| point.1).chain([limit + 2.0, least - 0.5]))
         .logarithmic();
     let marks = [

@@ -8,7 +8,12 @@ use super::charts::{Bar, bars, in_decibels};
 use crate::terminal::counted;
 
 fn before_and_after(title: &str, shares: [f64; 2], classes: [&'static str; 2], figures: [String; 2]) -> Markup {
-    let bar = |(at, label): (usize, &str)| Bar { label: label.to_owned(), share: shares[at], class: classes[at], figure: figures[at].clone() };
+    let bar = |(at, label): (usize, &str)| Bar {
+        label: label.to_owned(),
+        share: shares[at],
+        class: classes[at],
+        figure: figures[at].clone(),
+    };
     bars(title, &[(0, "before"), (1, "after")].map(bar))
 }
 
@@ -31,7 +36,8 @@ pub fn effect(fix: &Fix) -> Option<Markup> {
 pub fn cost(fix: &Fix) -> Option<Markup> {
     const CLASSES: [&str; 2] = ["grey", "series1"];
     let Cost { nodes_off_chip, weight_bytes, wide_share, .. } = *fix.cost.as_ref()?;
-    let (most_bytes, wide) = (weight_bytes[0].max(weight_bytes[1]) as f64, wide_share.map(|own| format!("{:.0}%", 100.0 * own.0)));
+    let (most_bytes, wide) =
+        (weight_bytes[0].max(weight_bytes[1]) as f64, wide_share.map(|own| format!("{:.0}%", 100.0 * own.0)));
     Some(html! { .cost {
         p { b { "Cost: " } @if nodes_off_chip == 0 { "no node leaves the chip." } @else { (counted(nodes_off_chip, "node")) " off the chip." } }
         @if weight_bytes[0] != weight_bytes[1] {

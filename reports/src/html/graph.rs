@@ -17,7 +17,8 @@ const STOPS: usize = 7;
 /// An edge to the next step is drawn between the two, and any other curves round those in between.
 fn edges(steps: &[GraphStep]) -> Markup {
     let curve = |from: usize, to: usize| {
-        let ([start, end], reach) = ([from, to].map(|at| at * PITCH + PITCH / 2 - 5), GUTTER.saturating_sub(8 * (to - from)));
+        let ([start, end], reach) =
+            ([from, to].map(|at| at * PITCH + PITCH / 2 - 5), GUTTER.saturating_sub(8 * (to - from)));
         format!("M{GUTTER},{start}C{reach},{start} {reach},{end} {GUTTER},{end}m-6,-5l6,5l-7,3")
     };
     html! {
@@ -77,7 +78,8 @@ fn way<'a>(comparison: &'a Comparison, cause: &'a TensorRow) -> Vec<&'a TensorRo
         }
     }
     let outputs = comparison.outputs.iter().filter(|output| reached.contains_key(&*output.name));
-    let worst = outputs.min_by(|a, b| a.margin_db.unwrap_or(a.sqnr_db).0.total_cmp(&b.margin_db.unwrap_or(b.sqnr_db).0));
+    let worst =
+        outputs.min_by(|a, b| a.margin_db.unwrap_or(a.sqnr_db).0.total_cmp(&b.margin_db.unwrap_or(b.sqnr_db).0));
     let end = worst.map_or(last, |output| reached[&*output.name].1);
     let mut way = Vec::from_iter(std::iter::successors(Some(end), |row| reached[&*row.node].2));
     way.reverse();

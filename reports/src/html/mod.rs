@@ -63,7 +63,8 @@ fn headline(report: &Report) -> (Markup, bool) {
         ),
         _ if let Some(found) = report.bisections.iter().find(|own| own.fails) => (bisected(report, found), true),
         (.., Some(first)) => {
-            let place = html! { (finding_link(report, first)) @if !first.module.is_empty() { " in " code { (first.module) } } };
+            let place =
+                html! { (finding_link(report, first)) @if !first.module.is_empty() { " in " code { (first.module) } } };
             (html! { (findings::in_plain_words(first.kind)) " on " (first.target) ", at " (place) "." }, true)
         }
         _ => (html! { "No error was found." }, false),

@@ -67,7 +67,12 @@ fn lines(glimpse: &Glimpse) -> Markup {
     let (right, got) = (points(&glimpse.baseline), points(&glimpse.candidate));
     let x = Axis { label: Axis::counting("", 1).label, ..Axis::around("index", right.iter().map(|point| point.0)) };
     let y = Axis::around("value", right.iter().chain(&got).map(|point| point.1));
-    let marks = [Mark::Line(right.clone(), Ink::Muted), Mark::Dots(right, Ink::Muted), Mark::Line(got.clone(), Ink::Series(0)), Mark::Dots(got, Ink::Series(0))];
+    let marks = [
+        Mark::Line(right.clone(), Ink::Muted),
+        Mark::Dots(right, Ink::Muted),
+        Mark::Line(got.clone(), Ink::Series(0)),
+        Mark::Dots(got, Ink::Series(0)),
+    ];
     chart("The baseline in grey, the candidate in blue", NARROW, &x, &y, &marks)
 }
 
@@ -80,7 +85,8 @@ fn figures(output: &Output) -> Vec<String> {
         of_logits(output.top1_agreement).map(|share| format!("top-1 {:.0}%", 100.0 * share.0)),
         of_logits(output.kl).map(|kl| format!("KL {:.4}", kl.0)),
         (output.agreement.is_none() && !output.is_logits).then(|| format!("cosine {:.5}", output.cosine.0)),
-        slice.map(|own| format!("{} dB from {} to {} of axis {}", decibels(own.sqnr_db), own.first, own.last, own.axis)),
+        slice
+            .map(|own| format!("{} dB from {} to {} of axis {}", decibels(own.sqnr_db), own.first, own.last, own.axis)),
         (output.near_ties > 0).then(|| format!("{} near-ties", output.near_ties)),
     ];
     all.into_iter().flatten().collect()
@@ -106,7 +112,8 @@ fn card(comparison: &Comparison, glimpse: &Glimpse) -> Option<Markup> {
 }
 
 pub fn section(report: &Report) -> Option<Markup> {
-    let all = report.comparisons.iter().flat_map(|own| own.glimpses.iter().filter_map(move |glimpse| card(own, glimpse)));
+    let all =
+        report.comparisons.iter().flat_map(|own| own.glimpses.iter().filter_map(move |glimpse| card(own, glimpse)));
     let cards = Some(Vec::from_iter(all)).filter(|cards| !cards.is_empty())?;
     Some(html! { .columns { @for card in cards { (card) } } })
 }

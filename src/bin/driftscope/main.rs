@@ -26,7 +26,9 @@ type Outcome = Fallible<bool>;
 
 fn main() -> ExitCode {
     let Arguments { command, threads, memory } = Arguments::from_command_line();
-    memory.into_iter().for_each(driftscope::set_memory_budget);
+    if let Some(bytes) = memory {
+        driftscope::set_memory_budget(bytes);
+    }
     // Status 101 would mean nothing to a script that knows 0, 1 and 2.
     std::panic::set_hook(Box::new(|fault| {
         tell(
@@ -207,7 +209,9 @@ fn run(arguments: arguments::Run) -> Outcome {
     let mut options = RunOptions::new(arguments.artifact, arguments.out);
     (options.target, options.setup, options.all) = (arguments.target, arguments.shared.into(), arguments.all);
     let summary = driftscope::run(&options, &Bars::new())?;
-    summary.warnings.iter().for_each(|warning| tell("warning", warning));
+    for warning in summary.warnings.iter() {
+        tell("warning", warning);
+    }
     print(|out| summary.outputs.iter().try_for_each(|path| writeln!(out, "{}", one_line(&path.to_string_lossy()))))?;
     Ok(false)
 }

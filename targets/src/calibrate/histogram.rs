@@ -64,12 +64,16 @@ impl Histogram {
                 for four in fours {
                     (0..4).for_each(|set| counts[usize::from(four[set])][set] += 1);
                 }
-                rest.iter().for_each(|&bin| counts[usize::from(bin)][0] += 1);
+                for &bin in rest.iter() {
+                    counts[usize::from(bin)][0] += 1;
+                }
             }
             counts
         };
         for counts in values.par_chunks(4 * CHUNK).map(count).collect::<Vec<_>>() {
-            self.counts.iter_mut().zip(counts).for_each(|(total, counts)| *total += counts.iter().sum::<u32>() as f32);
+            for (total, counts) in self.counts.iter_mut().zip(counts) {
+                *total += counts.iter().sum::<u32>() as f32;
+            }
         }
     }
 
@@ -103,8 +107,10 @@ impl Histogram {
 
     /// Trims the longer tail a step at a time, until the error grows.
     pub fn least_error_range(&self, bits: u32) -> Option<Extent> {
-        let below: Vec<f64> =
-            self.counts.iter().scan(0.0, |total, &count| Some((*total += f64::from(count), *total).1)).collect();
+        let mut below = Vec::from_iter(self.counts.iter().map(|&count| f64::from(count)));
+        for bin in 1..below.len() {
+            below[bin] += below[bin - 1];
+        }
         let total = below.last().copied().filter(|_| self.width() > 0.0)?;
         let (mut first, mut last, mut shares, mut least) = (0, BINS - 1, (0.0, 1.0), f64::INFINITY);
         while shares.0 < shares.1 {

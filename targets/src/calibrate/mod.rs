@@ -63,14 +63,17 @@ fn without_first(tensor: &Tensor, axis: usize) -> Option<Tensor> {
 /// The values of less than this size, and any NaN, if there are others and not only those.
 fn within(tensor: &Tensor, limit: f32) -> Option<Tensor> {
     let (values, is_beyond) = (tensor.bits::<f32>(), |value: &f32| value.abs() >= limit);
-    let kept = values.iter().any(is_beyond).then(|| Vec::from_iter(values.iter().copied().filter(|own| !is_beyond(own))));
+    let kept =
+        values.iter().any(is_beyond).then(|| Vec::from_iter(values.iter().copied().filter(|own| !is_beyond(own))));
     kept.filter(|kept| !kept.is_empty()).map(Tensor::vector)
 }
 
 impl Calibration {
     pub fn new(graph: &Graph, settings: &SettingsTable, tools: &Tools) -> Self {
         let (derived, mut weight_only) = (derived_constants(graph, tools), graph.fixed_values());
-        graph.results().for_each(|result| weight_only[result.index()] = false);
+        for result in graph.results() {
+            weight_only[result.index()] = false;
+        }
         for (value, node) in graph.nodes().rev() {
             let is_step = weight_only[value.index()] || derived[value.index()];
             for (at, input) in node.inputs.iter().enumerate() {
@@ -120,7 +123,9 @@ impl Calibration {
         let mut runs: Vec<(usize, Run)> =
             (self.samples..).zip(samples.iter().map(|inputs| Run::new(program, inputs))).collect();
         for (sample, run) in &mut runs {
-            watched.iter().filter(|&&value| is_new(value, *sample)).for_each(|&value| run.watch(value));
+            for &value in watched.iter().filter(|&&value| is_new(value, *sample)) {
+                run.watch(value);
+            }
         }
         for value in watched {
             let due = runs.par_iter_mut().filter(|(sample, _)| is_new(value, *sample));
@@ -129,7 +134,9 @@ impl Calibration {
                     (whole, Some(&Some(axis))) => without_first(&whole, axis).unwrap_or(whole),
                     (whole, _) => whole,
                 };
-                let limit = self.passes_over.filter(|_| program.graph()[value].origin.class.is_operator() || !program.is_fixed(value));
+                let limit = self
+                    .passes_over
+                    .filter(|_| program.graph()[value].origin.class.is_operator() || !program.is_fixed(value));
                 let tensor = limit.and_then(|limit| within(&tensor, limit)).unwrap_or(tensor);
                 self.observers[value.index()].observe(tensor.bits(), sample);
             }

@@ -65,7 +65,9 @@ mod tests {
     fn percentiles_over_several_samples_are_within_three_percent() {
         let values: Vec<f32> = (-500..1500).map(|value| value as f32).chain([f32::NAN, f32::INFINITY]).collect();
         let mut ranks = Ranks::default();
-        values.chunks(700).for_each(|sample| ranks.add(sample));
+        for sample in values.chunks(700) {
+            ranks.add(sample);
+        }
         let Extent { min, max } = ranks.range(90.0, Extent { min: -500.0, max: 1499.0 });
         assert!((-309.0..=-300.0).contains(&min) && (1299.0..1338.0).contains(&max), "{min} to {max}");
     }

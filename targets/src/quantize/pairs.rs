@@ -13,11 +13,15 @@ pub fn has_own_encodings(graph: &Graph) -> bool {
 /// For each value, whether it is a quantize whose codes are only ever dequantized.
 fn paired(graph: &Graph) -> Vec<bool> {
     let mut only_restored = vec![true; graph.len()];
-    graph.results().for_each(|result| only_restored[result.index()] = false);
+    for result in graph.results() {
+        only_restored[result.index()] = false;
+    }
     for (value, node) in graph.nodes().rev() {
         let restores =
             matches!(node.op, Op::Dequantize(_)) || (matches!(node.op, Op::Identity) && only_restored[value.index()]);
-        node.inputs.iter().for_each(|input| only_restored[input.index()] &= restores);
+        for input in node.inputs.iter() {
+            only_restored[input.index()] &= restores;
+        }
     }
     graph.nodes().map(|(value, node)| only_restored[value.index()] && matches!(node.op, Op::Quantize(_))).collect()
 }
@@ -79,7 +83,9 @@ fn without_pairs(graph: &Graph, is_chosen: &dyn Fn(&Origin) -> bool, keeps_range
             },
             _ => None,
         };
-        range.into_iter().for_each(|(min, max)| operands[0] = rw.unary(Unary::Clamp { min, max }, operands[0]));
+        if let Some((min, max)) = range {
+            operands[0] = rw.unary(Unary::Clamp { min, max }, operands[0]);
+        }
         let result =
             if removed { rw.cast(operands.swap_remove(0), DType::F32) } else { rw.copy_with(value, &operands) };
         if rw[result].dtype.is_float() {

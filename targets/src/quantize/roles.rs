@@ -103,7 +103,9 @@ impl Roles {
     fn find_inner_steps(&mut self, graph: &Graph, sole: &[Option<ValueId>], tools: &Tools) {
         let (mut calculating, mut recurrent) = (NodeSet::default(), NodeSet::default());
         let mut is_inner: Vec<bool> = graph.nodes().map(|(_, node)| node.name.is_none()).collect();
-        graph.results().for_each(|result| is_inner[result.index()] = false);
+        for result in graph.results() {
+            is_inner[result.index()] = false;
+        }
         for (value, node) in graph.nodes() {
             if self[value].computes && node.dtype == DType::F32 && !node.op.only_moves_data() {
                 calculating.insert(node.origin.id);
@@ -156,10 +158,14 @@ impl Roles {
         };
         self.roles[value.index()].annotation = annotation;
         if annotation == Annotation::Joined {
-            reals.iter().for_each(|part| self.roles[part.index()].is_inner = false);
+            for part in reals.iter() {
+                self.roles[part.index()].is_inner = false;
+            }
         }
         if annotation != Annotation::Skipped {
-            reals.into_iter().chain([value]).for_each(|coded| self.roles[coded.index()].is_coded = true);
+            for coded in reals.into_iter().chain([value]) {
+                self.roles[coded.index()].is_coded = true;
+            }
         }
     }
 
@@ -180,7 +186,9 @@ impl Roles {
         let is_fused = is_one_group || (is_asymmetric && (tools.quantizer.fuses)(&graph[producer], &graph[clamp]));
         let is_private = |&step: &ValueId| sole[step.index()].is_some() && given(graph, settings, step).is_none();
         if is_fused && self[producer].annotation != Annotation::Skipped && between.iter().all(is_private) {
-            between.into_iter().for_each(|step| self.roles[step.index()].is_inner = true);
+            for step in between {
+                self.roles[step.index()].is_inner = true;
+            }
             self.roles[clamp.index()].annotation = Annotation::Observed;
         }
     }

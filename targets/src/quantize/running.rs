@@ -47,7 +47,9 @@ impl Ends {
                     self.places[group] = self.cells.len();
                     self.cells.push(seen);
                 }
-                operands.iter().for_each(|&operand| self.places[sharing.number(operand)] = self.places[group]);
+                for &operand in operands.iter() {
+                    self.places[sharing.number(operand)] = self.places[group];
+                }
             }
         }
     }

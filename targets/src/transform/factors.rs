@@ -80,7 +80,9 @@ impl Balancing {
 
     pub fn observe(&mut self, inputs: &[Tensor]) -> Result<()> {
         let mut run = Run::new(&self.program, inputs);
-        self.peaks.keys().for_each(|&(value, _)| run.watch(value));
+        for &(value, _) in self.peaks.keys() {
+            run.watch(value);
+        }
         for (&(value, axis), most) in &mut self.peaks {
             most.zip_mut_with(&peaks(&run.take(value)?, axis), |most, &own| *most = most.max(own));
         }

@@ -5,6 +5,7 @@
 //! faulty node matches nothing; it is paired if replacing it brings the nodes after it back in step.
 
 mod guesses;
+mod links;
 mod namesakes;
 mod outputs;
 mod remainder;
@@ -20,8 +21,7 @@ use driftscope_reference::Program;
 
 use self::topology::Sight;
 use self::window::Window;
-use super::likeness::Effort;
-use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale, real};
+use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale};
 use crate::report::{Found, Side};
 use crate::{AnalysisError, Result};
 
@@ -170,65 +170,6 @@ impl Search<'_> {
             operands.push(link.pair.substitute(&truth, &link.shape, self.graph()[operand].dtype)?);
         }
         candidate.compute(value, &operands).ok()
-    }
-
-    fn link(
-        &self,
-        value: ValueId,
-        tensor: &Tensor,
-        option: ValueId,
-        computes: bool,
-        layouts: Option<Vec<Layout>>,
-    ) -> Option<Link> {
-        self.link_with(Effort::Look, (value, tensor), option, computes, layouts)
-    }
-
-    /// A link to each option. Once one matches closely, those that are hopeless at a glance get no closer look.
-    fn links_to(&self, own: (ValueId, &Tensor), options: &[Choice], computes: bool) -> Vec<Option<Link>> {
-        let link = |effort, option| self.link_with(effort, own, option, computes, None);
-        let glances = Vec::from_iter(options.iter().map(|&(option, _)| link(Effort::Glance, option)));
-        let is_hopeless = |glance: &Option<Link>| glance.as_ref().is_some_and(|own| own.db.is_finite() && own.db < WEAK_DB);
-        let closer = |(glance, &(option, _)): (&Option<Link>, &Choice)| match is_hopeless(glance) {
-            true => glance.clone(),
-            false => link(Effort::Look, option),
-        };
-        let mut links = Vec::from_iter(glances.iter().zip(options).map(closer));
-        if !links.iter().flatten().any(|link| link.db >= ECHO_DB) {
-            for at in (0..options.len()).filter(|&at| is_hopeless(&glances[at])) {
-                links[at] = link(Effort::Look, options[at].0);
-            }
-        }
-        links
-    }
-
-    fn link_with(
-        &self,
-        effort: Effort,
-        (value, tensor): (ValueId, &Tensor),
-        option: ValueId,
-        computes: bool,
-        layouts: Option<Vec<Layout>>,
-    ) -> Option<Link> {
-        self.length(option).filter(|&length| length == tensor.len() && length > 0)?;
-        let (truth, stored) = (&self.truth(option)?, self.graph()[value].encoding.clone());
-        let reals = real(self.graph(), value, tensor.clone());
-        // Wide integers are accumulators or indices, never a quantized tensor.
-        let comparable = reals.dtype().is_float() == truth.dtype().is_float()
-            || (truth.dtype().is_float() && tensor.dtype().size() <= 2);
-        comparable.then_some(())?;
-        let known = self.baseline[option].encoding.as_ref();
-        let among = |layouts| Likeness::with_effort(truth, &reals, known, layouts, effort);
-        let is_image = matches!(*reals.shape(), [n, h, w, c] if truth.shape() == [n, c, h, w]);
-        let has_usual = layouts.is_none() && is_image && self.graph()[value].origin.class.is_channels_last();
-        let best = among(layouts.unwrap_or_else(|| Layout::options(reals.shape(), truth.shape())));
-        // Between tensors that differ, an unusual order of axes may be a little better by chance.
-        let usual = (has_usual && best.db < STRONG_DB).then(|| among(vec![Layout::Own(vec![0, 3, 1, 2])]));
-        let Likeness { db, layout, encoding } =
-            usual.filter(|own| own.db + CLEARLY_BETTER_DB > best.db).unwrap_or(best);
-        let (encoding, scale) = encoding.map_or((stored, Scale::Stored), |(encoding, scale)| (Some(encoding), scale));
-        (encoding.is_some() || reals.dtype().is_float() == truth.dtype().is_float()).then_some(())?;
-        let pair = Pair { baseline: option, candidate: value, encoding, scale, layout, found: Found::Values };
-        Some(Link { pair, db, shape: tensor.shape().to_vec(), computes, is_echo: self.partners.contains_key(&option) })
     }
 
     /// Forgets all pairs but those of the inputs.
@@ -478,7 +419,9 @@ pub fn by_value(
     let ((inputs, links, partners, computed), varies) =
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
     let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
-    graph.nodes().for_each(|(value, _)| equals.entry(classes[value.index()]).or_default().push(value));
+    for (value, _) in graph.nodes() {
+        equals.entry(classes[value.index()]).or_default().push(value);
+    }
     let namesakes = namesakes::namesakes(graph, candidate.graph());
     let namesakes = [namesakes.clone(), namesakes.into_iter().map(|(own, other)| (other, own)).collect()];
     let mut search = Search {

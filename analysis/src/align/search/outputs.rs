@@ -56,7 +56,9 @@ impl Search<'_> {
                 }),
             }
             .copied();
-            places[at].inspect(|other| _ = free.remove(other));
+            if let Some(other) = places[at] {
+                free.remove(&other);
+            }
         }
         places
     }

@@ -67,7 +67,9 @@ impl Search<'_> {
                 }
                 let own = depths.entry(reader).or_insert(0);
                 *own = (depth + usize::from(computes(&self.baseline[reader].op))).max(*own);
-                pending.extend((!matches!(self.baseline[reader].op, Op::Size { .. })).then_some(reader));
+                if !matches!(self.baseline[reader].op, Op::Size { .. }) {
+                    pending.insert(reader);
+                }
             }
         }
         depths
@@ -83,7 +85,9 @@ impl Search<'_> {
         let (inside, mut anchors) =
             region(graph, value, |input| self.links.contains_key(&input) || self.candidate.is_fixed(input));
         anchors.retain(|anchor| self.links.contains_key(anchor));
-        anchors.extend(self.links.contains_key(&value).then_some(value));
+        if self.links.contains_key(&value) {
+            anchors.push(value);
+        }
         (inside.iter().filter(|&&inner| graph[inner].name.is_some()).count() <= LOST_AFTER).then_some(())?;
         let is_computed = inside.iter().any(|&inner| computes(&graph[inner].op) && !graph[inner].inputs.is_empty());
         let each: Vec<_> =

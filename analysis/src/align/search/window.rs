@@ -53,7 +53,9 @@ impl<'a> Window<'a> {
     /// Starts a pass in the graph's order.
     pub fn rewind(&mut self) {
         (self.run, self.reached) = (Run::new(self.program, self.sample), None);
-        self.shapes.keys().for_each(|&value| self.run.watch(value));
+        for &value in self.shapes.keys() {
+            self.run.watch(value);
+        }
     }
 
     pub fn shape(&self, value: ValueId) -> Option<&[usize]> {

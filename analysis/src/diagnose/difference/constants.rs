@@ -179,7 +179,9 @@ pub fn together(sides: &Sides) -> Option<Cause> {
             .reduce(|best, next| if merit(&next) > merit(&best) { next } else { best });
         if let Some((other, cut)) = best {
             free.retain(|&at| at != other);
-            differing.extend((cut.db < EXACT_DB).then_some((own, cut)));
+            if cut.db < EXACT_DB {
+                differing.push((own, cut));
+            }
         }
     }
     sides.reproduces(differing.iter().map(|(own, cut)| (*own, cut.got_as_held())).collect()).then_some(())?;

@@ -191,7 +191,9 @@ fn shuffled(expected: &Tensor, got: &Tensor) -> Pattern {
     let (mut places, mut values) = (Vec::from_iter(0..wrong.len()), vec![0.0; wrong.len()]);
     sorted.sort_unstable_by(f32::total_cmp);
     places.sort_unstable_by(|&a, &b| wrong[a].total_cmp(&wrong[b]));
-    places.into_iter().zip(sorted).for_each(|(place, value)| values[place] = value);
+    for (place, value) in places.into_iter().zip(sorted) {
+        values[place] = value;
+    }
     let pattern = Pattern::new(Shape::Reordered, "in other places".to_owned(), Tensor::new(got.shape(), values));
     Pattern { is_loose: true, ..pattern }
 }

@@ -240,7 +240,9 @@ impl<'a> Region<'a> {
         needed[end] = true;
         for at in (0..=end).rev() {
             if needed[at] {
-                self.steps[at].inputs.iter().for_each(|&input| needed[input] = true);
+                for &input in self.steps[at].inputs.iter() {
+                    needed[input] = true;
+                }
             }
         }
         needed
@@ -271,8 +273,12 @@ impl<'a> Region<'a> {
     /// With other values for these constants.
     pub fn holding(&self, constants: HashMap<usize, Tensor>) -> Option<Self> {
         let mut region = self.clone();
-        constants.iter().for_each(|(&at, value)| region.steps[at].as_leaf(value.clone()));
-        self.changes(constants)?.into_iter().for_each(|(at, value)| region.steps[at].value = value);
+        for (&at, value) in constants.iter() {
+            region.steps[at].as_leaf(value.clone());
+        }
+        for (at, value) in self.changes(constants)? {
+            region.steps[at].value = value;
+        }
         Some(region.until(region.last()))
     }
 

@@ -54,7 +54,9 @@ pub fn unmatched(sides: &Sides, side: Side) -> Option<Cause> {
     let (mut free, mut ops, mut lacking) = (computing(other), HashMap::new(), Vec::new());
     for at in computing(region) {
         let same = free.iter().position(|&own| operator(&other.steps[own].op) == operator(&region.steps[at].op));
-        lacking.extend(same.is_none().then_some(at));
+        if same.is_none() {
+            lacking.push(at);
+        }
         ops.insert(at, same.map(|same| other.steps[free.remove(same)].op.clone()));
     }
     (free.is_empty() && !lacking.is_empty() && !sides.is_opaque).then_some(())?;

@@ -217,7 +217,9 @@ impl<'s, 'a> Search<'s, 'a> {
             }
         }
         all.sort_by_key(|(misfit, _)| *misfit);
-        all.into_iter().for_each(|(_, trial)| self.attempt(trial));
+        for (_, trial) in all {
+            self.attempt(trial);
+        }
     }
 
     /// Guesses for the candidate's operators only where the baseline has the like, or has one spelled out.

@@ -96,7 +96,9 @@ fn pools(pool: &Pool) -> Vec<Pool> {
         );
     };
     if let Some(&(.., ceil)) = windows.first().filter(|_| windows.len() == pool.windows.len()) {
-        slid(&slides, &sizes).iter().for_each(|slides| add(&sizes, slides, ceil));
+        for slides in slid(&slides, &sizes).iter() {
+            add(&sizes, slides, ceil);
+        }
         for (before, after) in [(1, 1), (-1, -1), (0, 1), (-1, 0), (1, 0), (0, -1)] {
             let resized = |&size: &usize| size.saturating_add_signed((before + after) as isize).max(1);
             let padded = |own: &Slide| Slide { before: own.before + before, after: own.after + after, ..*own };

@@ -84,7 +84,9 @@ impl<'a> Examination<'a> {
             Candidate::Graph(candidate, alignment) => {
                 let (inside, sources) = hybrid.region(&chosen);
                 let mut run = Run::new(candidate, &alignment.feed.apply(&probe.inputs));
-                sources.iter().for_each(|&source| run.watch(hybrid.members[source].pair.candidate));
+                for &source in sources.iter() {
+                    run.watch(hybrid.members[source].pair.candidate);
+                }
                 for source in sources {
                     let (from, reals) = (&hybrid.members[source].pair, &right[&source]);
                     let Some(held) = hybrid.substitute(source, reals, &mut run)? else { continue };
@@ -167,7 +169,9 @@ impl<'a> Examination<'a> {
                 node.inputs.first().map(|&codes| graph.skip_identities(codes)).filter(|&codes| Some(codes) != kept);
             let exact =
                 codes.filter(|_| matches!(node.op, Op::Dequantize(_))).and_then(|codes| reals.get(&codes).cloned());
-            reals.extend(matches!(node.op, Op::Quantize(_)).then(|| (value, operands[0].clone())));
+            if matches!(node.op, Op::Quantize(_)) {
+                reals.insert(value, operands[0].clone());
+            }
             values.insert(value, exact.or_else(|| program.compute(value, &operands).ok())?);
         }
         let (own, shape) = (self.pair.candidate, self.expected.shape());

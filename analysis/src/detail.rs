@@ -21,11 +21,26 @@ fn error_rank(expected: f32, got: f32, floor: f32) -> u32 {
     (expected - got).abs().to_bits() * u32::from(!((expected == got) | (expected <= floor)))
 }
 
+/// In lanes, so that it vectorizes.
+#[inline(always)]
+fn peak_rank(left: &[f32], right: &[f32], floor: f32) -> u32 {
+    const LANES: usize = 16;
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<LANES>(), right.as_chunks::<LANES>());
+    let mut peaks = [0; LANES];
+    for (a, b) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            peaks[lane] = peaks[lane].max(error_rank(a[lane], b[lane], floor));
+        }
+    }
+    let rest = left_rest.iter().zip(right_rest).map(|(&a, &b)| error_rank(a, b, floor));
+    rest.chain(peaks).max().unwrap_or(0)
+}
+
 pub fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Element> {
     let parts = |start: usize| [expected, got].map(|side| side.part::<f32>(start..side.len().min(start + PIECE)));
     let peak = |start: usize| {
         let [left, right] = parts(start);
-        (simd!(left.iter().zip(&*right).fold(0, |peak, (&a, &b)| peak.max(error_rank(a, b, floor)))), start)
+        (simd!(peak_rank(&left, &right, floor)), start)
     };
     let starts = (0..expected.len()).into_par_iter().step_by(PIECE);
     let mut chunks: Vec<(u32, usize)> = starts.with_min_len(CHUNK / PIECE).map(peak).collect();

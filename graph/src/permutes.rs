@@ -56,3 +56,27 @@ fn past_permute(rw: &mut Rewriter, op: &Op, operands: &[ValueId]) -> Option<Valu
     let result = rw.add(op, &inner);
     Some(rw.permute(result, order))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::op::{Binary, Unary};
+    use crate::{Builder, DType};
+
+    #[test]
+    fn permutes_cancel_across_steps_on_each_element_but_not_across_a_broadcast() {
+        for (other_shape, permutes) in [(&[][..], 0), (&[2], 2)] {
+            let mut b = Builder::default();
+            let x = b.input("x", DType::F32, Some(vec![Some(2), Some(3), Some(4)]), Vec::new());
+            let other = b.literal(Tensor::new(other_shape, vec![1f32; other_shape.iter().product()]));
+            let last = b.permute(x, vec![1, 2, 0]);
+            let sum = b.binary(Binary::Add, last, other);
+            let clamped = b.unary(Unary::RELU, sum);
+            let first = b.permute(clamped, vec![2, 0, 1]);
+            b.output("y", first);
+            let graph = b.finish().with_fewer_permutes();
+            assert_eq!(graph.nodes().filter(|(_, node)| matches!(node.op, Op::Permute(_))).count(), permutes);
+            assert_eq!(graph[graph.outputs[0].value].shape(), Some(vec![2, 3, 4]));
+        }
+    }
+}

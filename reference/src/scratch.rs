@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use driftscope_graph::{Element, Storage, Tensor};
 
 /// A thread keeps no more than this. Memory that one thread takes and another gives back would otherwise pile up.
-const SPARE_BYTES: usize = 8 << 20;
+const SPARE_BYTES: usize = 16 << 20;
 const SPARE_COUNT: usize = 64;
 
 /// Aligned so that no vector load straddles two cache lines.

@@ -218,3 +218,64 @@ fn mirrored(weight: &Tensor, groups: usize) -> Result<Tensor> {
     let grouped = weight.reshaped([groups, channels, filters, kernel.iter().product()])?.permuted(&[0, 2, 1, 3])?;
     Ok(flip(&grouped, &[3])?.reshaped([&[groups * filters, channels], kernel].concat())?)
 }
+
+#[cfg(test)]
+mod tests {
+    use driftscope_graph::op::{IntProduct, Product, Slide};
+    use driftscope_graph::{DType, Op};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::compute;
+
+    /// The input's size, the kernel's, and how that slides.
+    fn axis() -> impl Strategy<Value = (usize, usize, Slide)> {
+        let slide = |(stride, dilation, before, after)| Slide { stride, dilation, before, after };
+        (12usize..40, 1usize..5, (1usize..5, 1usize..3, -2i64..4, -2i64..4).prop_map(slide))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::with_cases(200) })]
+
+        #[test]
+        fn floats_and_codes_give_the_direct_sums(axes in [axis(), axis()], [groups, channels, filters] in [1usize..4, 1..3, 1..3]) {
+            let [(height, tall, down), (width, wide, across)] = axes;
+            let codes = |shape: [usize; 4]| Tensor::new(shape, (0..shape.iter().product::<usize>()).map(|at| (at * at % 251) as i8).collect());
+            let (x, weight) = (codes([2, groups * channels, height, width]), codes([groups * filters, channels, tall, wide]));
+            let [rows, columns] = axes.map(|(size, kernel, slide)| {
+                (size as i64 + slide.before + slide.after - ((kernel - 1) * slide.dilation) as i64 - 1) as usize / slide.stride + 1
+            });
+            let place = |index: usize, tap: usize, slide: Slide, size: usize| {
+                usize::try_from((index * slide.stride + tap * slide.dilation) as i64 - slide.before).ok().filter(|&at| at < size)
+            };
+            let direct = |at: usize| {
+                let (plane, depth) = (at / (rows * columns), channels * tall * wide);
+                let term = |tap: usize| {
+                    let (row, column) = (place(at / columns % rows, tap / wide % tall, down, height)?, place(at % columns, tap % wide, across, width)?);
+                    let source = x.bits::<i8>()[((plane / filters * channels + tap / (tall * wide)) * height + row) * width + column];
+                    Some(i32::from(source) * i32::from(weight.bits::<i8>()[plane % (groups * filters) * depth + tap]))
+                };
+                (0..depth).filter_map(term).sum::<i32>()
+            };
+            let expected = Vec::from_iter((0..2 * groups * filters * rows * columns).map(direct));
+            let conv = Conv { slides: vec![down, across], groups, transposed: false };
+            let in_codes = Op::IntProduct(IntProduct { product: Product::Conv(conv.clone()), zero_points: [0, 0], accumulator_bits: 32 });
+            for (op, dtype) in [(Op::Conv(conv), DType::F32), (in_codes, DType::I8)] {
+                let (sums, _) = compute(&op, &[x.cast(dtype), weight.cast(dtype)]).unwrap();
+                prop_assert!(*sums.values::<i32>() == expected[..], "{dtype}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_sums_that_their_bias_makes_wrap_are_reported() {
+        let conv =
+            Conv { slides: vec![Slide { stride: 1, dilation: 1, before: 0, after: 0 }], groups: 1, transposed: false };
+        let op = Op::IntProduct(IntProduct { product: Product::Conv(conv), zero_points: [0, 0], accumulator_bits: 32 });
+        let (x, weight) = (Tensor::new([1, 1, 3], vec![-5i8, 0, 5]), Tensor::new([2, 1, 1], vec![1i8, 1]));
+        let (sums, overflow) = compute(&op, &[x, weight, Tensor::vector(vec![7, i32::MAX])]).unwrap();
+        assert_eq!(sums.bits::<i32>(), [2, 7, 12, i32::MAX - 5, i32::MAX, i32::MIN + 4]);
+        assert_eq!(overflow.map(|own| (own.count, own.magnitude)), Some((1, f64::from(i32::MAX) + 5.0)));
+    }
+}

@@ -64,7 +64,7 @@ impl Histogram {
                 for four in fours {
                     (0..4).for_each(|set| counts[usize::from(four[set])][set] += 1);
                 }
-                for &bin in rest.iter() {
+                for &bin in rest {
                     counts[usize::from(bin)][0] += 1;
                 }
             }

@@ -184,8 +184,11 @@ impl Row {
     /// Compares the candidate's two runs with `expected`, steers one of them, and gives the other's tensor.
     fn compare(&mut self, baseline: &Baseline, runs: &mut Runs, expected: &Tensor, manner: Manner) -> Result<Tensor> {
         let pair = self.pair.clone();
-        let got = pair.comparable(runs.free.take(pair.candidate)?, expected.shape());
-        let alone = if manner.is_weight { None } else { Some(runs.steered.take(pair.candidate)?) };
+        let (got, alone) = rayon::join(
+            || runs.free.take(pair.candidate).map(|own| pair.comparable(own, expected.shape())),
+            || (!manner.is_weight).then(|| runs.steered.take(pair.candidate)).transpose(),
+        );
+        let (got, alone) = (got?, alone?);
         if let Some(own) = alone.as_ref().filter(|_| manner.steers)
             && let Some(right) = pair.substitute(expected, own.shape(), own.dtype())
         {

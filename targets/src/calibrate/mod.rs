@@ -127,22 +127,29 @@ impl Calibration {
                 run.watch(value);
             }
         }
-        for value in watched {
+        // A tensor is observed while the next is computed, since either is often too short for two cores.
+        let mut taken = Vec::new();
+        for &value in &watched {
             let due = runs.par_iter_mut().filter(|(sample, _)| is_new(value, *sample));
-            for (sample, tensor) in due.map(|(sample, run)| (*sample, run.take(value))).collect::<Vec<_>>() {
-                let tensor = match (tensor?, self.skipped_axes.get(value.index())) {
-                    (whole, Some(&Some(axis))) => without_first(&whole, axis).unwrap_or(whole),
-                    (whole, _) => whole,
-                };
-                let limit = self
-                    .passes_over
-                    .filter(|_| program.graph()[value].origin.class.is_operator() || !program.is_fixed(value));
-                let tensor = limit.and_then(|limit| within(&tensor, limit)).unwrap_or(tensor);
-                self.observers[value.index()].observe(tensor.bits(), sample);
-            }
+            let next = || due.map(|(sample, run)| run.take(value).map(|own| (value, *sample, own))).collect::<Vec<_>>();
+            let (next, ()) = rayon::join(next, || self.take_in(program, &taken));
+            taken = next.into_iter().collect::<Result<_, _>>()?;
         }
+        self.take_in(program, &taken);
         self.samples += samples.len();
         Ok(())
+    }
+
+    /// Each tensor comes with its value and its sample.
+    fn take_in(&mut self, program: &Program, tensors: &[(ValueId, usize, Tensor)]) {
+        for &(value, sample, ref whole) in tensors {
+            let skipped = self.skipped_axes.get(value.index()).copied().flatten();
+            let tensor = skipped.and_then(|axis| without_first(whole, axis)).unwrap_or(whole.clone());
+            let is_computed = program.graph()[value].origin.class.is_operator() || !program.is_fixed(value);
+            let limit = self.passes_over.filter(|_| is_computed);
+            let tensor = limit.and_then(|limit| within(&tensor, limit)).unwrap_or(tensor);
+            self.observers[value.index()].observe(tensor.bits(), sample);
+        }
     }
 
     /// How many of the last samples have their own extents kept.

@@ -169,3 +169,15 @@ fn both_formats_decode_and_a_stale_cache_is_named() {
     let alone = Scratch::new().refusal(&format!("decode --decode mobile/story-decode.tflite {text}"));
     assert_mentions(&alone, &["(prefill) has no logits", "--reference"]);
 }
+
+#[test]
+fn an_operator_that_has_no_16_bits_is_exported_as_float() {
+    let scratch = Scratch::new();
+    scratch.write("r.toml", "version = 1\n[[rule]]\nactivation_bits = 16");
+    let job = "mobile/operators-float32.tflite --target litert:8a8w --recipe @/r.toml";
+    assert_eq!(scratch.execute(&format!("export {job} --litert-recipe @/r.json")).status, 0);
+    let entries: Vec<Value> = serde_json::from_slice(&std::fs::read(scratch.path("r.json")).unwrap()).unwrap();
+    let in_float = entries.iter().filter(|entry| entry["algorithm_key"] == "no_quantize" && entry["operation"] == "*");
+    // The file has one each of a hardswish, a squared difference and a space-to-depth.
+    assert_eq!(in_float.count(), 3);
+}

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Given, Graph, Node, NodeSet, Op, Origin, Tensor};
+use driftscope_graph::{DType, Given, Graph, Node, NodeSet, Op, Origin, Tensor, is_among};
 
-use crate::change::{ObserverKind, Settings};
+use crate::change::{Change, ObserverKind, Settings};
 use crate::recipe::{Options, Recipe, Rule, Scales};
 use crate::target::Target;
 use crate::transform::{Vector, joined_outputs, scale_alike};
+use crate::vendors::Tools;
 
 /// The settings of every node of an artifact, and so of every node that stands for one.
 pub struct SettingsTable {
@@ -37,6 +38,12 @@ impl SettingsTable {
             }
             if settings.float.is_none() && recipe.given.in_float.contains(&origin.name) {
                 Arc::make_mut(&mut settings).float = Some(DType::F16);
+            }
+            let lacks_width = |tools: &Tools| {
+                settings.activation(tools).bits > 8 && is_among(origin.short_op(), tools.quantizer.only_8_bits)
+            };
+            if settings.float.is_none() && target.tools().is_some_and(lacks_width) {
+                Arc::make_mut(&mut settings).apply(&Change::FLOAT, target);
             }
             by_node.resize(by_node.len().max(origin.id.index() + 1), default.clone());
             by_node[origin.id.index()] = settings;

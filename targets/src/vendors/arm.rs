@@ -52,6 +52,7 @@ static TOSA_QUANTIZER: Tools = Tools {
         parts_by_width: true,
         passes_over: None,
         has_one_observer: false,
+        only_8_bits: "",
     },
 };
 

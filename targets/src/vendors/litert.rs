@@ -68,6 +68,7 @@ static AI_EDGE_QUANTIZER: Tools = Tools {
         parts_by_width: true,
         passes_over: Some(3e38),
         has_one_observer: true,
+        only_8_bits: "HARD_SWISH SPACE_TO_DEPTH SQUARED_DIFFERENCE HardSwish SpaceToDepth hardswish hardswish_",
     },
 };
 

@@ -46,6 +46,7 @@ pub(super) static QNN_QDQ: Tools = Tools {
         parts_by_width: false,
         passes_over: None,
         has_one_observer: false,
+        only_8_bits: "",
     },
 };
 

@@ -62,6 +62,7 @@ static QNN_QUANTIZER: Tools = Tools {
         parts_by_width: false,
         passes_over: None,
         has_one_observer: false,
+        only_8_bits: "",
     },
 };
 

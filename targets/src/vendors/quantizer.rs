@@ -100,6 +100,8 @@ pub(crate) struct Quantizer {
     pub passes_over: Option<f32>,
     /// Whether the kind of observer can be chosen only for the whole model.
     pub has_one_observer: bool,
+    /// The operators that it leaves in float where 16 bits are asked for, by their names in any format.
+    pub only_8_bits: &'static str,
 }
 
 impl Quantizer {

@@ -60,6 +60,7 @@ static XNNPACK_QUANTIZER: Tools = Tools {
         parts_by_width: false,
         passes_over: None,
         has_one_observer: false,
+        only_8_bits: "",
     },
 };
 

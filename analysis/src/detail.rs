@@ -1,7 +1,7 @@
 //! A closer look at one pair of tensors: their histograms and worst elements.
 
 use driftscope_graph::{CHUNK, Tensor};
-use driftscope_measures::metrics::MASK_LEVEL;
+use driftscope_measures::metrics::{MASK_LEVEL, Stats};
 use driftscope_reference::simd;
 use rayon::prelude::*;
 
@@ -75,8 +75,9 @@ pub fn worst_elements(expected: &Tensor, got: &Tensor, floor: f32) -> Vec<Elemen
 }
 
 impl Detail {
-    /// `range` is that of the finite values in `expected`.
-    pub(crate) fn of(expected: &Tensor, got: &Tensor, range: [f32; 2], feeds_softmax: bool) -> Option<Self> {
+    /// `stats` are those of the two tensors.
+    pub(crate) fn of(expected: &Tensor, got: &Tensor, stats: &Stats, feeds_softmax: bool) -> Option<Self> {
+        let range = [stats.baseline.min, stats.baseline.max];
         let floor = if feeds_softmax && expected.dtype().is_float() { MASK_LEVEL } else { f32::NAN };
         if !(range[0] <= range[1] && expected.shape() == got.shape()) {
             return None;
@@ -105,7 +106,8 @@ impl Detail {
         for at in [bin(low as f32), bin(high as f32)] {
             baseline[at] = baseline[at].max(1);
         }
-        let worst = worst_elements(expected, got, floor);
+        let is_equal = stats.largest_error() == 0.0 && stats.candidate.nan == 0;
+        let worst = if is_equal { Vec::new() } else { worst_elements(expected, got, floor) };
         Some(Self {
             range: [low, high].map(Number),
             baseline,
@@ -128,7 +130,7 @@ mod tests {
         let mut got = expected.clone();
         (got[7], got[4 * CHUNK + 1], got[8], got[CHUNK]) = (got[7] + 5.0, f32::NAN, got[8] - 9.0, got[CHUNK] + 1.0);
         let [expected, got] = [expected, got].map(|values| Tensor::new([5, CHUNK], values));
-        let detail = Detail::of(&expected, &got, [0.0, 99.0], false).unwrap();
+        let detail = Detail::of(&expected, &got, &Stats::of(&expected, &got, Default::default()), false).unwrap();
         assert_eq!(detail.worst.iter().map(|own| &own.index[..]).collect::<Vec<_>>(), [[4, 1], [0, 8], [0, 7]]);
         assert!(detail.baseline.iter().all(|&count| (60..260).contains(&count)), "{:?}", detail.baseline);
     }

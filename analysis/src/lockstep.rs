@@ -82,8 +82,7 @@ impl Row {
         let stats = Stats::of(expected, got, context);
         if self.accumulated.count == 0 {
             self.shape = expected.shape().to_vec();
-            let range = [stats.baseline.min, stats.baseline.max];
-            self.detail = self.is_final.then(|| Detail::of(expected, got, range, context.feeds_softmax)).flatten();
+            self.detail = self.is_final.then(|| Detail::of(expected, got, &stats, context.feeds_softmax)).flatten();
         }
         self.accumulated.merge(&stats);
         stats
@@ -271,23 +270,35 @@ impl Lockstep<'_> {
                 }
             }
         }
-        for moment in due {
-            let value = all[moment.rows[0].0].row(moment.is_step, moment.rows[0].1).pair.baseline;
+        let values = Vec::from_iter(
+            due.iter().map(|moment| all[moment.rows[0].0].row(moment.is_step, moment.rows[0].1).pair.baseline),
+        );
+        for (index, (moment, &value)) in due.iter().zip(&values).enumerate() {
             let (reference, expected) = match decomposed.filter(|_| moment.is_step) {
                 Some(inner) => (inner, runs[0].free.take(value)?),
                 None => (baseline, real(baseline.graph(), value, truth.take(value)?)),
             };
-            let mut earlier: Option<(usize, Tensor)> = None;
-            for &(stage, at) in &moment.rows {
-                let (is_weight, row) = (is_weight(&all, moment, (stage, at)), all[stage].row(moment.is_step, at));
-                let manner = Manner {
-                    is_weight,
-                    steers: !moment.is_step,
-                    counts: is_first || !stages[stage].program.is_fixed(row.pair.candidate),
-                    before: earlier.as_ref().filter(|(own, _)| own + 1 == stage).map(|(_, tensor)| tensor),
-                };
-                earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
-            }
+            let compare = || -> Result<()> {
+                let mut earlier: Option<(usize, Tensor)> = None;
+                for &(stage, at) in &moment.rows {
+                    let (is_weight, row) = (is_weight(&all, moment, (stage, at)), all[stage].row(moment.is_step, at));
+                    let manner = Manner {
+                        is_weight,
+                        steers: !moment.is_step,
+                        counts: is_first || !stages[stage].program.is_fixed(row.pair.candidate),
+                        before: earlier.as_ref().filter(|(own, _)| own + 1 == stage).map(|(_, tensor)| tensor),
+                    };
+                    earlier = Some((stage, row.compare(reference, &mut runs[stage], &expected, manner)?));
+                }
+                Ok(())
+            };
+            // A failure of the baseline comes again when its value is taken.
+            let run_ahead = || {
+                if due.get(index + 1).is_some_and(|next| !next.is_step) {
+                    _ = truth.evaluate(values[index + 1]);
+                }
+            };
+            rayon::join(compare, run_ahead).0?;
         }
         let right = |(&value, tail): (&ValueId, &Tail)| Ok((value, tail.expected(&mut truth, limits.tie_share())?));
         let (right, mut outputs) = (tails.iter().map(right).collect::<Result<HashMap<_, _>>>()?, Vec::new());

@@ -131,7 +131,8 @@ impl Stats {
         let measure = |start: usize| {
             let range = start..baseline.len().min(start + chunk);
             let (mut left, mut right) = (baseline.part::<f32>(range.clone()), candidate.part::<f32>(range));
-            let mut stats = simd!(Self::sums(&left, &right));
+            let runs = (channels > 0).then_some(Runs { length: run, channels });
+            let (mut stats, mut by_run) = simd!(Self::sums(&left, &right, runs));
             if !(stats.noise + stats.baseline.energy).is_finite()
                 || (context.feeds_softmax && stats.baseline.min <= MASK_LEVEL)
             {
@@ -142,13 +143,13 @@ impl Stats {
                         is_nonfinite[at / run % channels] = true;
                     }
                 }
-                stats = Self::without_specials(left.to_mut(), right.to_mut(), context.feeds_softmax);
+                (stats, by_run) = Self::without_specials(left.to_mut(), right.to_mut(), runs, context.feeds_softmax);
                 stats.nonfinite_channels = (0..channels).filter(|&channel| is_nonfinite[channel]).collect();
             }
             if let Some(encoding) = context.encoding.filter(|encoding| encoding.is_per_tensor()) {
                 stats.count_clipped(&left, encoding);
             }
-            (stats, if channels == 0 { Vec::new() } else { simd!(channel_sums(&left, &right, run, channels)) })
+            (stats, by_run)
         };
         let mut total = Self { channels: vec![[0.0; 2]; channels], ..Self::default() };
         for (index, (stats, sums)) in
@@ -163,31 +164,42 @@ impl Stats {
         total
     }
 
-    /// The sums are not finite if any value is not.
+    /// With the signal and noise of each run. The sums are not finite if any value is not.
     #[inline(always)]
-    fn sums(left: &[f32], right: &[f32]) -> Self {
+    fn sums(left: &[f32], right: &[f32], runs: Option<Runs>) -> (Self, Vec<[f64; 2]>) {
         let spread =
             |Extent { min, max }, energy| Spread { min: min as f32, max: max as f32, energy, ..Spread::default() };
         // A node that only moves elements adds no error, and half of a transformer's do no more.
-        if bytemuck::cast_slice::<f32, u8>(left) == bytemuck::cast_slice::<f32, u8>(right) {
-            let both = spread(Extent::of(left).0, sum(left, left, |a, _| a * a));
-            return Self { count: left.len() as u64, baseline: both, candidate: both, ..Self::default() };
+        let is_same = bytemuck::cast_slice::<f32, u8>(left) == bytemuck::cast_slice::<f32, u8>(right);
+        let each = runs.unwrap_or(Runs { length: left.len().max(2), channels: 0 });
+        let signals = each.sums(left, left, |a, _| a * a);
+        let noises = if is_same { vec![0.0; signals.len()] } else { each.sums(left, right, |a, b| (a - b) * (a - b)) };
+        let (baseline, noise) = (spread(Extent::of(left).0, signals.iter().sum()), noises.iter().sum());
+        let by_run = signals.into_iter().zip(noises).filter(|_| runs.is_some()).map(Into::into).collect();
+        let (count, pairs) = (left.len() as u64, || left.iter().zip(right));
+        if is_same {
+            return (Self { count, baseline, candidate: baseline, ..Self::default() }, by_run);
         }
-        let ([signal, noise], pairs) = (signal_and_noise(left, right), || left.iter().zip(right));
-        Self {
-            count: left.len() as u64,
-            baseline: spread(Extent::of(left).0, signal),
+        let stats = Self {
+            count,
+            baseline,
             candidate: spread(Extent::of(right).0, sum(right, right, |b, _| b * b)),
             noise,
             // Magnitudes order as their bits do, and integer comparisons vectorize.
             max_abs: f32::from_bits(pairs().fold(0, |most, (a, b)| most.max((a - b).abs().to_bits()))).into(),
             zeroed: pairs().map(|(&a, &b)| u32::from((a != 0.0) & (b == 0.0))).sum::<u32>().into(),
             ..Self::default()
-        }
+        };
+        (stats, by_run)
     }
 
     /// Counts masks and values that are not finite, and sets them to zero so that the sums leave them out.
-    fn without_specials(left: &mut [f32], right: &mut [f32], feeds_softmax: bool) -> Self {
+    fn without_specials(
+        left: &mut [f32],
+        right: &mut [f32],
+        runs: Option<Runs>,
+        feeds_softmax: bool,
+    ) -> (Self, Vec<[f64; 2]>) {
         let (spreads, mut masked, mut spoiled) = ([Spread::count(left), Spread::count(right)], 0, 0);
         for (a, b) in left.iter_mut().zip(right.iter_mut()) {
             let is_mask = feeds_softmax && *a <= MASK_LEVEL;
@@ -200,12 +212,12 @@ impl Stats {
                 (*a, *b) = (0.0, 0.0);
             }
         }
-        let stats = simd!(Self::sums(left, right));
+        let (stats, by_run) = simd!(Self::sums(left, right, runs));
         let (baseline, candidate) = (
             Spread { energy: stats.baseline.energy, ..spreads[0] },
             Spread { energy: stats.candidate.energy, ..spreads[1] },
         );
-        Self { baseline, candidate, masked, spoiled, ..stats }
+        (Self { baseline, candidate, masked, spoiled, ..stats }, by_run)
     }
 
     fn count_clipped(&mut self, values: &[f32], encoding: &Encoding) {
@@ -302,29 +314,32 @@ pub fn sum(left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     left_rest.iter().zip(right_rest).fold(lanes[0], |total, (&a, &b)| total + term(a.into(), b.into()))
 }
 
-#[inline(always)]
-fn signal_and_noise(left: &[f32], right: &[f32]) -> [f64; 2] {
-    [sum(left, left, |a, _| a * a), sum(left, right, |a, b| (a - b) * (a - b))]
+/// Stretches of elements that belong to one channel.
+#[derive(Clone, Copy)]
+struct Runs {
+    length: usize,
+    channels: usize,
 }
 
-/// Signal and noise of each run of `run` elements, or of each channel if the runs are single elements.
-#[inline(always)]
-fn channel_sums(left: &[f32], right: &[f32], run: usize, channels: usize) -> Vec<[f64; 2]> {
-    if run == 1 {
-        let (mut signal, mut noise) = (vec![0f64; channels], vec![0f64; channels]);
-        for (left, right) in left.chunks(channels).zip(right.chunks(channels)) {
-            for (((signal, noise), &a), &b) in signal.iter_mut().zip(&mut noise).zip(left).zip(right) {
-                let error = f64::from(a) - f64::from(b);
-                (*signal, *noise) = (*signal + f64::from(a) * f64::from(a), *noise + error * error);
+impl Runs {
+    /// A sum for each run, or for each channel if the runs are single elements.
+    #[inline(always)]
+    fn sums(self, left: &[f32], right: &[f32], term: impl Fn(f64, f64) -> f64 + Copy) -> Vec<f64> {
+        if self.length == 1 {
+            let mut sums = vec![0f64; self.channels];
+            for (left, right) in left.chunks(self.channels).zip(right.chunks(self.channels)) {
+                for ((sum, &a), &b) in sums.iter_mut().zip(left).zip(right) {
+                    *sum += term(a.into(), b.into());
+                }
             }
+            return sums;
         }
-        return signal.into_iter().zip(noise).map(Into::into).collect();
+        let mut sums = Vec::with_capacity(left.len() / self.length);
+        for (left, right) in left.chunks(self.length).zip(right.chunks(self.length)) {
+            sums.push(sum(left, right, term));
+        }
+        sums
     }
-    let mut sums = Vec::with_capacity(left.len() / run);
-    for (left, right) in left.chunks(run).zip(right.chunks(run)) {
-        sums.push(signal_and_noise(left, right));
-    }
-    sums
 }
 
 #[cfg(test)]

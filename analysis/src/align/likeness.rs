@@ -8,7 +8,8 @@ use driftscope_measures::metrics::{HIDDEN_LEVEL, MASK_LEVEL, decibels};
 use super::Layout;
 pub use crate::report::Scale;
 
-/// Elements that choose the layout, and elements that give the score.
+/// Elements that tell an exact match from none, that choose the layout, and that give the score.
+const PEEK: usize = 16;
 const GLANCE: usize = 192;
 const LOOK: usize = 4096;
 /// Above this, differences are float rounding and say nothing.
@@ -25,6 +26,7 @@ const LEAST_SPREAD: f64 = 1e-4;
 
 #[derive(Clone, Copy)]
 pub enum Effort {
+    Peek,
     Glance,
     Look,
 }
@@ -149,17 +151,18 @@ impl Likeness {
                 encoding,
             }
         };
+        let few = if matches!(effort, Effort::Peek) { PEEK } else { GLANCE };
         let mut best: Option<Self> = None;
         for layout in layouts.iter().filter(|_| layouts.len() > 1) {
             if best.as_ref().is_some_and(|best| best.db + BETTER_DB >= EXACT_DB) {
                 break;
             }
-            let next = judge(layout, GLANCE);
+            let next = judge(layout, few);
             best = Some(best.filter(|best| next.db <= best.db + BETTER_DB).unwrap_or(next));
         }
         let first = layouts.first().unwrap_or(&Layout::Same);
         match effort {
-            Effort::Glance => best.unwrap_or_else(|| judge(first, GLANCE)),
+            Effort::Peek | Effort::Glance => best.unwrap_or_else(|| judge(first, few)),
             Effort::Look => judge(best.as_ref().map_or(first, |best| &best.layout), LOOK),
         }
     }

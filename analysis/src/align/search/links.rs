@@ -2,7 +2,7 @@
 
 use driftscope_graph::{Tensor, ValueId};
 
-use super::{CLEARLY_BETTER_DB, Choice, ECHO_DB, Link, STRONG_DB, Search, WEAK_DB};
+use super::{CLEARLY_BETTER_DB, Choice, ECHO_DB, Link, SETTLED_DB, STRONG_DB, Search, WEAK_DB};
 use crate::align::likeness::Effort;
 use crate::align::{Layout, Likeness, Pair, Scale, real};
 use crate::report::Found;
@@ -21,6 +21,9 @@ impl Search<'_> {
 
     /// A link to each option. Once one matches closely, those that are hopeless at a glance get no closer look.
     pub(super) fn links_to(&self, own: (ValueId, &Tensor), options: &[Choice], computes: bool) -> Vec<Option<Link>> {
+        if let Some(links) = self.links_with_exact_one(own, options, computes) {
+            return links;
+        }
         let link = |effort, option| self.link_with(effort, own, option, computes, None);
         let glances = Vec::from_iter(options.iter().map(|&(option, _)| link(Effort::Glance, option)));
         let is_hopeless =
@@ -36,6 +39,28 @@ impl Search<'_> {
             }
         }
         links
+    }
+
+    /// Between healthy float graphs one option matches exactly, and a few elements rule out the others.
+    fn links_with_exact_one(
+        &self,
+        own: (ValueId, &Tensor),
+        options: &[Choice],
+        computes: bool,
+    ) -> Option<Vec<Option<Link>>> {
+        let link = |effort, option| self.link_with(effort, own, option, computes, None);
+        let is_exact = |link: &Link| link.db >= SETTLED_DB && !self.is_spoken_for(link);
+        let mut links = Vec::from_iter(options.iter().map(|&(option, _)| link(Effort::Peek, option)));
+        if !links.iter().flatten().any(is_exact) {
+            return None;
+        }
+        for (peek, (option, _)) in links.iter_mut().zip(options) {
+            let is_ruled_out = peek.as_ref().is_some_and(|peek| peek.db.is_finite() && peek.db < ECHO_DB);
+            if !is_ruled_out || self.namesakes[0].get(&own.0) == Some(option) {
+                *peek = link(Effort::Look, *option);
+            }
+        }
+        links.iter().flatten().any(is_exact).then_some(links)
     }
 
     fn link_with(

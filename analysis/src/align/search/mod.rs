@@ -9,6 +9,7 @@ mod links;
 mod namesakes;
 mod outputs;
 mod remainder;
+mod repeats;
 mod topology;
 mod window;
 
@@ -19,6 +20,7 @@ use driftscope_graph::op::{Binary, Unary};
 use driftscope_graph::{DType, Graph, Node, Op, Tensor, ValueId};
 use driftscope_reference::Program;
 
+use self::repeats::Repeats;
 use self::topology::Sight;
 use self::window::Window;
 use super::{Alignment, BETTER_DB, Feed, Layout, Likeness, Pair, Scale};
@@ -41,6 +43,8 @@ const HELPED_DB: f64 = 10.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
+/// Few enough that the window still holds what was passed in between.
+const VISITS_BETWEEN_REPEATS: usize = 24;
 const COMPUTED_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -78,6 +82,7 @@ struct Search<'a> {
     namesakes: [HashMap<ValueId, ValueId>; 2],
     /// Recent values of the candidate, before they are replaced.
     computed: BTreeMap<ValueId, Tensor>,
+    repeats: Repeats,
 }
 
 fn rearranges(op: &Op) -> bool {
@@ -175,7 +180,7 @@ impl Search<'_> {
     /// Forgets all pairs but those of the inputs.
     fn start(&mut self, feed: &Feed, sample: &[Tensor]) {
         let inputs = &self.candidate.graph().inputs;
-        (self.links, self.partners, self.computed) = Default::default();
+        (self.links, self.partners, self.computed, self.repeats) = Default::default();
         self.inputs = inputs.iter().map(|input| input.value).zip(feed.apply(sample)).collect();
         for (input, fed) in inputs.iter().zip(&feed.0) {
             let (encoding, scale) =
@@ -224,6 +229,7 @@ impl Search<'_> {
             self.partners.insert(link.pair.baseline, link.pair.candidate);
             self.latest = Some(link.pair.baseline);
         }
+        self.repeats.note(self.classes[link.pair.baseline.index()], link.pair.candidate);
         self.links.insert(link.pair.candidate, link);
     }
 
@@ -378,9 +384,12 @@ impl Search<'_> {
     fn scan(&mut self, after: Option<ValueId>, count: usize) -> Option<ValueId> {
         let later = self.graph().nodes().map(|(value, _)| value).skip(after.map_or(0, |after| after.index() + 1));
         let values: Vec<ValueId> = later.filter(|&value| self.is_eligible(value)).take(count).collect();
-        for &value in &values {
+        for (visits, &value) in (1usize..).zip(&values) {
             self.visit(value);
             self.forget_old_values();
+            if visits.is_multiple_of(VISITS_BETWEEN_REPEATS) {
+                self.judge_passed_repeats();
+            }
         }
         values.last().copied()
     }
@@ -418,7 +427,7 @@ pub fn by_value(
     let window = Window::new(baseline, sample, wanted.chain(graph.results()))?.into();
     let ((inputs, links, partners, computed), varies) =
         (Default::default(), graph.fixed_values().into_iter().map(|fixed| !fixed).collect());
-    let (classes, mut equals) = (remainder::equal_values(graph), HashMap::<_, Vec<_>>::new());
+    let (classes, mut equals) = (repeats::equal_values(graph), HashMap::<_, Vec<_>>::new());
     for (value, _) in graph.nodes() {
         equals.entry(classes[value.index()]).or_default().push(value);
     }
@@ -439,6 +448,7 @@ pub fn by_value(
         dictated,
         namesakes,
         computed,
+        repeats: Repeats::default(),
     };
     search.fit_inputs(&mut feed, sample);
     search.start(&feed, sample);
@@ -461,7 +471,7 @@ pub fn by_value(
     let mut pairs: Vec<Pair> =
         search.links.values().filter(|link| !link.is_echo).map(|link| link.pair.clone()).collect();
     pairs.extend(search.constant_pairs(baseline)?);
-    pairs.extend(search.reshaped_pairs());
+    pairs.extend(search.repeated_pairs());
     pairs.retain(|pair| !barred.contains(&pair.baseline));
     pairs.sort_by_key(|pair| pair.candidate);
     let mut left = remainder::unaligned(baseline, Side::Baseline, &pairs.iter().map(|pair| pair.baseline).collect());

@@ -1,8 +1,8 @@
-//! What is left once the activations are paired: repeats and constants, and the reasons for the rest.
+//! What is left once the activations are paired: the constants, and the reasons for the rest.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
-use driftscope_graph::{Graph, Node, Op, ValueId};
+use driftscope_graph::{Node, Op, ValueId};
 use driftscope_reference::Program;
 
 use super::topology::region;
@@ -11,51 +11,7 @@ use crate::Result;
 use crate::align::{Layout, Likeness, Pair, Scale, real};
 use crate::report::{Found, Side, Unaligned};
 
-/// For each value, the first that has the same elements in any order.
-pub fn equal_values(graph: &Graph) -> Vec<ValueId> {
-    let (mut classes, mut firsts) = (Vec::<ValueId>::new(), HashMap::new());
-    for (value, node) in graph.nodes() {
-        let operands: Vec<ValueId> = node.inputs.iter().map(|input| classes[input.index()]).collect();
-        classes.push(match node.scalar() {
-            _ if rearranges(&node.op) => operands[0],
-            None if operands.is_empty() => value,
-            scalar => *firsts.entry((format!("{:?} {scalar:?}", node.op), operands)).or_insert(value),
-        });
-    }
-    classes
-}
-
 impl Search<'_> {
-    /// Tensors that the baseline reshapes or computes twice, and the candidate has only once.
-    pub(super) fn reshaped_pairs(&mut self) -> Vec<Pair> {
-        let mut holders: HashMap<ValueId, Vec<ValueId>> = HashMap::new();
-        let root = |value: ValueId| self.classes[value.index()];
-        self.links
-            .values()
-            .for_each(|link| holders.entry(root(link.pair.baseline)).or_default().push(link.pair.candidate));
-        let free = self.baseline.nodes().filter(|(value, node)| {
-            node.name.is_some() && self.length(*value).is_some() && !self.partners.contains_key(value)
-        });
-        let wanted: Vec<(ValueId, Vec<ValueId>)> =
-            free.filter_map(|(value, _)| Some((value, holders.get(&root(value))?.clone()))).collect();
-        let best = |(option, holders): (ValueId, Vec<ValueId>)| {
-            let judge = |holder: ValueId| {
-                let link = &self.links[&holder];
-                let tensor =
-                    link.pair.substitute(&self.truth(link.pair.baseline)?, &link.shape, self.graph()[holder].dtype)?;
-                self.link(holder, &tensor, option, false, None)
-                    .filter(|found| found.db >= STRONG_DB && self.graph()[holder].name.is_some())
-            };
-            holders
-                .into_iter()
-                .filter_map(judge)
-                .max_by(|a, b| self.merit(a).total_cmp(&self.merit(b)))
-                .map(|link| link.pair)
-        };
-        self.window.borrow_mut().rewind();
-        wanted.into_iter().filter_map(best).collect()
-    }
-
     /// The stored operands of each pair's operators.
     pub(super) fn constant_pairs(&self, baseline: &Program) -> Result<Vec<Pair>> {
         let stored = |program: &Program, end: ValueId, is_paired: &dyn Fn(ValueId) -> bool| {

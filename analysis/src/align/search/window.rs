@@ -1,6 +1,6 @@
 //! The baseline's tensors on one sample, of which only those near the search are held.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use driftscope_graph::{Tensor, ValueId};
 use driftscope_reference::{Program, Run, RunError};
@@ -62,6 +62,11 @@ impl<'a> Window<'a> {
         self.shapes.get(&value).map(Vec::as_slice)
     }
 
+    /// The values that it can give without computing.
+    pub fn at_hand(&self) -> BTreeSet<ValueId> {
+        self.held.keys().copied().collect()
+    }
+
     pub fn reals(&mut self, value: ValueId) -> Option<Tensor> {
         self.shape(value).filter(|_| self.failure.is_none())?;
         if !self.held.contains_key(&value) && self.reached >= Some(value) {
@@ -72,7 +77,7 @@ impl<'a> Window<'a> {
             let after = self.reached.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
             let (&next, _) = self.shapes.range((after, std::ops::Bound::Unbounded)).next()?;
             if self.held.len() > self.room {
-                self.held.retain(|_, (_, used)| *used + self.room / 2 > self.time);
+                self.held.retain(|_, (_, used)| *used + self.room - self.room / 8 > self.time);
             }
             (self.reached, self.time) = (Some(next), self.time + 1);
             let tensor = self.run.take(next).map_err(|failure| self.failure = Some(failure)).ok()?;

@@ -96,7 +96,7 @@ impl Detail {
         }
         let low = if range[0] <= floor { pairs.iter().fold(range[1], |low, (a, _)| low.min(*a)) } else { range[0] };
         let [low, high] = [low, range[1]].map(f64::from);
-        let bin = |value: f32| (((f64::from(value) - low) / (high - low) * BINS as f64) as usize).min(BINS - 1);
+        let bin = |value: f32| usize::from(((f64::from(value) - low) / (high - low) * BINS as f64) as u8).min(BINS - 1);
         let (mut baseline, mut candidate) = (vec![0; BINS], vec![0; BINS]);
         for (a, b) in pairs {
             baseline[bin(a)] += u32::from(a.is_finite());

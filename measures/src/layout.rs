@@ -99,21 +99,15 @@ impl Layout {
         }
     }
 
-    /// For each of `positions`, the places of a pair of corresponding elements: own, then other.
-    pub fn places(
-        &self,
-        own: &[usize],
-        other: &[usize],
-        positions: impl Iterator<Item = usize>,
-    ) -> Vec<(usize, usize)> {
+    /// For each of `positions`, the places of a pair of corresponding elements: all own ones, and all the other's.
+    pub fn places(&self, own: &[usize], other: &[usize], positions: Vec<usize>) -> [Vec<usize>; 2] {
+        let sources = |shape, order| positions.iter().copied().map(source(shape, order)).collect();
         match self {
-            Self::Same => positions.map(|at| (at, at)).collect(),
-            Self::Own(order) => {
-                let place = source(own, order);
-                positions.map(|at| (place(at), at)).collect()
-            }
-            Self::Other(_) => {
-                self.inverse().places(other, own, positions).into_iter().map(|(other, own)| (own, other)).collect()
+            Self::Same => [positions.clone(), positions],
+            Self::Own(order) => [sources(own, order), positions],
+            Self::Other(order) => {
+                let places = sources(other, order);
+                [positions, places]
             }
         }
     }

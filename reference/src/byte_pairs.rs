@@ -55,36 +55,42 @@ impl BytePairs {
             return Tensor::new(result, losses);
         };
         let (sizes, places) = (&codes.shape()[2..], result[2..].iter().product::<usize>());
-        let taps = Vec::from_iter((0..places).map(|place| self.taps(conv, sizes, &result[2..], place)));
-        let plane: usize = sizes.iter().product();
+        let (sources, plane) = (self.sources(conv, sizes, &result[2..]), sizes.iter().product::<usize>());
         fill_chunks(&mut losses, places, |start, sums| {
             let (image, channel) = (start / places / outputs, start / places % outputs);
             let first = (image * conv.groups + channel / (outputs / conv.groups)) * channels;
             for &(at, weights) in &self.risky[channel] {
-                let terms = [at, at + 1].map(|at| (at / channels, (first + at % channels) * plane));
-                for (sum, taps) in sums.iter_mut().zip(&taps) {
-                    let codes = terms.map(|(tap, start)| taps[tap].map_or(padding, |at| code(start + at)));
-                    *sum = sum.wrapping_add(loss(codes, weights));
+                let planes = [at, at + 1].map(|at| &values[(first + at % channels) * plane..][..plane]);
+                let code =
+                    |term: usize, at: usize| planes[term].get(at).map_or(padding, |&code| i32::from(code) + offset);
+                let both = sources[at / channels].iter().zip(&sources[(at + 1) / channels]);
+                for (sum, (&one, &other)) in sums.iter_mut().zip(both) {
+                    *sum = sum.wrapping_add(loss([code(0, one), code(1, other)], weights));
                 }
             }
         });
         Tensor::new(result, losses)
     }
 
-    /// Where in an input plane each tap of the kernel lies for one place of the result, unless in the padding.
-    fn taps(&self, conv: &Conv, sizes: &[usize], result: &[usize], place: usize) -> Vec<Option<usize>> {
-        let mut taps = vec![Some(0)];
+    /// For each tap of the kernel and each place of the result, where the tap lies in an input plane.
+    fn sources(&self, conv: &Conv, sizes: &[usize], result: &[usize]) -> Vec<Vec<usize>> {
+        const IN_PADDING: usize = usize::MAX;
+        let mut sources = vec![vec![0]];
         for (axis, slide) in conv.slides.iter().enumerate() {
-            let position = place / result[axis + 1..].iter().product::<usize>() % result[axis];
-            let along = |tap: usize| {
+            let source = |outer: usize, tap: usize, position: usize| {
                 let at = (position * slide.stride + tap * slide.dilation) as i64 - slide.before;
-                usize::try_from(at).ok().filter(|&at| at < sizes[axis])
+                let is_inside = outer != IN_PADDING && (0..sizes[axis] as i64).contains(&at);
+                if is_inside { outer * sizes[axis] + at as usize } else { IN_PADDING }
             };
-            let extended = |outer: Option<usize>| {
-                (0..self.shape[axis + 1]).map(move |tap| Some(outer? * sizes[axis] + along(tap)?))
-            };
-            taps = taps.into_iter().flat_map(extended).collect();
+            let mut extended = Vec::new();
+            for outers in &sources {
+                for tap in 0..self.shape[axis + 1] {
+                    let along = |&outer: &usize| (0..result[axis]).map(move |position| source(outer, tap, position));
+                    extended.push(outers.iter().flat_map(along).collect());
+                }
+            }
+            sources = extended;
         }
-        taps
+        sources
     }
 }

@@ -199,6 +199,11 @@ impl Program {
         self.in_place.get(&value).unwrap_or(&self.graph[value].inputs)
     }
 
+    /// The last step of a layer's weight, if the layer does without it.
+    pub(crate) fn skipped(&self, layer: ValueId) -> Option<&Op> {
+        self.in_place.contains_key(&layer).then(|| &self.graph[self.graph[layer].inputs[1]].op)
+    }
+
     pub fn compute(&self, value: ValueId, operands: &[Tensor]) -> Result<Tensor, RunError> {
         Ok(self.compute_checked(value, operands)?.0)
     }
@@ -210,9 +215,9 @@ impl Program {
     ) -> Result<(Tensor, Option<Overflow>), RunError> {
         let node = &self.graph[value];
         let fail = |cause| RunError::new(node, operands, cause);
-        let result = match self.in_place.contains_key(&value) {
-            true => compute_in_place(&node.op, &self.graph[node.inputs[1]].op, operands),
-            false => compute(&node.op, operands),
+        let result = match self.skipped(value) {
+            Some(skipped) => compute_in_place(&node.op, skipped, operands),
+            None => compute(&node.op, operands),
         };
         let (tensor, overflow) = result.map_err(fail)?;
         if !is_as_declared(node, &tensor) {

@@ -131,7 +131,7 @@ impl<'p> Run<'p> {
             followers.push((&graph[reader].op, others));
         }
         let operands = self.at_hand(program.operands(layer).iter()).filter(|_| !followers.is_empty())?;
-        let result = compute_with(&graph[layer].op, &operands, &followers).ok()?;
+        let result = compute_with(&graph[layer].op, program.skipped(layer), &operands, &followers).ok()?;
         if !chain.iter().all(|&value| is_as_declared(&graph[value], &result)) {
             return None;
         }

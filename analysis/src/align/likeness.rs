@@ -49,8 +49,7 @@ fn scattered(index: usize, length: usize) -> usize {
 fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize) -> Vec<(f64, f64)> {
     let length = baseline.len();
     let positions = (0..count.min(length)).map(|index| if length <= count { index } else { scattered(index, length) });
-    let (own, other): (Vec<_>, Vec<_>) =
-        layout.places(candidate.shape(), baseline.shape(), positions).into_iter().unzip();
+    let [own, other] = layout.places(candidate.shape(), baseline.shape(), positions.collect());
     // In one tight loop, the cache misses overlap.
     let at = |tensor: &Tensor, places: &[usize]| -> Vec<f64> {
         with_element!(tensor.dtype(), T => {
@@ -74,10 +73,22 @@ fn sampled(baseline: &Tensor, candidate: &Tensor, layout: &Layout, count: usize)
     pairs
 }
 
+/// In lanes, so that no addition waits for the one before.
+fn total(pairs: &[(f64, f64)], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let (groups, rest) = pairs.as_chunks::<4>();
+    let mut lanes = [0.0; 4];
+    for group in groups {
+        for (lane, &(a, b)) in lanes.iter_mut().zip(group) {
+            *lane += term(a, b);
+        }
+    }
+    rest.iter().map(|&(a, b)| term(a, b)).chain(lanes).sum()
+}
+
 fn score(pairs: &[(f64, f64)], real: impl Fn(f64) -> f64) -> f64 {
-    let mean = pairs.iter().map(|(a, _)| a).sum::<f64>() / pairs.len() as f64;
-    let spread: f64 = pairs.iter().map(|(a, _)| (a - mean).powi(2) + LEAST_SPREAD * a * a).sum();
-    let db = decibels(spread, pairs.iter().map(|&(a, b)| (a - real(b)).powi(2)).sum());
+    let mean = total(pairs, |a, _| a) / pairs.len() as f64;
+    let spread = total(pairs, |a, _| (a - mean).powi(2) + LEAST_SPREAD * a * a);
+    let db = decibels(spread, total(pairs, |a, b| (a - real(b)).powi(2)));
     if pairs.is_empty() || db.is_nan() { f64::NEG_INFINITY } else { db.min(EXACT_DB) }
 }
 

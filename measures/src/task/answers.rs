@@ -17,10 +17,12 @@ pub enum Answer {
 /// The first classes, the best first. A tie goes to the earlier one, as in `argmax`, and NaN ranks nowhere.
 pub fn ranked(scores: &[f32], most: usize) -> Vec<usize> {
     let mut best = Vec::<usize>::with_capacity(most + 1);
-    for (class, score) in scores.iter().enumerate().filter(|(_, score)| !score.is_nan()) {
-        if best.len() < most || *score > scores[best[most - 1]] {
-            best.insert(best.partition_point(|&own| scores[own] >= *score), class);
+    let mut bar = None;
+    for (class, &score) in scores.iter().enumerate() {
+        if bar.map_or(!score.is_nan(), |bar| score > bar) {
+            best.insert(best.partition_point(|&own| scores[own] >= score), class);
             best.truncate(most);
+            bar = best.get(most - 1).map(|&last| scores[last]);
         }
     }
     best

@@ -95,10 +95,14 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<32>(), b.as_chunks::<32>());
     let mut sums = [0.0; 32];
     for (a, b) in a.iter().zip(b) {
-        (0..32).for_each(|i| sums[i] += a[i] * b[i]);
+        for lane in 0..32 {
+            sums[lane] += a[lane] * b[lane];
+        }
     }
     for half in [16, 8, 4, 2, 1] {
-        (0..half).for_each(|i| sums[i] += sums[i + half]);
+        for lane in 0..half {
+            sums[lane] += sums[lane + half];
+        }
     }
     a_rest.iter().zip(b_rest).fold(sums[0], |sum, (a, b)| sum + a * b)
 }

@@ -12,7 +12,7 @@ use super::layout::flip;
 use super::padding::{Axis, Plane, copy_line, sums_of};
 use super::product::Sums;
 use crate::error::Result;
-use crate::gemm::{Arithmetic, FILTERED_LANES, Finish, Geometry, Order, Patches, RowMajor, filtered, gemm};
+use crate::gemm::{Arithmetic, FILTERED_LANES, Finish, Geometry, Order, Patches, Reals, RowMajor, filtered, gemm};
 use crate::scratch::Scratch;
 use crate::simd;
 use crate::simd::Isa;
@@ -93,7 +93,7 @@ impl Convolution {
     }
 
     /// The float sums by Winograd's method, where that is faster and gives the same.
-    pub fn winograd(&self, x: &Tensor, finish: Finish<f32>) -> Option<Sums<f32>> {
+    pub fn winograd(&self, x: &Tensor, weight: &dyn Reals, finish: Finish<f32>) -> Option<Sums<f32>> {
         let is_plain = |axis: &&Axis| {
             let after = axis.padded as i64 - axis.input as i64 - axis.before;
             (axis.kernel, axis.stride, axis.dilation, axis.spacing) == (3, 1, 1, 1) && axis.before >= 0 && after >= 0
@@ -112,7 +112,7 @@ impl Convolution {
             .ok()
             .filter(|_| self.groups == 1 && geometry.is_worth_it())?;
         let mut out = Scratch::new(element_count(&shape).ok()?);
-        geometry.convolve(Isa::current(), &x.values(), &self.weight, &mut out, finish).then_some((out, shape))
+        geometry.convolve(Isa::current(), &x.values(), weight, &mut out, finish).then_some((out, shape))
     }
 
     /// `left` multiplies by [`Self::weight`], and `zero` is what the padding holds. `finish` counts the planes of all

@@ -61,7 +61,8 @@ fn convolution(conv: &Conv, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let ones = (0..element_count(&[*channels, taps, taps])?).map(|at| f32::from(at / taps % taps == at % taps));
     let leading = if conv.transposed { [*channels, taps] } else { [channels * taps, 1] };
     let copying = Tensor::new([&leading, kernel].concat(), ones.collect());
-    let terms = product::conv(&Conv { groups: *channels, ..conv.clone() }, &x.cast(DType::F32), &copying, None, &[])?;
+    let terms =
+        product::conv(&Conv { groups: *channels, ..conv.clone() }, &x.cast(DType::F32), (&copying, None), None, &[])?;
     let factors = match conv.transposed {
         true => weight.reshaped([groups, first / groups, *second, taps])?.permuted(&[0, 2, 1, 3])?,
         false => weight.clone(),

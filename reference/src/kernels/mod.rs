@@ -29,7 +29,7 @@ mod sequence;
 mod special;
 pub mod unary;
 
-use driftscope_graph::op::{IntProduct, Product};
+use driftscope_graph::op::{Conv, IntProduct, Product};
 use driftscope_graph::{DType, Graph, Node, Op, Tensor};
 
 pub use self::followers::{Follower, can_follow};
@@ -45,13 +45,13 @@ pub fn compute(op: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>
     })
 }
 
-/// Whether a layer can read its weight as it is stored: a linear layer's in codes or permuted as ONNX has it, or an
-/// integer convolution's as TOSA has it.
+/// Whether a layer can read its weight as it is stored: a float layer's in codes, a linear layer's permuted as ONNX has
+/// it, or an integer convolution's as TOSA has it.
 pub fn reads_in_place(graph: &Graph, layer: &Node) -> bool {
     let [x, weight, ref bias @ ..] = layer.inputs[..] else { return false };
     // A named weight may be replaced during a run.
     let is_unnamed = graph[weight].name.is_none();
-    if let (Op::Linear, Op::Dequantize(_)) = (&layer.op, &graph[weight].op) {
+    if let (Op::Linear | Op::Conv(Conv { transposed: false, .. }), Op::Dequantize(_)) = (&layer.op, &graph[weight].op) {
         return is_unnamed && graph[weight].dtype == DType::F32 && graph[graph[weight].inputs[0]].dtype == DType::I8;
     }
     let Op::Permute(order) = &graph[weight].op else { return false };
@@ -69,6 +69,7 @@ pub fn reads_in_place(graph: &Graph, layer: &Node) -> bool {
 pub fn compute_in_place(op: &Op, skipped: &Op, operands: &[Tensor]) -> Result<(Tensor, Option<Overflow>)> {
     match (op, skipped, operands) {
         (Op::IntProduct(product), _, [a, b, bias @ ..]) => product::integer(product, [a, b], bias.first(), true),
+        (Op::Conv(_), ..) => Ok((compute_with(op, Some(skipped), operands, &[])?, None)),
         (_, Op::Dequantize(encoding), [x, codes, bias @ ..]) => {
             Ok((product::linear(x, codes, &quantize::Coded::new(codes, encoding)?, bias.first())?, None))
         }
@@ -76,10 +77,11 @@ pub fn compute_in_place(op: &Op, skipped: &Op, operands: &[Tensor]) -> Result<(T
     }
 }
 
-/// A float convolution and the steps that [`can_follow`] it, at once.
-pub fn compute_with(layer: &Op, operands: &[Tensor], followers: &[Follower]) -> Result<Tensor> {
+/// A float convolution and the steps that [`can_follow`] it, at once. `skipped` is as for [`compute_in_place`].
+pub fn compute_with(layer: &Op, skipped: Option<&Op>, operands: &[Tensor], followers: &[Follower]) -> Result<Tensor> {
     let (Op::Conv(conv), [x, weight, bias @ ..]) = (layer, operands) else { refuse!("it is not a convolution") };
-    product::conv(conv, x, weight, bias.first(), followers)
+    let encoding = if let Some(Op::Dequantize(encoding)) = skipped { Some(&**encoding) } else { None };
+    product::conv(conv, x, (weight, encoding), bias.first(), followers)
 }
 
 fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
@@ -98,7 +100,7 @@ fn result(op: &Op, operands: &[Tensor]) -> Result<Tensor> {
 
         (Op::Linear, [x, weight, bias @ ..]) => product::linear(x, weight, weight, bias.first()),
         (Op::MatMul, [a, b]) => product::matmul(a, b),
-        (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, weight, bias.first(), &[]),
+        (Op::Conv(conv), [x, weight, bias @ ..]) => product::conv(conv, x, (weight, None), bias.first(), &[]),
         (Op::Attention { scale }, [query, key, value, mask @ ..]) => {
             sequence::attention(*scale, query, key, value, mask.first())
         }

@@ -1,7 +1,7 @@
 //! Linear, matmul and convolution, on floats and on codes.
 
 use driftscope_graph::op::{Binary, Conv, IntProduct, Product};
-use driftscope_graph::{CHUNK, DType, Tensor, broadcast_shape, element_count, fill_chunks};
+use driftscope_graph::{CHUNK, DType, Encoding, Tensor, broadcast_shape, element_count, fill_chunks};
 use rayon::prelude::*;
 
 use super::axes::{Around, fill_rows};
@@ -9,6 +9,7 @@ use super::binary::Number;
 use super::conv::Convolution;
 use super::followers::{Follower, Steps};
 use super::overflow::{self, Overflow};
+use super::quantize::Coded;
 use crate::error::Result;
 use crate::gemm::{Arithmetic, Finish, Float, Integer, Order, Reals, RowMajor, Transposed, dot_rows, gemm};
 use crate::scratch::Scratch;
@@ -160,13 +161,25 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     Ok(Tensor::new(&shape[..], (0..pairs.len() * m * n).map(sum).collect()).cast(a.dtype()))
 }
 
-/// The result goes through `followers`.
-pub fn conv(conv: &Conv, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>, followers: &[Follower]) -> Result<Tensor> {
+/// With an `encoding`, the weight is its codes and the convolution is not transposed. The result goes through
+/// `followers`.
+pub fn conv(
+    conv: &Conv,
+    x: &Tensor,
+    (weight, encoding): (&Tensor, Option<&Encoding>),
+    bias: Option<&Tensor>,
+    followers: &[Follower],
+) -> Result<Tensor> {
     let convolution = Convolution::new(conv, x.shape(), weight)?;
-    let (reals, steps) = (&convolution.weight, Steps::new(followers, &convolution.shape())?);
+    let coded = encoding.map(|encoding| Coded::new(weight, encoding)).transpose()?;
+    let reals: &dyn Reals = match &coded {
+        Some(coded) => coded,
+        None => &convolution.weight,
+    };
+    let steps = Steps::new(followers, &convolution.shape())?;
     let left = Float::new(Isa::current(), reals, convolution.depth());
     let sums = with_bias(&convolution, bias, &|plane, start, sums| steps.apply(plane, start, sums), |finish| {
-        convolution.winograd(x, finish).map_or_else(|| convolution.sums(&left, (&x.values(), 0.0), finish), Ok)
+        convolution.winograd(x, reals, finish).map_or_else(|| convolution.sums(&left, (&x.values(), 0.0), finish), Ok)
     })?;
     floats(sums, x.dtype())
 }

@@ -212,6 +212,23 @@ mod tests {
         }
 
         #[test]
+        fn a_convolution_gives_the_same_from_codes_as_from_their_reals(
+            (kernel, stride) in (1usize..4, 1usize..3),
+            groups in prop::sample::select(vec![1, 2, 32]),
+        ) {
+            use driftscope_graph::op::{Conv, Slide};
+
+            let scales = (0..32).map(|filter| 0.01 * f64::from(1 + filter % 7)).collect();
+            let encoding = Encoding { granularity: Granularity::Axis(0), scales, ..Encoding::per_tensor(DType::I8, (-128, 127), 1.0, 3) };
+            let waves = |shape: [usize; 4]| Tensor::new(shape, (0..shape.iter().product()).map(|at: usize| (at as f32).sin()).collect());
+            let (x, codes) = (waves([1, 32, 12, 12]), quantize(&waves([32, 32 / groups, kernel, kernel]), &encoding).unwrap());
+            let conv = Conv { slides: vec![Slide { stride, dilation: 1, before: 1, after: 1 }; 2], groups, transposed: false };
+            let layer = |weight| crate::kernels::product::conv(&conv, &x, weight, None, &[]).unwrap().bits::<f32>().to_vec();
+            let reals = dequantize(&codes, &encoding).unwrap();
+            prop_assert_eq!(layer((&codes, Some(&encoding))), layer((&reals, None)));
+        }
+
+        #[test]
         fn each_element_comes_back_within_half_its_own_blocks_step(shape in [1usize..9, 1..9, 1..9], block in [1usize..9, 1..9, 1..9]) {
             let counts: Vec<usize> = shape.iter().zip(block).map(|(size, block)| size.div_ceil(block)).collect();
             let scales: Vec<f64> = (0..counts.iter().product()).map(|group: usize| 0.01 * (1 + group % 7) as f64).collect();

@@ -43,8 +43,8 @@ const HELPED_DB: f64 = 10.0;
 /// How many operators one side may spell out for one of the other's.
 const REACH: usize = 20;
 const LOST_AFTER: usize = 64;
-/// Few enough that the window still holds what was passed in between.
-const VISITS_BETWEEN_REPEATS: usize = 24;
+/// The baseline runs on beside a round of visits. They are too few to overtake it, or to leave the window.
+const VISITS_IN_A_ROUND: usize = 24;
 const COMPUTED_BYTES: usize = 16 << 20;
 
 #[derive(Clone)]
@@ -384,13 +384,21 @@ impl Search<'_> {
     fn scan(&mut self, after: Option<ValueId>, count: usize) -> Option<ValueId> {
         let later = self.graph().nodes().map(|(value, _)| value).skip(after.map_or(0, |after| after.index() + 1));
         let values: Vec<ValueId> = later.filter(|&value| self.is_eligible(value)).take(count).collect();
-        for (visits, &value) in (1usize..).zip(&values) {
-            self.visit(value);
-            self.forget_old_values();
-            if visits.is_multiple_of(VISITS_BETWEEN_REPEATS) {
-                self.judge_passed_repeats();
+        let visit_all = |search: &mut Self, values: &[ValueId]| {
+            for &value in values {
+                search.visit(value);
+                search.forget_old_values();
             }
+        };
+        let (rounds, rest) = values.as_chunks::<VISITS_IN_A_ROUND>();
+        for round in rounds {
+            let stretch = self.window.borrow().next_stretch();
+            if let ((), Some(stretch)) = rayon::join(|| visit_all(self, round), || stretch?.computed()) {
+                self.window.borrow_mut().go_on_from(stretch);
+            }
+            self.judge_passed_repeats();
         }
+        visit_all(self, rest);
         values.last().copied()
     }
 }

@@ -142,8 +142,10 @@ mod tests {
             let conv =
                 Conv { slides: vec![Slide { stride: 2, dilation: 1, before: 1, after: 0 }; 2], groups: 2, transposed };
             let (x, weight) = (whole([2, 4, 5, 6]), whole(if transposed { [4, 3, 3, 2] } else { [6, 2, 3, 2] }));
-            let (expected, got) =
-                (product::conv(&conv, &x, &weight, None, &[]).unwrap(), convolution(&conv, &x, &weight).unwrap());
+            let (expected, got) = (
+                product::conv(&conv, &x, (&weight, None), None, &[]).unwrap(),
+                convolution(&conv, &x, &weight).unwrap(),
+            );
             assert_eq!((got.shape(), got.bits::<f32>()), (expected.shape(), expected.bits::<f32>()));
         }
     }

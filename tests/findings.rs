@@ -82,6 +82,17 @@ fn a_huge_mask_collapses_the_scores() {
 }
 
 #[test]
+fn a_range_inside_a_decomposed_operator_is_said_and_drawn_as_its_steps() {
+    let report = Scratch::new().diff("causes/norm-epsilon/baseline.pt2 --target tosa:8a8w --min-sqnr 45");
+    let finding = &report["findings"][0];
+    let summary = finding["summary"].as_str().unwrap();
+    assert_mentions(summary, &["The step `", "` inside `layer_norm`"]);
+    let drawn = finding["surroundings"]["candidate"].as_array().unwrap();
+    let step = drawn.iter().find(|step| step["op"] == summary.split('`').nth(1).unwrap()).unwrap();
+    assert_mentions(step["result"].as_str().unwrap(), &["scale 1.53e-5"]);
+}
+
+#[test]
 fn calibration_on_other_data_saturates() {
     let finding = blames("models/cnn.pt2 --calibrate models/cnn-faint-samples --target htp:8a8w", "saturation", "x");
     assert_mentions(finding["fix"]["summary"].as_str().unwrap(), &["Calibrate on data like the inputs"]);

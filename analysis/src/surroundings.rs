@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 
-use driftscope_graph::{Encoding, Graph, Node, Op, ValueId};
+use driftscope_graph::{Encoding, Graph, Node, Op, OriginId, ValueId};
 use driftscope_reference::Program;
 
 use crate::figure;
@@ -12,6 +12,31 @@ use crate::report::{Finding, GraphStep, Surroundings};
 
 /// So many values are followed back on one side, the nearest first.
 const MOST_VALUES: usize = 24;
+
+/// The operators that a flow has decomposed. Each step of theirs is drawn as one, however it is lowered.
+struct Decomposed(HashSet<OriginId>);
+
+impl Decomposed {
+    fn of(graph: &Graph) -> Self {
+        Self(graph.nodes().filter(|(_, node)| node.step.is_some()).map(|(_, node)| node.origin.id).collect())
+    }
+
+    fn has(&self, node: &Node) -> bool {
+        self.0.contains(&node.origin.id)
+    }
+
+    fn hides(&self, node: &Node) -> bool {
+        self.has(node) && node.step.is_none() && node.name.is_none()
+    }
+
+    fn operator(&self, node: &Node) -> String {
+        match node.step.as_ref().and_then(|label| label.rsplit('/').next()) {
+            Some(step) => step.to_owned(),
+            None if self.has(node) => node.origin.short_op().to_owned(),
+            None => operator(node),
+        }
+    }
+}
 
 fn operator(node: &Node) -> String {
     match &node.op {
@@ -37,7 +62,12 @@ fn result(node: &Node) -> String {
 
 /// The values that give `ends`, back to the tensors that are `aligned`. Only the nodes in `named` have their stored
 /// operands, each just before its reader.
-fn shown_values(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, named: [&str; 2]) -> Vec<ValueId> {
+fn shown_values(
+    (program, decomposed): (&Program, &Decomposed),
+    ends: &[ValueId],
+    aligned: &HashSet<ValueId>,
+    named: [&str; 2],
+) -> Vec<ValueId> {
     let graph = program.graph();
     let is_named = |value: ValueId| named.contains(&&*graph[value].origin.name);
     // Sizes and scalars are no nodes to a model's author.
@@ -45,7 +75,8 @@ fn shown_values(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>,
     // For each value, the one at whose place it stands.
     let mut places = BTreeMap::from_iter(ends.iter().map(|&end| (end, end)));
     let mut pending = VecDeque::from_iter(ends.iter().copied());
-    while let Some(value) = pending.pop_front().filter(|_| places.len() < MOST_VALUES) {
+    let mut count = ends.len();
+    while let Some(value) = pending.pop_front().filter(|_| count < MOST_VALUES) {
         let is_border = match program.is_fixed(value) {
             true => graph[value].name.is_some() && !is_named(value),
             false => aligned.contains(&value) && !ends.contains(&value),
@@ -56,6 +87,7 @@ fn shown_values(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>,
             if (!is_stored || (is_wanted && graph.behind(input).any(is_tensor))) && !places.contains_key(&input) {
                 places.insert(input, if is_stored { places[&value] } else { input });
                 pending.push_back(input);
+                count += usize::from(!decomposed.hides(&graph[input]));
             }
         }
     }
@@ -65,16 +97,20 @@ fn shown_values(program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>,
 }
 
 /// The values as steps. Those of the node `at_fault` are marked.
-fn steps(graph: &Graph, values: Vec<ValueId>, at_fault: &str) -> Vec<GraphStep> {
-    let (mut steps, mut places) = (Vec::<GraphStep>::new(), HashMap::new());
+fn steps(graph: &Graph, decomposed: &Decomposed, values: Vec<ValueId>, at_fault: &str) -> Vec<GraphStep> {
+    let (mut steps, mut places) = (Vec::<GraphStep>::new(), HashMap::<ValueId, Vec<usize>>::new());
     for value in values {
         let node = &graph[value];
-        let (op, inputs) =
-            (operator(node), Vec::from_iter(node.inputs.iter().filter_map(|own| places.get(own).copied())));
+        let inputs: BTreeSet<usize> = node.inputs.iter().filter_map(|own| places.get(own)).flatten().copied().collect();
+        if decomposed.hides(node) {
+            places.insert(value, Vec::from_iter(inputs));
+            continue;
+        }
+        let op = decomposed.operator(node);
         let continues = |&at: &usize| {
             at + 1 == steps.len()
                 && steps[at].node == node.origin.name
-                && (steps[at].op == op || matches!(node.op, Op::Identity))
+                && (steps[at].op == op || (matches!(node.op, Op::Identity) && !decomposed.has(node)))
         };
         let place = inputs.iter().copied().find(continues).unwrap_or(steps.len());
         if place == steps.len() {
@@ -86,7 +122,7 @@ fn steps(graph: &Graph, values: Vec<ValueId>, at_fault: &str) -> Vec<GraphStep> 
         step.inputs.extend(inputs.into_iter().filter(|&input| input != place));
         step.inputs.sort_unstable();
         step.inputs.dedup();
-        places.insert(value, place);
+        places.insert(value, vec![place]);
     }
     steps
 }
@@ -112,6 +148,11 @@ pub fn add_surroundings<'f>(measured: Measured, findings: impl Iterator<Item = &
     for (value, node) in baseline.graph().nodes() {
         by_origin.entry(&node.origin.name).or_default().push(value);
     }
+    let candidate = match measured.candidate {
+        Candidate::Graph(program, _) => Some((program, Decomposed::of(program.graph()))),
+        Candidate::Dump(_) => None,
+    };
+    let baseline_steps = Decomposed::of(baseline.graph());
     for finding in findings {
         let own = by_origin.get(&*finding.node).cloned().unwrap_or_default();
         let by_candidate = || {
@@ -124,16 +165,21 @@ pub fn add_surroundings<'f>(measured: Measured, findings: impl Iterator<Item = &
         let next = next_row(&rows, &consumers, consumers[row.pair.baseline.index()].clone());
         let (own_ends, other_ends): (Vec<_>, Vec<_>) =
             [row].into_iter().chain(next).map(|row| (row.pair.baseline, row.pair.candidate)).unzip();
-        let side = |program: &Program, ends: &[ValueId], aligned: &HashSet<ValueId>, at_fault: &str| {
-            let values = shown_values(program, ends, aligned, [&finding.node, &finding.candidate_node]);
-            steps(program.graph(), values, at_fault)
+        let side = |(program, decomposed): (&Program, &Decomposed),
+                    ends: &[ValueId],
+                    aligned: &HashSet<ValueId>,
+                    at_fault: &str| {
+            let values = shown_values((program, decomposed), ends, aligned, [&finding.node, &finding.candidate_node]);
+            steps(program.graph(), decomposed, values, at_fault)
         };
         finding.surroundings = Some(Surroundings {
             tensor: baseline.graph()[row.pair.baseline].label().to_owned(),
-            baseline: side(baseline, &own_ends, &own_aligned, &finding.node),
-            candidate: match measured.candidate {
-                Candidate::Graph(program, _) => side(program, &other_ends, &other_aligned, &finding.candidate_node),
-                Candidate::Dump(_) => Vec::new(),
+            baseline: side((baseline, &baseline_steps), &own_ends, &own_aligned, &finding.node),
+            candidate: match &candidate {
+                Some((program, decomposed)) => {
+                    side((program, decomposed), &other_ends, &other_aligned, &finding.candidate_node)
+                }
+                None => Vec::new(),
             },
         });
     }

@@ -1,7 +1,6 @@
 """What the page shows."""
 
 import json
-import re
 import zipfile
 from pathlib import Path
 
@@ -114,7 +113,7 @@ def test_the_headline_of_a_bisection_names_its_nodes(visit):
 def test_the_shares_of_noise_are_not_zero(visit):
     page = visit("diff models/cnn.pt2 --target tosa:8a8w --inputs models/cnn-samples --min-sqnr 50")
     card = page.locator(".finding:has-text('Many small errors')").first
-    shares = [int(share) for share in re.findall(r"(\d+)%", card.locator(".bars").first.text_content())]
+    shares = [int(share.removesuffix("%")) for share in card.locator(".bars").first.locator("b").all_text_contents()]
     assert min(shares) > 0
     assert 50 < sum(shares) <= 103
     assert "(0%)" not in card.text_content()

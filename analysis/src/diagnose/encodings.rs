@@ -63,6 +63,15 @@ pub struct Loss {
     pub stored: bool,
     /// The median of the elements' relative errors: unlike the SQNR, an outlier does not hide it.
     pub typical_error: f64,
+    /// Its label, if it lies inside a decomposed operator and is not that one's result.
+    pub inner_step: Option<Arc<str>>,
+}
+
+fn describe_tensor(origin: &Origin, inner_step: Option<&str>) -> String {
+    match inner_step.and_then(|label| label.rsplit('/').next()) {
+        Some(step) => format!("The step `{step}` inside {}", describe(origin)),
+        None => describe(origin),
+    }
 }
 
 fn median(values: impl Iterator<Item = f32>) -> f64 {
@@ -85,7 +94,7 @@ impl Loss {
                 .zip(&*kept.values::<f32>())
                 .map(|(exact, kept)| ((exact - kept) / exact).abs()),
         );
-        Self { exact, stats, encoding, stored, typical_error }
+        Self { exact, stats, encoding, stored, typical_error, inner_step: None }
     }
 
     pub fn of_quantizing(exact: Tensor, encoding: Arc<Encoding>) -> Option<Self> {
@@ -108,11 +117,15 @@ impl Loss {
 }
 
 pub fn saturation(map: &Map, nodes: Nodes, stats: &Stats, encoding: &Encoding) -> Suspect {
+    saturation_of(map, nodes, None, stats, encoding)
+}
+
+fn saturation_of(map: &Map, nodes: Nodes, inner_step: Option<&str>, stats: &Stats, encoding: &Encoding) -> Suspect {
     let ((low, high), share) = (encoding.range(0), 100.0 * stats.clipped as f64 / stats.count.max(1) as f64);
     let [min, max, from, to] = [stats.baseline.min.into(), stats.baseline.max.into(), low, high].map(figure);
     let summary = format!(
         "{} runs from {min} to {max}, but its encoding covers only {from} to {to}. {}% of its values are clipped to that range.",
-        describe(&nodes[0]),
+        describe_tensor(&nodes[0], inner_step),
         figure(share)
     );
     let widen = Remedy::rule(
@@ -215,7 +228,7 @@ fn collapse(map: &Map, nodes: Nodes, loss: &Loss, encoding: &Encoding) -> Suspec
     let summary = format!(
         "{}{} is encoded from {}, but {cause}. A typical value, {}, spans only {} steps.",
         if is_operand { "A constant of " } else { "" },
-        describe(&nodes[0]),
+        describe_tensor(&nodes[0], loss.inner_step.as_deref()),
         span(encoding),
         figure(typical),
         figure(typical / step)
@@ -250,7 +263,7 @@ pub fn explain(map: &Map, nodes: Nodes, loss: &Loss, clipping_suffices: impl FnO
     let Some(encoding) = &loss.encoding else { return precision(map, nodes, loss, DType::F16) };
     let by_mask = masked(map, &nodes, encoding);
     if by_mask.is_none() && loss.is_clipping() && clipping_suffices() {
-        return saturation(map, nodes, &loss.stats, encoding);
+        return saturation_of(map, nodes, loss.inner_step.as_deref(), &loss.stats, encoding);
     }
     let mut suspect = by_mask.unwrap_or_else(|| collapse(map, nodes, loss, encoding));
     suspect.remedies.extend(finer_activations(map, &suspect.tensors, encoding));
@@ -263,7 +276,7 @@ pub fn precision(map: &Map, nodes: Nodes, loss: &Loss, dtype: DType) -> Suspect 
     let (largest, error) = (loss.stats.baseline.magnitude(), loss.stats.max_abs);
     let summary = format!(
         "{} reaches {}, where {dtype} rounds by up to {}. What is computed from it depends on finer differences than that.",
-        describe(&nodes[0]),
+        describe_tensor(&nodes[0], loss.inner_step.as_deref()),
         figure(largest),
         figure(error)
     );

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use driftscope_graph::{DType, Encoding, NodeSet, Op, Origin, ValueId};
+use driftscope_graph::{DType, Encoding, Node, NodeSet, Op, Origin, ValueId};
 use driftscope_measures::judgement::Judgement;
 use driftscope_reference::{Program, Run, dequantize};
 use driftscope_targets::{Change, Edit, Grouping, ObserverKind, Scheme, named_by_producer};
@@ -50,7 +50,14 @@ impl Lowering<'_> {
         for [before, after] in steps {
             let (exact, kept, encoding) = (run.take(before)?, run.take(after)?, graph[after].encoding.clone());
             let kept = encoding.as_ref().and_then(|encoding| dequantize(&kept, encoding).ok()).unwrap_or(kept);
-            let loss = Loss::between(exact, &kept, encoding, program.is_fixed(before));
+            let mut loss = Loss::between(exact, &kept, encoding, program.is_fixed(before));
+            if !loss.stored {
+                // The label has passed to the rounded value, or to the reals of the codes.
+                let readers = graph.nodes().skip(after.index()).filter(|(_, node)| node.inputs == [after]);
+                let is_reals = |node: &&Node| matches!(node.op, Op::Dequantize(_));
+                let mut holders = readers.map(|(_, node)| node).filter(is_reals).chain([&graph[after], &graph[before]]);
+                loss.inner_step = holders.find_map(|node| node.step.clone());
+            }
             if worst.as_ref().is_none_or(|worst| loss.matters_more_than(worst)) {
                 worst = Some(loss);
             }

@@ -202,9 +202,11 @@ def check_fix(flow: str, folder: Path, plain: float, tolerance: float, options: 
         return None
     recipe = folder / f"{flow}-fix.toml"
     recipe.unlink(missing_ok=True)
-    diff(flow, folder, "--min-sqnr", WANTED_DB, "--fix-out", recipe, *options)
+    findings = diff(flow, folder, "--min-sqnr", WANTED_DB, "--fix-out", recipe, *options)["findings"]
     promised, real = predicted_db(flow, folder, "--recipe", recipe), real_db(flow, folder, recipe)
-    leaves_the_chip = "float = true" in recipe.read_text()
+    # A rule for 16 bits leaves in float what the flow has no such form of.
+    costs = [(finding.get("fix") or {}).get("cost") or {} for finding in findings]
+    leaves_the_chip = "float = true" in recipe.read_text() or any(cost.get("nodes_off_chip") for cost in costs)
     marks = {
         "as promised": real >= promised - tolerance,
         "usable on the chip": real >= WANTED_DB - tolerance and not leaves_the_chip,

@@ -181,3 +181,17 @@ fn an_operator_that_has_no_16_bits_is_exported_as_float() {
     // The file has one each of a hardswish, a squared difference and a space-to-depth.
     assert_eq!(in_float.count(), 3);
 }
+
+#[test]
+fn no_float_forbids_a_width_that_leaves_nodes_in_float() {
+    let job =
+        "mobile/operators-float32.tflite --target litert:8a8w --inputs mobile/operators-float32-tflite-inputs.npz";
+    let widening_costs = |options: &str| -> Vec<u64> {
+        let report = Scratch::new().diff(&format!("{job} --min-sqnr 45 {options}"));
+        let fixes = report["findings"].as_array().unwrap().iter().map(|finding| &finding["fix"]);
+        let widening = fixes.filter(|fix| fix["summary"].as_str().unwrap().contains("16-bit"));
+        widening.filter_map(|fix| fix["cost"]["nodes_off_chip"].as_u64()).collect()
+    };
+    assert!(widening_costs("").iter().any(|&nodes| nodes > 0));
+    assert_eq!(widening_costs("--no-float").into_iter().max(), Some(0));
+}

@@ -174,6 +174,12 @@ impl Examiner for Lowering<'_> {
         let mut activations = graph.nodes().zip(graph.fixed_values()).filter(|(_, is_fixed)| !is_fixed);
         if activations.any(|((_, node), _)| node.encoding.as_ref().is_some_and(is_narrow)) {
             noise.remedies.push(Remedy::new("Use 16-bit activations.", Action::Everywhere(Change::WIDE_ACTIVATIONS)));
+            // What an observer clips is lost at any width, and at 16 bits the whole range costs little.
+            if self.subject.flow.needs_calibration() {
+                let unclipped = Change { observer: Some(ObserverKind::MinMax), ..Change::WIDE_ACTIVATIONS };
+                let summary = "Use 16-bit activations, calibrated by their least and greatest value.";
+                noise.remedies.push(Remedy::new(summary, Action::Everywhere(unclipped)));
+            }
         }
         noise.remedy(Remedy::advice("Use a scheme with more bits, or train the model for this one."))
     }

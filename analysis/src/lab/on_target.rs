@@ -78,10 +78,18 @@ impl<'a> OnTarget<'a> {
         Ok(lowered)
     }
 
+    /// The nodes that the chip refuses. Where float is forbidden, so is a rule that leaves nodes in float because
+    /// the flow lacks its width for them.
+    pub fn refused_in(&self, lowered: &Lowered) -> usize {
+        let newly_lifted = || lowered.lifted_nodes().saturating_sub(self.lowered.lifted_nodes());
+        lowered.refused_nodes() + if self.job.no_float { newly_lifted() } else { 0 }
+    }
+
     /// How many nodes the chip refuses with these edits, if they can be made.
     pub fn refused_nodes(&self, edits: &[Edit]) -> Option<usize> {
         let can_take = edits.iter().all(|edit| self.can_take(edit));
-        Some(can_take.then(|| self.lowered_with(edits))?.ok()?.refused_nodes())
+        let lowered = can_take.then(|| self.lowered_with(edits))?.ok()?;
+        Some(self.refused_in(&lowered))
     }
 
     pub fn graph(lowered: &Lowered, experiment: &Experiment) -> Graph {

@@ -188,7 +188,7 @@ impl Search<'_> {
             loss,
             bits: size.weight_bits,
             activation_bits: size.activation_bits,
-            refused: lowered.refused_nodes(),
+            refused: self.subject.refused_in(&lowered),
         }))
     }
 

@@ -32,7 +32,9 @@ pub fn kernel_fault(graph: &Graph) -> Option<String> {
 mod tests {
     use std::sync::Arc;
 
+    use driftscope_graph::op::Binary;
     use driftscope_graph::{Builder, DType, Encoding, Granularity, Origin, Tensor};
+    use driftscope_reference::Program;
 
     use super::*;
 
@@ -52,6 +54,22 @@ mod tests {
             let product = b.add(Op::MatMul, &[x, weight]);
             b.output("y", product);
             assert_eq!(kernel_fault(&b.finish()).is_some(), is_wrong);
+        }
+    }
+
+    #[test]
+    fn arithmetic_on_codes_and_plain_integers_is_refused_by_name() {
+        for op in [Binary::Add, Binary::Sub, Binary::Mul, Binary::Div, Binary::Max] {
+            let mut b = Builder::default();
+            let codes = b.input("x", DType::I8, Some(vec![Some(1)]), Vec::new());
+            b.origin = Arc::new(Origin::new(Class::LiteRt, "mixed", "ADD"));
+            let encoding = Arc::new(Encoding::per_tensor(DType::I8, (-128, 127), 1.0, 0));
+            let real = b.add(Op::Dequantize(encoding.clone()), &[codes]);
+            let result = b.add(Op::Binary(op), &[real, codes]);
+            let result = b.add(Op::Quantize(encoding), &[result]);
+            b.output("y", result);
+            let refusal = Program::new(as_written(&b.finish())).run(&[Tensor::new([1], vec![1i8])]).unwrap_err();
+            assert!(format!("{refusal:#}").contains("mixed"), "{op:?}: {refusal:#}");
         }
     }
 }

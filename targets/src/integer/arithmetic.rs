@@ -20,6 +20,10 @@ impl Emitter<'_> {
             _ => Codes::per_tensor(self.b, real),
         };
         let codes: Vec<Codes> = reals.enumerate().map(codes_of).collect::<Option<_>>()?;
+        // Arithmetic on operands of mixed types is left as it is, for the executor to refuse by name.
+        if matches!(op, Op::Binary(_) | Op::Norm(_)) && codes.len() != operands.len() {
+            return None;
+        }
         let (x, runs_whole) = (codes.first()?, (self.chip.runs_whole)(op));
         Some(match op {
             &Op::Binary(op @ (Binary::Add | Binary::Sub)) => {

@@ -75,13 +75,13 @@ fn both_align_with_their_source_and_with_each_other() {
 
 #[test]
 fn a_fault_in_either_is_named_at_its_node() {
-    for (fault, kind, node) in [("leaky", "op-mismatch", "relu"), ("swapped", "weight-mismatch", "conv2d_2")] {
+    let faults = [("leaky", "op-mismatch", "relu", "operator"), ("swapped", "weight-mismatch", "conv2d_2", "order")];
+    for (fault, kind, node, difference) in faults {
         for format in ["tflite", "pte"] {
             let report = Scratch::new().diff(&format!("mobile/float.pt2 mobile/{fault}.{format} {SAMPLES}"));
             let errors = report["findings"].as_array().unwrap().iter().filter(|own| own["severity"] == "error");
-            let found =
-                Vec::from_iter(errors.map(|own| (own["kind"].as_str().unwrap(), own["node"].as_str().unwrap())));
-            assert_eq!(found, [(kind, node)], "{format}");
+            let found = Vec::from_iter(errors.map(|own| [&own["kind"], &own["node"], &own["difference"]["what"]]));
+            assert_eq!(found, [[kind, node, difference]], "{format}");
         }
     }
 }
